@@ -1,0 +1,105 @@
+"""Memory, transfers and graphs on the CPU."""
+
+import ctypes
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import accumulate
+from typing import cast
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor, nn
+
+from hpu_specdec.devices.base import Device, Function, Limits
+from hpu_specdec.devices.cpu.replay import Graph, ReplayedLayer, Traces
+
+
+class CPUDevice(Device):
+    dist_backend = "gloo"
+    # Padding costs real time here, and past these sizes a larger pass is no more efficient.
+    limits = Limits(
+        block_size=32,
+        min_prefill_tokens=16,
+        max_prefill_tokens=256,
+        max_decode_rows=64,
+        max_decode_context=2**15,
+        max_cache_tokens=2**16,
+        fine_buckets=True,
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._skipping_replays = False
+        _keep_freed_memory()
+
+    def adopt(self, model: nn.Module) -> None:
+        # Imported here because only a worker should pay for loading the kernels.
+        from hpu_specdec.devices.cpu.modules import tune
+
+        tune(model)
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        # NumPy takes pages that are zero already, so cache that is never used costs no memory.
+        memory = np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)
+        return torch.from_numpy(memory).view(dtype).view(shape)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        self.counters.uploads += 1
+        return tensor
+
+    def read(self, tensor: Tensor) -> Callable[[], Tensor]:
+        self.counters.host_reads += 1
+        copy = tensor.clone()
+        return lambda: copy
+
+    def graph(self, family: str, function: Function, *state: nn.Module) -> Function:
+        return cast(Function, Graph(function, state, self._traces(family)))
+
+    def layered_graph(
+        self,
+        family: str,
+        function: Function,
+        layers: nn.ModuleList,
+        shared: Callable[[], Iterable[Tensor]],
+    ) -> Function:
+        traces = self._traces(family)
+        for layer in layers:
+            layer.forward = ReplayedLayer(layer, shared, traces)
+        return function
+
+    def _traces(self, family: str) -> Traces:
+        return Traces(
+            enabled=lambda: self.capturing,
+            skipping=lambda: self._skipping_replays,
+            on_capture=lambda: self.counters.graphs.update([family]),
+        )
+
+    @contextmanager
+    def compile_only(self) -> Iterator[None]:
+        self._skipping_replays = True
+        try:
+            yield
+        finally:
+            self._skipping_replays = False
+
+    def free_memory(self) -> int:
+        return psutil.virtual_memory().available
+
+    def peak_memory(self, work: Callable[[], None]) -> int:
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            work()
+        assert profile.kineto_results is not None
+        changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+        changes.sort(key=lambda event: event.start_ns())
+        return max(accumulate((event.nbytes() for event in changes), initial=0))
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc returning large temporaries to the kernel, only to fault them in again."""
+    trim_threshold, mmap_threshold = -1, -3
+    with suppress(AttributeError):  # Another C library.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**30)
+        mallopt(mmap_threshold, 2**25)

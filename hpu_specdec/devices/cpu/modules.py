@@ -1,0 +1,61 @@
+"""Giving a loaded model the CPU's kernels."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from vllm.model_executor.layers import layernorm
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+from hpu_specdec.devices.cpu.linear import linear, match_threads, pack
+from hpu_specdec.layers import RMSNorm, Rotary, swap_modules
+
+
+class _PackedLinearMethod(UnquantizedLinearMethod):
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:  # x: [T, in]
+        return linear(x, layer.weight, layer.packed_weight, bias)
+
+
+class _PackedLinear(nn.Module):
+    packed_weight: Tensor | None
+
+    def __init__(self, plain: nn.Linear) -> None:
+        super().__init__()
+        self.weight, self.bias = plain.weight, plain.bias
+        _add_packed_weight(self)
+
+    def forward(self, x: Tensor) -> Tensor:  # [T, in] -> [T, out]
+        return linear(x, self.weight, self.packed_weight, self.bias)
+
+
+def tune(model: nn.Module) -> None:
+    match_threads()
+    model.requires_grad_(False)
+    for module in model.modules():
+        if isinstance(module, LinearBase | ParallelLMHead):
+            _add_packed_weight(module)
+            module.quant_method = _PackedLinearMethod()
+    swap_modules(model, _leaner)
+
+
+def _add_packed_weight(layer: Any) -> None:
+    layer.register_buffer("packed_weight", pack(layer.weight.data), persistent=False)
+
+
+def _leaner(module: nn.Module) -> nn.Module | None:
+    """At one token a step, the number of operators matters more than their arithmetic."""
+    if isinstance(module, nn.Linear):
+        return _PackedLinear(module)
+    if isinstance(module, layernorm.RMSNorm):
+        norm = RMSNorm(module.hidden_size, module.variance_epsilon)
+        norm.weight = nn.Parameter(module.weight.data, requires_grad=False)
+        return norm
+    if (
+        isinstance(module, RotaryEmbedding)
+        and type(module).forward_native is RotaryEmbedding.forward_native
+        and module.is_neox_style
+        and module.rotary_dim == module.head_size
+    ):
+        return Rotary(module.cos_sin_cache)
+    return None

@@ -1,0 +1,173 @@
+"""Graph capture on the CPU: trace once for each shape, then replay in TorchScript's interpreter.
+
+Tracing generates no code, so a capture takes milliseconds and needs no compiler. Weights and
+caches are inputs of a trace, not constants in it, which lets one trace serve every layer.
+"""
+
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+
+class _Trace(NamedTuple):
+    replay: Callable[..., list[Tensor]]
+    outputs: list[tuple[torch.Size, torch.dtype]]
+    rebuild: Callable[[Sequence[Tensor]], Any]
+
+
+@dataclass
+class Traces:
+    """The traces of one function."""
+
+    enabled: Callable[[], bool]
+    skipping: Callable[[], bool]
+    on_capture: Callable[[], None]
+    _by_key: dict[Hashable, _Trace] = field(default_factory=dict)
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._by_key
+
+    def capture(self, key: Hashable, call: Callable[[], Any], inputs: Sequence[Tensor]) -> Any:
+        """Run `call` once under the tracer. `inputs` are the very tensors that it reads."""
+        result: Any = None
+
+        def run(*_: Tensor) -> tuple[Tensor, ...]:
+            nonlocal result
+            result = call()
+            return tuple(_tensors([result])) or (inputs[0],)  # A trace must return something.
+
+        with warnings.catch_warnings():
+            # The tracer warns that shapes become constants, which is what we want.
+            warnings.simplefilter("ignore")
+            graph = torch.jit.trace(run, tuple(inputs), check_trace=False).graph.copy()
+        _refuse_hidden_tensors(graph)
+        torch._C._jit_pass_peephole(graph, False)  # Folds the shape arithmetic.
+        torch._C._jit_pass_constant_propagation(graph)
+
+        trace = _Trace(
+            torch._C._create_function_from_graph("replay", graph),
+            [(tensor.shape, tensor.dtype) for tensor in _tensors([result])],
+            _rebuilder(result),
+        )
+        self._by_key[key] = trace
+        self.on_capture()
+        return result
+
+    def replay(self, key: Hashable, inputs: Sequence[Tensor]) -> Any:
+        trace = self._by_key[key]
+        if self.skipping():
+            # Zero is the spare slot and the spare block, so these are safe even as indices.
+            return trace.rebuild([torch.zeros(size, dtype=dtype) for size, dtype in trace.outputs])
+        # The optimising executor would profile and recompile while serving.
+        before = torch._C._get_graph_executor_optimize(False)
+        try:
+            return trace.rebuild(trace.replay(*inputs))
+        finally:
+            torch._C._set_graph_executor_optimize(before)
+
+
+class Graph:
+    """A function that is replayed whole."""
+
+    def __init__(self, function: Callable, state: Sequence[nn.Module], traces: Traces) -> None:
+        self._function = function
+        self._modules = state
+        self._traces = traces
+
+    @cached_property
+    def _state(self) -> list[Tensor]:
+        # Collected at the first capture, by when the caches have their final size.
+        return _own_tensors(nn.ModuleList(self._modules))
+
+    def __call__(self, *args: Any) -> Any:
+        if not self._traces.enabled():
+            return self._function(*args)
+        key = _signature(args)
+        if key in self._traces:
+            return self._traces.replay(key, _tensors(args) + self._state)
+        # The tracer tells tensors apart by identity, so one that is passed twice needs two.
+        args = tree_map_only(Tensor, Tensor.detach, args)
+        inputs = _tensors(args) + self._state
+        return self._traces.capture(key, lambda: self._function(*args), inputs)
+
+
+class ReplayedLayer:
+    """The forward pass of a decoder layer, replayed from traces that all the layers share."""
+
+    def __init__(
+        self, layer: nn.Module, shared: Callable[[], Iterable[Tensor]], traces: Traces
+    ) -> None:
+        self._layer = layer
+        self._forward = layer.forward
+        self._shared = shared
+        self._traces = traces
+
+    @cached_property
+    def _state(self) -> list[Tensor]:
+        return _own_tensors(self._layer)
+
+    def __call__(
+        self,
+        positions: Tensor,  # [T]
+        hidden: Tensor,  # [T, H]
+        residual: Tensor | None,  # [T, H]
+        **options: None,
+    ) -> tuple[Tensor, Tensor]:
+        if not self._traces.enabled():
+            return self._forward(positions, hidden, residual, **options)
+        if residual is None:  # The first layer would otherwise need traces of its own.
+            residual = torch.zeros_like(hidden)
+        varying = [positions, hidden, residual, *self._shared()]
+        key = _signature(varying)
+        if key in self._traces:
+            return self._traces.replay(key, varying + self._state)
+        varying[0] = positions = positions.detach()  # It is among the shared tensors too.
+        return self._traces.capture(
+            key, lambda: self._forward(positions, hidden, residual, **options), varying + self._state
+        )
+
+
+def _own_tensors(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def _tensors(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, tuple):
+            found += _tensors(value)
+    return found
+
+
+def _signature(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.shape
+    return tuple(map(_signature, value)) if isinstance(value, tuple | list) else value
+
+
+def _rebuilder(result: Any) -> Callable[[Sequence[Tensor]], Any]:
+    """How to turn a trace's tuple back into what the function returned."""
+    if result is None:
+        return lambda _: None
+    if isinstance(result, Tensor):
+        return lambda tensors: tensors[0]
+    return getattr(type(result), "_make", tuple)
+
+
+def _refuse_hidden_tensors(graph: torch.Graph) -> None:
+    """A tensor that is no input would be frozen into the trace and silently go stale."""
+    for node in graph.findAllNodes("prim::Constant"):
+        value = node.output().toIValue()
+        if isinstance(value, Tensor) and value.dim() > 0:
+            raise RuntimeError(
+                f"A graph reads a tensor of shape {list(value.shape)} that is neither an "
+                "argument nor part of its state."
+            )

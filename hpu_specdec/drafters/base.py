@@ -1,0 +1,48 @@
+"""The interface between the runner and a drafter."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from torch import Tensor, nn
+from vllm.config import VllmConfig
+
+from hpu_specdec.attention import PagedAttention
+from hpu_specdec.devices import Device
+from hpu_specdec.ops.layout import Layout
+
+
+class DraftStart(NamedTuple):
+    """Where each row of a decode pass stands."""
+
+    tokens: Tensor  # [B] the last token, which the target has sampled but not yet read
+    features: Tensor  # [B, F] from `previous_hidden_states`: the states that gave that token
+    positions: Tensor  # [B] the position of those states
+    counts: Tensor  # [B] drafts wanted; the cache has room for no more
+    first_blocks: Tensor  # [B] index in the pass's blocks of each row's first
+
+
+class Drafter(ABC):
+    taps: tuple[int, ...]  # target layers whose inputs are the features; none for its final state
+    feature_size: int  # F
+    attention: dict[str, PagedAttention]  # these caches use the same block ids as the target's
+
+    @abstractmethod
+    def __init__(self, config: VllmConfig, target: nn.Module, device: Device) -> None: ...
+
+    @abstractmethod
+    def propose(
+        self,
+        start: DraftStart,
+        blocks: Tensor,  # [3, N] as in `Batch`
+        count: int,
+    ) -> list[Tensor]:  # `count` of [B] int32
+        """Guess the next tokens, without reading the device. All must be valid token ids."""
+
+    @abstractmethod
+    def ingest(
+        self,
+        features: Tensor,  # [T, F]
+        following: Tensor,  # [B, W] the token after each of the pass's
+        layout: Layout,
+    ) -> None:
+        """Catch up with a pass of the target. Rows of rejected drafts come too, harmlessly."""

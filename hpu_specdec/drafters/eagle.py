@@ -1,0 +1,96 @@
+"""Drafting with an EAGLE or EAGLE-3 head.
+
+The head's position t pairs the target's features at t with token t + 1, and predicts token t + 2.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from vllm.config import VllmConfig
+from vllm.v1.kv_cache_interface import FullAttentionSpec
+
+from hpu_specdec.attention import PagedAttention
+from hpu_specdec.devices import Device
+from hpu_specdec.drafters.base import Drafter, DraftStart
+from hpu_specdec.drafters.eagle_checkpoint import load_head
+from hpu_specdec.drafters.eagle_head import Attend
+from hpu_specdec.ops.layout import Layout, locate
+
+
+class EagleDrafter(Drafter):
+    def __init__(self, config: VllmConfig, target: nn.Module, device: Device) -> None:
+        self.head = load_head(config, target, device)
+        shape = self.head.config
+        self.taps, self.feature_size = shape.taps, shape.feature_size
+        self._block_size = config.cache_config.block_size
+
+        spec = FullAttentionSpec(
+            block_size=self._block_size,
+            num_kv_heads=shape.kv_heads,
+            head_size=shape.head_size,
+            dtype=config.model_config.dtype,
+        )
+        scale = shape.head_size**-0.5
+        self._caches = [PagedAttention(spec, scale, device) for _ in self.head.layers]
+        first = len(target.get_submodule("model.layers")._modules)
+        self.attention = {
+            f"drafter.layers.{first + index}.attn": cache
+            for index, cache in enumerate(self._caches)
+        }
+
+        # Tensors, because a scalar argument would capture a graph for each of its values.
+        self._steps = [
+            device.upload(torch.tensor([step], dtype=torch.int32))
+            for step in range(config.num_speculative_tokens)
+        ]
+        self._fuse = device.graph("draft_input", self.head.fuse, self.head)
+        self._draft = device.graph("draft", self._draft_one, self.head, *self._caches)
+        self._ingest = device.graph("ingest", self._write_rows, self.head, *self._caches)
+
+    def propose(self, start: DraftStart, blocks: Tensor, count: int) -> list[Tensor]:
+        drafts = []
+        tokens, hidden = start.tokens, self._fuse(start.features)
+        place = (start.positions, start.counts, start.first_blocks, blocks)
+        for step in self._steps[:count]:
+            # Copied, since the next replay overwrites them.
+            tokens, hidden = map(torch.clone, self._draft(tokens, hidden, step, *place))
+            drafts.append(tokens)
+        return drafts
+
+    def ingest(self, features: Tensor, following: Tensor, layout: Layout) -> None:
+        # A lone layer attends to nothing here, so its graphs need not vary with the context.
+        context = layout if len(self._caches) > 1 else None
+        self._ingest(features, following, layout.positions, layout.cache_rows, context)
+
+    # What follows runs inside graphs.
+
+    def _draft_one(
+        self,
+        tokens: Tensor,  # [B]
+        hidden: Tensor,  # [B, H]
+        step: Tensor,  # [1]
+        positions: Tensor,  # [B] of step 0
+        counts: Tensor,  # [B]
+        first_blocks: Tensor,  # [B]
+        blocks: Tensor,  # [3, N]
+    ) -> tuple[Tensor, Tensor]:  # [B], [B, H]
+        layout = locate(positions + step, counts - step, first_blocks, blocks, 1, self._block_size)
+        final, hidden = self.head(tokens, hidden, layout.positions, self._attends(layout))
+        return self.head.best_tokens(final), hidden
+
+    def _write_rows(
+        self,
+        features: Tensor,  # [T, F]
+        following: Tensor,  # [B, W]
+        positions: Tensor,  # [T]
+        cache_rows: Tensor,  # [T]
+        context: Layout | None,
+    ) -> None:
+        earlier = [] if context is None else self._attends(context)[:-1]
+        hidden = self.head.fuse(features)
+        keys, values = self.head.last_keys_values(following.flatten(), hidden, positions, earlier)
+        self._caches[-1].write(keys, values, cache_rows)
+
+    def _attends(self, layout: Layout) -> list[Attend]:
+        return [partial(cache.attend, layout=layout) for cache in self._caches]

@@ -1,0 +1,116 @@
+"""Loading an EAGLE or EAGLE-3 checkpoint as it was published."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.config import VllmConfig
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+from hpu_specdec.devices import Device
+from hpu_specdec.drafters.eagle_config import EagleConfig, read_config
+from hpu_specdec.drafters.eagle_head import EagleHead
+
+_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
+# Training state, and what some trainers save beside the head although it never runs.
+_UNUSED = ("t2d", "mask_hidden", "rotary_emb.inv_freq", "hidden_norm.weight", "verifier_")
+
+
+class _TargetHead(nn.Module):
+    def __init__(self, target: Any) -> None:
+        super().__init__()
+        self.lm_head = target.lm_head
+        self.logits_processor = target.logits_processor
+
+    def forward(self, final: Tensor) -> Tensor:  # [T, H] -> [T, V]
+        return self.logits_processor(self.lm_head, final)
+
+
+def load_head(config: VllmConfig, target: Any, device: Device) -> EagleHead:
+    """Build the head on the device. An embedding or `lm_head` that it lacks is the target's."""
+    speculation, model = config.speculative_config, config.model_config
+    assert speculation is not None
+    tensors = _read_tensors(config)
+    shape = read_config(
+        speculation.draft_model_config.hf_config.to_dict(),
+        model.hf_text_config.to_dict(),
+        eagle3=speculation.method == "eagle3",
+    )
+    with torch.device("meta"):
+        # The original EAGLE heads have this bias unless their config turns it off.
+        head = EagleHead(shape, model.max_model_len, fc_bias="fc.bias" in tensors)
+
+    shared = _shared_modules(shape, tensors, target)
+    for name in shared:
+        delattr(head, name)
+    if shape.draft_vocab_size == shape.vocab_size:
+        tensors.setdefault("d2t", torch.zeros(shape.vocab_size, dtype=torch.int32))
+    _check(tensors, head.state_dict())
+    tensors["d2t"] = _offsets(tensors["d2t"], shape, model.get_vocab_size())
+    if "lm_head" in shared:  # It scores the target's vocabulary, however that is padded.
+        head.d2t = tensors["d2t"] = torch.zeros(model.get_vocab_size(), dtype=torch.int32)
+
+    # Cloned, or the weights would stay mapped from a file that someone may replace.
+    head.load_state_dict({name: tensors[name].clone() for name in head.state_dict()}, assign=True)
+    device.adopt(head.to(model.dtype))
+    for name, module in shared.items():
+        setattr(head, name, module)
+    return head
+
+
+def _read_tensors(config: VllmConfig) -> dict[str, Tensor]:
+    assert config.speculative_config is not None
+    speculation = config.speculative_config
+    # The target's load format says nothing of how the head is stored.
+    load = speculation.draft_load_config or replace(
+        config.load_config, load_format="hf", model_loader_extra_config={}
+    )
+    weights = DefaultModelLoader(load).get_all_weights(speculation.draft_model_config, nn.Module())
+    return {
+        name.removeprefix("model.").replace("midlayer.", "layers.0."): tensor
+        for name, tensor in weights
+    }
+
+
+def _shared_modules(
+    shape: EagleConfig, tensors: dict[str, Tensor], target: Any
+) -> dict[str, nn.Module]:
+    shared: dict[str, nn.Module] = {}
+    if shape.hidden_size == shape.target_hidden_size:
+        if _EMBEDDING not in tensors:
+            shared["embed_tokens"] = target.model.embed_tokens
+        if _HEAD not in tensors and shape.draft_vocab_size == shape.vocab_size:
+            shared["lm_head"] = _TargetHead(target)
+    return shared
+
+
+def _check(found: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
+    for name, wanted in expected.items():
+        if name not in found:
+            raise ValueError(f"The drafter's checkpoint lacks the tensor {name}.")
+        if found[name].shape != wanted.shape:
+            raise ValueError(
+                f"The drafter's tensor {name} has shape {list(found[name].shape)}, "
+                f"but its config calls for {list(wanted.shape)}."
+            )
+        if not found[name].isfinite().all():
+            raise ValueError(f"The drafter's tensor {name} holds values that are not finite.")
+    for name in found.keys() - expected.keys():
+        # Dropping a tensor would leave the text right and the drafts quietly useless.
+        if not any(part in name for part in _UNUSED):
+            raise ValueError(
+                f"The drafter's checkpoint has a tensor {name} that its method and config "
+                "have no place for."
+            )
+
+
+def _offsets(d2t: Tensor, shape: EagleConfig, target_vocab: int) -> Tensor:  # [draft vocabulary]
+    own = torch.arange(len(d2t))
+    ids = own + d2t.long()
+    if ids.min() < 0 or ids.max() >= shape.vocab_size:
+        raise ValueError(
+            f"The drafter's tensor d2t points outside its vocabulary of {shape.vocab_size}."
+        )
+    # The head's vocabulary may be padded further than the target's.
+    return (ids.clamp_max(target_vocab - 1) - own).int()

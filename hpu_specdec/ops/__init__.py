@@ -1,0 +1,11 @@
+"""Pure tensor functions in fixed shapes. They import only torch and never read the device.
+
+Shapes are written with these letters throughout the package:
+
+    B  rows (requests) in a pass       H    hidden size
+    W  tokens in each row              F    size of the features a drafter reads
+    T  B * W                           V    vocabulary
+    N  KV blocks of the whole pass     Hq   query heads
+    S  tokens in a block               Hkv  key/value heads
+    P  blocks in the cache             D    size of a head
+"""

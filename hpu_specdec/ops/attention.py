@@ -1,0 +1,74 @@
+"""Attention over a paged cache. Every block is gathered once, however wide the rows are.
+
+A cache is `[Hkv * P * S, D]`. Heads come first so that gathered blocks feed a matrix product
+without being transposed, and it is flat so that a write is one `index_copy_` on dimension 0.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Below any score but finite, so that a row which sees no key gives zeros and not NaN.
+_FLOOR = -1e30
+
+
+def write_cache(
+    cache: Tensor,  # [Hkv * P * S, D]
+    rows: Tensor,  # [T * Hkv]
+    values: Tensor,  # [T, Hkv * D]
+) -> None:
+    cache.index_copy_(0, rows, values.reshape(-1, cache.shape[1]))
+
+
+def gather_blocks(
+    cache: Tensor,  # [Hkv * P * S, D]
+    pages: Tensor,  # [N, Hkv] or [Hkv, N]: head * P + block
+    block_size: int,
+) -> Tensor:  # [*pages.shape, S, D]
+    by_page = cache.view(-1, block_size * cache.shape[1])
+    return by_page.index_select(0, pages.flatten()).view(*pages.shape, block_size, -1)
+
+
+def dense_attention(
+    queries: Tensor,  # [1, Hq, W, D]
+    keys: Tensor,  # [1, Hkv, N * S, D]
+    values: Tensor,  # [1, Hkv, N * S, D]
+    bias: Tensor,  # [W, N * S]
+    scale: float,
+) -> Tensor:  # [1, Hq, W, D]
+    """Attention for a pass of one request."""
+    return F.scaled_dot_product_attention(
+        queries, keys, values, bias.to(queries.dtype), scale=scale, enable_gqa=True
+    )
+
+
+def flat_attention(
+    queries: Tensor,  # [B, W, Hq, D]
+    keys: Tensor,  # [N, Hkv, S, D]
+    values: Tensor,  # [N, Hkv, S, D]
+    owners: Tensor,  # [N]
+    bias: Tensor,  # [N, W, S]
+    scale: float,
+) -> Tensor:  # [B, W, Hq, D]
+    """Attention for many requests, at a cost that follows N and not B times the longest.
+
+    Each block meets all the queries of its row in one product. The softmax is then put together
+    by row with indexed reductions, which, unlike a one-hot product, keep a NaN in its own row.
+    """
+    rows, width, heads, head_size = queries.shape
+    blocks, kv_heads, block_size, _ = keys.shape
+
+    by_head = (queries * scale).transpose(1, 2).reshape(rows, kv_heads, -1, head_size)
+    scores = by_head.index_select(0, owners) @ keys.transpose(2, 3)
+    scores = scores.view(blocks, heads, width, block_size).float() + bias.unsqueeze(1)
+
+    peaks = scores.new_full((rows, heads, width), _FLOOR)
+    peaks = peaks.index_reduce(0, owners, scores.amax(3), "amax")
+    weights = (scores - peaks.index_select(0, owners).unsqueeze(3)).exp()
+    totals = torch.zeros_like(peaks).index_add(0, owners, weights.sum(3))
+
+    parts = weights.to(values.dtype).view(blocks, kv_heads, -1, block_size) @ values
+    parts = parts.view(blocks, heads, width, head_size).float()
+    sums = parts.new_zeros(rows, heads, width, head_size).index_add(0, owners, parts)
+    # A row's peak has weight 1, so only a row without keys has a total below 1.
+    return (sums / totals.clamp_min(1.0).unsqueeze(3)).to(queries.dtype).transpose(1, 2)

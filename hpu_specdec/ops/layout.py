@@ -1,0 +1,61 @@
+"""Where the tokens of a pass sit in the paged cache, and what each may attend to."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# vLLM never lends block 0 to a request, so padding may write there.
+SPARE_BLOCK = 0
+
+
+class Layout(NamedTuple):
+    """Computed once a pass and shared by every layer."""
+
+    positions: Tensor  # [T], 0 for padding
+    cache_rows: Tensor  # [T] block * S + offset, in the spare block for padding
+    block_ids: Tensor  # [N]
+    owners: Tensor  # [N] the row that each block belongs to
+    bias: Tensor  # 0 or -inf: [W, N * S] for a single row, else [N, W, S]
+
+
+def locate(
+    starts: Tensor,  # [B] position of each row's first token
+    counts: Tensor,  # [B] tokens of each row that are not padding
+    first_blocks: Tensor,  # [B] index in `blocks` of each row's first block
+    blocks: Tensor,  # [3, N] cache block, owning row, position of the block's first token
+    width: int,
+    block_size: int,
+) -> Layout:
+    """Lay out `width` consecutive tokens for each row."""
+    block_ids, owners, block_starts = blocks.unbind()
+    steps = torch.arange(width, dtype=torch.int32, device=starts.device)
+    real = steps < counts.unsqueeze(1)
+    positions = torch.where(real, starts.unsqueeze(1) + steps, 0)
+
+    listed_at = first_blocks.unsqueeze(1) + torch.floor_divide(positions, block_size)
+    homes = block_ids.index_select(0, listed_at.flatten()).view_as(positions)
+    cache_rows = torch.where(real, homes, SPARE_BLOCK) * block_size + positions % block_size
+
+    # Comparing positions is causal, and also hides rejected drafts that linger in the cache.
+    offsets = torch.arange(block_size, dtype=torch.int32, device=starts.device)
+    key_positions = block_starts.unsqueeze(1) + offsets
+    if starts.shape[0] == 1:
+        visible = key_positions.view(1, -1) <= positions.view(-1, 1)
+    else:
+        visible = key_positions.unsqueeze(1) <= positions.index_select(0, owners).unsqueeze(2)
+    bias = torch.where(visible, 0.0, float("-inf"))
+
+    return Layout(
+        positions.flatten(), cache_rows.flatten().long(), block_ids.long(), owners.long(), bias
+    )
+
+
+def pick(
+    values: Tensor,  # [B, W, ...]
+    counts: Tensor,  # [B]
+) -> Tensor:  # [B, ...]
+    """The last of the first `counts` values in each row; the first one where the count is 0."""
+    rows, width = values.shape[:2]
+    row_starts = torch.arange(rows, dtype=torch.int32, device=values.device) * width
+    return values.flatten(0, 1).index_select(0, row_starts + (counts - 1).clamp_min(0))

@@ -1,0 +1,54 @@
+"""Gumbel noise as a pure function of (seed, position, token).
+
+No generator state exists, so there is nothing to rewind after a rejected draft and nothing that
+another request could disturb. All arithmetic is int32, wrapping on overflow.
+"""
+
+import torch
+from torch import Tensor
+
+# Odd multipliers with well-mixed bits: the golden ratio's, and MurmurHash3's two.
+_GOLDEN = 0x9E3779B1 - 2**32
+_FIRST = 0x85EBCA6B - 2**32
+_SECOND = 0xC2B2AE35 - 2**32
+
+_BELOW_ONE = 1.0 - 2.0**-24
+
+
+def _shift_down(bits: Tensor, by: int) -> Tensor:
+    # `>>` would copy the sign bit.
+    return torch.bitwise_right_shift(bits, by).bitwise_and_(2 ** (32 - by) - 1)
+
+
+def _fold(bits: Tensor, by: int) -> Tensor:
+    return _shift_down(bits, by).bitwise_xor_(bits)
+
+
+def _scramble(bits: Tensor) -> Tensor:
+    bits = _fold(bits + _GOLDEN, 16).mul_(_FIRST)
+    return _fold(_fold(bits, 13).mul_(_SECOND), 16)
+
+
+def uniform(
+    seeds: Tensor,  # [T, 2] int32: the low and the high word
+    positions: Tensor,  # [T] int32
+    tokens: Tensor,  # [V] int32
+) -> Tensor:  # [T, V] float32, strictly inside (0, 1)
+    low, high = seeds.unbind(1)
+    # Two keys, since with 32 bits a busy server would soon give two rows the same noise.
+    first_key = _scramble(_scramble(_scramble(low) + high) + positions)
+    second_key = _scramble(_scramble(_scramble(high) + positions) + low)
+
+    bits = torch.bitwise_xor(first_key.unsqueeze(1), _scramble(tokens)).mul_(_FIRST)
+    bits = _fold(bits, 15).add_(second_key.unsqueeze(1)).mul_(_SECOND)
+    bits = _fold(bits, 15).mul_(_GOLDEN)
+    return _shift_down(bits, 1).float().add_(0.5).mul_(2.0**-31).clamp_max_(_BELOW_ONE)
+
+
+def gumbel(
+    seeds: Tensor,  # [T, 2] int32
+    positions: Tensor,  # [T] int32
+    tokens: Tensor,  # [V] int32
+) -> Tensor:  # [T, V] float32, finite
+    # Through 1 - u, the large values that decide a draw come from u near 0, where floats are dense.
+    return uniform(seeds, positions, tokens).neg_().log1p_().neg_().log_().neg_()

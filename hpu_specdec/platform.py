@@ -1,0 +1,83 @@
+"""The platform that vLLM loads: it picks our worker, scheduler and attention back end."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from hpu_specdec.devices import device_class
+from hpu_specdec.refusals import check_engine, check_request, check_vllm_version
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+class HPUPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    # vLLM builds and loads models on the host; the worker's device then adopts them.
+    device_name = "cpu"
+    device_type = "cpu"
+    simple_compile_backend = "eager"
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float32]
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        check_vllm_version()
+        # Wherever Triton works, vLLM would otherwise change the form of the scheduler's output.
+        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CompilationMode
+
+        # The device captures graphs itself.
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        if vllm_config.model_config is None:  # vLLM also builds placeholder configs.
+            return
+        cls.pre_register_and_update()
+        check_engine(vllm_config)
+
+        limits = device_class().limits
+        if not vllm_config.cache_config.user_specified_block_size:
+            vllm_config.cache_config.block_size = limits.block_size
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "hpu_specdec.runner.worker.HPUWorker"
+        scheduling = vllm_config.scheduler_config
+        if vllm_config.speculative_config is not None and scheduling.scheduler_cls is None:
+            name = "AsyncSpecScheduler" if scheduling.async_scheduling else "SpecScheduler"
+            scheduling.scheduler_cls = f"hpu_specdec.scheduler.{name}"
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
+        """Keep the block size chosen above: the back end takes any."""
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        check_request(params)
+
+    @classmethod
+    def get_attn_backend_cls(cls, *_: Any, **__: Any) -> str:
+        return "hpu_specdec.attention.HPUAttentionBackend"
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return cls.device_name
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """vLLM's compiled kernels are for other devices."""
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        """Sampling uses no generator on the device."""

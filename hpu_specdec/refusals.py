@@ -1,0 +1,135 @@
+"""What we cannot serve. Refusing it by name is the alternative to a wrong answer."""
+
+from collections.abc import Iterator
+from importlib.metadata import version
+from typing import TYPE_CHECKING
+
+import torch
+
+if TYPE_CHECKING:
+    from vllm import SamplingParams
+    from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
+
+VLLM_SERIES = "0.26"
+MAX_DRAFTS = 8
+TARGETS = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+METHODS = ("eagle", "eagle3")
+
+# The options that we do not apply, each with the values that ask for nothing.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "top_p": (1,),
+    "top_k": (0, -1),
+    "min_p": (0,),
+    "presence_penalty": (0,),
+    "frequency_penalty": (0,),
+    "repetition_penalty": (1,),
+    "min_tokens": (0,),
+    "logprobs": (None,),
+    "prompt_logprobs": (None,),
+    "logprob_token_ids": (None, []),
+    "structured_outputs": (None,),
+    "logit_bias": (None, {}),
+    "allowed_token_ids": (None,),
+    "bad_words": (None, []),
+    "thinking_token_budget": (None,),
+}
+_SET_BY_GENERATION_CONFIG = ("top_p", "top_k", "min_p", "repetition_penalty")
+
+
+def check_vllm_version() -> None:
+    found = version("vllm")
+    if not found.startswith(f"{VLLM_SERIES}."):
+        raise ValueError(f"hpu-specdec needs vLLM {VLLM_SERIES}, but vLLM {found} is installed.")
+
+
+def check_engine(config: "VllmConfig") -> None:
+    for feature in _unsupported(config):
+        raise ValueError(f"hpu-specdec does not support {feature}.")
+
+
+def check_request(params: "SamplingParams") -> None:
+    from vllm.exceptions import VLLMValidationError
+
+    for name, neutral in _NEUTRAL.items():
+        if getattr(params, name) not in neutral:
+            message = f"hpu-specdec does not support the sampling option {name}."
+            if name in _SET_BY_GENERATION_CONFIG:
+                message += (
+                    " If the request did not set it, the model's generation_config.json did:"
+                    " start the server with --generation-config vllm."
+                )
+            raise VLLMValidationError(message, parameter=name)
+
+
+def _unsupported(config: "VllmConfig") -> Iterator[str]:
+    yield from _unsupported_in_model(config.model_config)
+    if config.speculative_config is not None:
+        yield from _unsupported_in_speculation(config.speculative_config)
+
+    cache, parallel = config.cache_config, config.parallel_config
+    if config.lora_config is not None:
+        yield "LoRA"
+    if cache.cache_dtype not in ("auto", str(config.model_config.dtype).removeprefix("torch.")):
+        yield f"a quantised or converted KV cache (--kv-cache-dtype {cache.cache_dtype})"
+    if config.kv_transfer_config is not None or cache.kv_offloading_size is not None:
+        yield "KV connectors or KV offloading"
+    if cache.prefix_match_unit not in (None, cache.block_size):
+        yield "prefix matching within a block (--prefix-match-unit)"
+    if parallel.pipeline_parallel_size > 1:
+        yield "pipeline parallelism"
+    if parallel.tensor_parallel_size > 1:
+        yield "tensor parallelism"
+    if parallel.prefill_context_parallel_size > 1 or parallel.decode_context_parallel_size > 1:
+        yield "context parallelism"
+
+    extra = config.additional_config
+    settings = extra.get("hpu_specdec", {}) if isinstance(extra, dict) else {}
+    if not isinstance(settings, dict):
+        yield f"{settings!r} as its --additional-config entry, which must be an object"
+    else:
+        yield from (f"the setting {name!r} in --additional-config" for name in settings)
+
+
+def _unsupported_in_model(model: "ModelConfig") -> Iterator[str]:
+    if model.runner_type == "pooling":
+        yield "pooling models"
+    if model.is_multimodal_model:
+        yield "multimodal models"
+    if model.is_deepseek_mla:
+        yield "multi-head latent attention (MLA)"
+    if model.quantization is not None:
+        yield f"quantised weights ({model.quantization})"
+    if model.architecture not in TARGETS or model.using_transformers_backend():
+        yield f"the architecture {model.architecture}, only vLLM's own {', '.join(TARGETS)}"
+    if model.dtype not in (torch.float32, torch.bfloat16):
+        yield f"{model.dtype}, only float32 and bfloat16"
+    if not getattr(model.hf_text_config, "is_causal", True):
+        yield "bidirectional attention"
+    if getattr(model.hf_text_config, "dual_chunk_attention_config", None):
+        yield "dual chunk attention"
+    if (window := model.get_sliding_window()) and window < model.max_model_len:
+        yield (
+            f"a sliding window ({window}) shorter than max_model_len ({model.max_model_len}); "
+            f"set --max-model-len {window}"
+        )
+    if model.enable_prompt_embeds:
+        yield "prompt embeddings"
+    if model.logits_processors:
+        yield "custom logits processors"
+
+
+def _unsupported_in_speculation(speculation: "SpeculativeConfig") -> Iterator[str]:
+    if speculation.method not in METHODS:
+        yield f"the speculation method {speculation.method!r}, only {' and '.join(METHODS)}"
+    if speculation.num_speculative_tokens > MAX_DRAFTS:
+        yield f"num_speculative_tokens above {MAX_DRAFTS}"
+    if speculation.parallel_drafting:
+        yield "parallel_drafting"
+    if speculation.draft_sample_method != "greedy":
+        yield f"draft_sample_method {speculation.draft_sample_method!r}"
+    if speculation.rejection_sample_method != "standard":
+        yield f"rejection_sample_method {speculation.rejection_sample_method!r}"
+    if (quantization := speculation.draft_model_config.quantization) is not None:
+        yield f"a drafter with quantised weights ({quantization})"
+    if speculation.kv_cache_dtype not in (None, "auto"):
+        yield f"a drafter with a quantised KV cache ({speculation.kv_cache_dtype})"

@@ -1,0 +1,169 @@
+"""Plain decoding on static shapes."""
+
+import torch
+from torch import Tensor
+from vllm import SamplingParams
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.output import SchedulerOutput
+
+from hpu_specdec.attention import PagedAttention
+from hpu_specdec.devices import Device
+from hpu_specdec.ops.layout import Layout, locate, pick
+from hpu_specdec.runner.batches import Batch, Batcher, Row
+from hpu_specdec.runner.buckets import decode_buckets, prefill_buckets
+from hpu_specdec.runner.output import StepOutput
+from hpu_specdec.runner.requests import Request, Requests
+from hpu_specdec.runner.sampler import Sampler
+from hpu_specdec.runner.slots import SlotTables, seed_words
+from hpu_specdec.runner.target import States, Target
+
+
+class HPUModelRunner:
+    """Runs each step of the scheduler as a few bucketed passes, and reads the device once.
+
+    The host sends only the schedule. Tokens and positions come from the slot tables, so a step
+    can start before the host has seen the result of the one before.
+    """
+
+    def __init__(self, config: VllmConfig, device: Device) -> None:
+        self.config = config
+        self.device = device
+        self.block_size = config.cache_config.block_size
+        self.width = 1 + config.num_speculative_tokens
+        self.steps = 0
+
+        max_running = config.scheduler_config.max_num_seqs
+        seed = f"{config.model_config.seed}/{config.parallel_config.data_parallel_index}"
+        self.requests = Requests(max_running, seed)
+        self.tables = SlotTables(1 + max_running, self.width, device)
+        self.target = Target(config, device)
+        self.sample = Sampler(self.target.model, self.tables, device)
+        self.choose_buckets()
+
+        self._reset = device.graph("slots", self.tables.reset, self.tables)
+        self._advance = device.graph("slots", self.tables.advance, self.tables)
+        self._lay_out = device.graph("layout", self._layout, self.tables)
+        self._last_tokens = device.graph("glue", self._gather_last_tokens, self.tables)
+        self._chunk_end = device.graph("glue", _chunk_end)
+        self._end_with = device.graph("glue", _end_with)
+
+    @property
+    def attention(self) -> dict[str, PagedAttention]:
+        """Every layer that has a KV cache, by name."""
+        return self.target.attention
+
+    def choose_buckets(self) -> None:
+        limits, scheduling = self.device.limits, self.config.scheduler_config
+        max_tokens = scheduling.max_num_batched_tokens
+        max_rows = min(scheduling.max_num_seqs, max_tokens)
+        max_len = self.config.model_config.max_model_len
+        self.batcher = Batcher(
+            prefill_buckets(limits, max_tokens, max_len, self.block_size),
+            decode_buckets(limits, max_rows, self.width, max_len, self.block_size),
+            self.block_size,
+            self.device,
+        )
+
+    def execute_model(self, scheduled: SchedulerOutput) -> StepOutput | None:
+        """Queue a step's work on the device. None if the step has none."""
+        for request in self.requests.update(scheduled):
+            self.admit(request)
+        rows = []
+        for request_id, count in scheduled.num_scheduled_tokens.items():
+            request = self.requests[request_id]
+            if request.prefilling:  # vLLM may count drafts for it too, but none exist yet.
+                count = min(count, len(request.prefix) - request.computed)
+            rows.append(Row(request, request.computed, count))
+        if not rows:
+            return None
+
+        # A prefill may hit blocks that rows scheduled before it fill in this very step.
+        for batch in self.batcher.decodes([row for row in rows if not row.request.prefilling]):
+            self.decode(batch)
+        for chunk in (row for row in rows if row.request.prefilling):
+            for batch in self.batcher.prefills(chunk):
+                self.prefill(batch)
+
+        self.steps += 1
+        return StepOutput(rows, self.device.read(self.tables.outbox))
+
+    def admit(self, request: Request | None = None) -> None:
+        """Reset a request's slot, or without a request the spare one."""
+        request = request or Request("", SamplingParams(), seed=0)
+        numbers = [request.slot, request.computed, *seed_words(request.seed)]
+        self._reset(
+            self.device.upload(torch.tensor(numbers, dtype=torch.int32)),
+            self.device.upload(torch.tensor([request.params.temperature], dtype=torch.float32)),
+        )
+
+    def decode(self, batch: Batch) -> None:
+        tokens, counts = self._last_tokens(batch.rows)
+        layout = self._lay_out(batch.rows, batch.blocks, 1)
+        states = self.target.forward(tokens, layout)
+        sampled = self.sample(states.final, layout.positions, batch)
+        self.finish(batch, layout, states, counts, sampled, sampled)
+
+    def prefill(self, batch: Batch) -> None:
+        # One token more than the chunk, since a drafter pairs each row with the token after it.
+        known = [t for row in batch.members for t in row.request.prefix[row.start : row.end + 1]]
+        padded = torch.tensor([known + [0] * (batch.shape.width + 1 - len(known))])
+        tokens = self.device.upload(padded[:, :-1].int())
+        following = self.device.upload(padded[:, 1:].int())
+
+        layout = self._lay_out(batch.rows, batch.blocks, batch.shape.width)
+        states = self.target.forward(tokens, layout)
+        final, position, counts, next_token = self._chunk_end(
+            batch.rows, states.final, layout.positions, following
+        )
+        if all(row.samples for row in batch.members):
+            next_token = self.sample(final, position, batch)
+            following = self._end_with(following, next_token, counts)
+        self.finish(batch, layout, states, counts, following, next_token)
+
+    def finish(
+        self,
+        batch: Batch,
+        layout: Layout,
+        states: States,
+        computed: Tensor,  # [B] tokens of each row that stand
+        following: Tensor,  # [B, W] the token after each of the pass's
+        sampled: Tensor,  # [B, w]
+    ) -> None:
+        """End a pass. Subclasses that want the target's states take them here."""
+        self._advance(batch.rows, computed, following, sampled)
+
+    # What follows runs inside graphs.
+
+    def _layout(self, rows: Tensor, blocks: Tensor, width: int) -> Layout:  # [3, B], [3, N]
+        slots, counts, first_blocks = rows.unbind()
+        starts = self.tables.lengths.index_select(0, slots)
+        return locate(starts, counts, first_blocks, blocks, width, self.block_size)
+
+    def _gather_last_tokens(self, rows: Tensor) -> tuple[Tensor, Tensor]:  # [3, B] -> [B, 1], [B]
+        return self.tables.last_tokens.index_select(0, rows[0]).unsqueeze(1), rows[1].clone()
+
+
+def _chunk_end(
+    rows: Tensor,  # [3, 1]
+    final: Tensor,  # [W, H]
+    positions: Tensor,  # [W]
+    following: Tensor,  # [1, W]
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # [1, H], [1], [1], [1, 1]
+    """A chunk's last state and position, its length, and the token after it."""
+    counts = rows[1].clone()
+    return (
+        pick(final.unsqueeze(0), counts),
+        pick(positions.unsqueeze(0), counts),
+        counts,
+        pick(following, counts).unsqueeze(1),
+    )
+
+
+def _end_with(
+    following: Tensor,  # [1, W]
+    sampled: Tensor,  # [1, 1]
+    counts: Tensor,  # [1]
+) -> Tensor:  # [1, W]
+    """After a prompt's last token comes the one just sampled."""
+    lengths = torch.arange(1, following.shape[1] + 1, dtype=torch.int32, device=counts.device)
+    return torch.where(lengths == counts, sampled, following)

@@ -1,0 +1,60 @@
+"""vLLM's own model, running on our attention."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.model_loader import get_model
+from vllm.v1.kv_cache_interface import FullAttentionSpec
+
+from hpu_specdec.attention import CurrentPass, PagedAttention, TargetAttention
+from hpu_specdec.devices import Device
+from hpu_specdec.layers import swap_modules
+from hpu_specdec.ops.layout import Layout
+
+
+class States(NamedTuple):
+    final: Tensor  # [T, H] what the head reads
+    features: Tensor  # [T, F] the tapped layers side by side; without taps, `final` again
+
+
+class Target:
+    def __init__(self, config: VllmConfig, device: Device) -> None:
+        self.model: Any = get_model(vllm_config=config)
+        self.attention: dict[str, PagedAttention] = {}
+        self._current = CurrentPass(Layout(*[torch.empty(0)] * len(Layout._fields)))
+
+        def paged(layer: nn.Module) -> nn.Module | None:
+            if not isinstance(layer, Attention):
+                return None
+            # A sliding window is no shorter than a sequence can get, so it never applies.
+            spec = FullAttentionSpec(
+                block_size=config.cache_config.block_size,
+                num_kv_heads=layer.num_kv_heads,
+                head_size=layer.head_size,
+                dtype=config.model_config.dtype,
+            )
+            ours = TargetAttention(spec, layer.impl.scale, device, self._current)
+            self.attention[layer.layer_name] = ours
+            return ours
+
+        swap_modules(self.model, paged)
+        device.adopt(self.model)
+        self.forward = device.layered_graph(
+            "target", self._forward, self.model.model.layers, lambda: self._current.layout
+        )
+
+    def tap(self, layers: Sequence[int]) -> None:
+        """Have `features` hold the residual stream as it enters each of these layers."""
+        self.model.set_aux_hidden_state_layers(tuple(layers))
+
+    def _forward(self, tokens: Tensor, layout: Layout) -> States:  # tokens: [B, W]
+        self._current.layout = layout
+        output = self.model(tokens.flatten(), layout.positions, None)
+        if isinstance(output, Tensor):
+            return States(output, output)
+        final, taps = output
+        return States(final, torch.cat(taps, dim=1))
