@@ -15,13 +15,9 @@ _SECOND = 0xC2B2AE35 - 2**32
 _BELOW_ONE = 1.0 - 2.0**-24
 
 
-def _shift_down(bits: Tensor, by: int) -> Tensor:
-    # `>>` would copy the sign bit.
-    return torch.bitwise_right_shift(bits, by).bitwise_and_(2 ** (32 - by) - 1)
-
-
 def _fold(bits: Tensor, by: int) -> Tensor:
-    return _shift_down(bits, by).bitwise_xor_(bits)
+    """Mix the high bits into the low. The mask drops the copies that a shift makes of the sign."""
+    return torch.bitwise_right_shift(bits, by).bitwise_and_(2 ** (32 - by) - 1).bitwise_xor_(bits)
 
 
 def _scramble(bits: Tensor) -> Tensor:
@@ -42,7 +38,7 @@ def uniform(
     bits = torch.bitwise_xor(first_key.unsqueeze(1), _scramble(tokens)).mul_(_FIRST)
     bits = _fold(bits, 15).add_(second_key.unsqueeze(1)).mul_(_SECOND)
     bits = _fold(bits, 15).mul_(_GOLDEN)
-    return _shift_down(bits, 1).float().add_(0.5).mul_(2.0**-31).clamp_max_(_BELOW_ONE)
+    return bits.bitwise_and_(2**31 - 1).float().add_(0.5).mul_(2.0**-31).clamp_max_(_BELOW_ONE)
 
 
 def gumbel(

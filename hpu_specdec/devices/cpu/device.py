@@ -23,7 +23,7 @@ class CPUDevice(Device):
         block_size=32,
         min_prefill_tokens=16,
         max_prefill_tokens=256,
-        max_decode_rows=64,
+        max_decode_rows=128,
         max_decode_context=2**15,
         max_cache_tokens=2**16,
         fine_buckets=True,

@@ -18,6 +18,7 @@ class _PackedLinearMethod(UnquantizedLinearMethod):
 
 
 class _PackedLinear(nn.Module):
+    weight: Tensor
     packed_weight: Tensor | None
 
     def __init__(self, plain: nn.Linear) -> None:
@@ -40,7 +41,11 @@ def tune(model: nn.Module) -> None:
 
 
 def _add_packed_weight(layer: Any) -> None:
-    layer.register_buffer("packed_weight", pack(layer.weight.data), persistent=False)
+    # A plain tensor, because vLLM's parameter classes add Python to every call.
+    weight = layer.weight.data
+    del layer.weight
+    layer.register_buffer("weight", weight)
+    layer.register_buffer("packed_weight", pack(weight), persistent=False)
 
 
 def _leaner(module: nn.Module) -> nn.Module | None:

@@ -129,7 +129,9 @@ class ReplayedLayer:
             return self._traces.replay(key, varying + self._state)
         varying[0] = positions = positions.detach()  # It is among the shared tensors too.
         return self._traces.capture(
-            key, lambda: self._forward(positions, hidden, residual, **options), varying + self._state
+            key,
+            lambda: self._forward(positions, hidden, residual, **options),
+            varying + self._state,
         )
 
 

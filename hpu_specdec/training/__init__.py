@@ -1,0 +1,1 @@
+"""Training a draft head on a target's own generations."""

@@ -1,0 +1,59 @@
+"""A worker that keeps the target's states as it generates, so no second pass is needed."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+from vllm.config import VllmConfig
+
+from hpu_specdec.devices import Device
+from hpu_specdec.ops.layout import Layout
+from hpu_specdec.runner.batches import Batch
+from hpu_specdec.runner.model_runner import HPUModelRunner
+from hpu_specdec.runner.target import States
+from hpu_specdec.runner.worker import HPUWorker
+
+# A request is recorded under the number that its `extra_args` has for this key.
+RECORD = "hpu_specdec_record"
+
+
+def training_taps(depth: int) -> list[int]:
+    """EAGLE-3's low, middle and high layer, and the last one's output."""
+    return sorted({tap for tap in (2, depth // 2, depth - 3, depth) if 0 <= tap <= depth})
+
+
+class RecordingRunner(HPUModelRunner):
+    def __init__(self, config: VllmConfig, device: Device) -> None:
+        super().__init__(config, device)
+        self.target.tap(training_taps(config.model_config.hf_text_config.num_hidden_layers))
+        # By position, so that rows computed again after a preemption replace the first ones.
+        self.recordings: dict[int, dict[int, Tensor]] = defaultdict(dict)
+
+    def finish(self, batch: Batch, layout: Layout, states: States, *rest: Tensor) -> None:  # type: ignore[override]
+        super().finish(batch, layout, states, *rest)
+        both = torch.cat([states.features, states.final], dim=1).bfloat16()
+        by_row = self.device.read(both)().unflatten(0, (batch.shape.rows, -1))
+        for row, values in zip(batch.members, by_row, strict=False):
+            if (number := (row.request.params.extra_args or {}).get(RECORD)) is not None:
+                self.recordings[number].update(enumerate(values[: row.count].clone(), row.start))
+
+
+class RecordingWorker(HPUWorker):
+    runner: RecordingRunner
+
+    def runner_class(self) -> type[HPUModelRunner]:
+        return RecordingRunner
+
+    def take_recording(self, number: int, length: int) -> tuple[Tensor, Tensor]:  # [L, F], [L, H]
+        rows = self.runner.recordings.pop(number)
+        both = torch.stack([rows[position] for position in range(length)])
+        split = both.shape[1] - self.model_config.get_hidden_size()
+        return both[:, :split], both[:, split:]
+
+    def vocabulary_weights(self) -> dict[str, Tensor]:  # [V, H] each
+        model = self.runner.target.model
+        modules = {"embedding": model.model.embed_tokens, "head": model.lm_head}
+        return {
+            name: self.hardware.read(module.weight[: self.vocab_size])()
+            for name, module in modules.items()
+        }
