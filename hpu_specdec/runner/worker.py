@@ -1,6 +1,7 @@
 """The worker: what vLLM's executors call."""
 
 import time
+import warnings
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ class HPUWorker(WorkerBase):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        warnings.filterwarnings("ignore", r"index_reduce\(\) is in beta")
         self.hardware = device_class()()
         self._output: StepOutput | None = None
         self._warmed_graphs = 0

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import accumulate
@@ -88,6 +89,8 @@ class CPUDevice(Device):
         return psutil.virtual_memory().available
 
     def peak_memory(self, work: Callable[[], None]) -> int:
+        # The profiler would otherwise log an error on finding no GPU.
+        os.environ.setdefault("KINETO_LOG_LEVEL", "5")
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
             work()
         assert profile.kineto_results is not None

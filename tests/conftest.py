@@ -1,0 +1,58 @@
+import os
+
+# Before vLLM is imported, since it picks its platform once.
+os.environ.update(
+    VLLM_TARGET_DEVICE="hpu",
+    HPU_SPECDEC_DEVICE="cpu",
+    VLLM_ENABLE_V1_MULTIPROCESSING="0",
+    VLLM_NO_USAGE_STATS="1",
+    VLLM_HOST_IP="127.0.0.1",
+    VLLM_LOGGING_LEVEL="WARNING",
+)
+# Tests and the servers that they start share the cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.edges import TIGHT  # noqa: E402
+from tests.support.engine import Engine, speculation  # noqa: E402
+from tests.support.models import make_head, save_head, save_target  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def target(tmp_path_factory):
+    return save_target(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def head(target):
+    return make_head(target, own=["lm_head"], draft_vocab_size=90, steps=400)
+
+
+@pytest.fixture(scope="session")
+def head_folder(head, tmp_path_factory):
+    return save_head(head, tmp_path_factory.mktemp("head"))
+
+
+@pytest.fixture(scope="session")
+def engines(target, head_folder):
+    """Engines on the tiny target, shared between the tests that ask for the same one."""
+    started = {}
+
+    def engine(k=3, **options):
+        key = k, *sorted(options.items())
+        if key not in started:
+            started[key] = Engine(target, speculation(head_folder, k) if k else None, **options)
+        assert not started[key].busy
+        started[key].llm.reset_prefix_cache()
+        return started[key]
+
+    return engine
+
+
+@pytest.fixture(params=["async", "sync"])
+def tight(engines, request):
+    """Speculation with k = 3 on a small budget and a small cache, under each scheduler."""
+    return engines(**TIGHT, **({} if request.param == "async" else {"async_scheduling": False}))

@@ -1,0 +1,147 @@
+"""A real vLLM engine in the test's own process, driven a step at a time."""
+
+import random
+from dataclasses import dataclass, field
+from itertools import count
+from typing import NamedTuple
+
+from vllm import LLM, SamplingParams
+
+from tests.support.models import VOCAB
+
+MAX_LEN, BLOCK = 128, 16
+
+
+class Verify(NamedTuple):
+    known: int  # tokens of the request before the drafts
+    drafts: list
+
+
+@dataclass
+class Answer:
+    id: str
+    prompt: list
+    tokens: list = field(default_factory=list)
+    bursts: list = field(default_factory=list)  # tokens brought by each step
+    verifies: list = field(default_factory=list)
+    cached: int = 0
+    finish_reason: str | None = None
+
+
+def prompt(length, seed=0, vocab=VOCAB):
+    return random.Random(f"{length}/{seed}").choices(range(vocab), k=length)
+
+
+def speculation(folder, k=3, method="eagle3", **options):
+    return {"method": method, "model": str(folder), "num_speculative_tokens": k, **options}
+
+
+class Engine:
+    def __init__(self, target, speculative_config=None, **options):
+        defaults = {
+            "dtype": "float32",
+            "max_model_len": MAX_LEN,
+            "block_size": BLOCK,
+            "max_num_seqs": 8,
+            "num_gpu_blocks_override": 256,
+            "use_tqdm_on_load": False,
+        }
+        self.llm = LLM(str(target), speculative_config=speculative_config, **defaults | options)
+        self.target = target
+        self.k = (speculative_config or {}).get("num_speculative_tokens", 0)
+        core = self.llm.llm_engine.engine_core.engine_core
+        self.scheduler = core.scheduler
+        self.worker = core.model_executor.driver_worker.worker
+        self.runner = self.worker.runner
+        self.answers = {}
+        self.preemptions = 0
+        self._numbers = count()
+        self._watch()
+
+    def _watch(self):
+        """Note preemptions, and the drafts that are really proposed."""
+        runner, execute, decode = self.runner, self.runner.execute_model, self.runner.decode
+        members = []
+
+        def watched_execute(scheduled):
+            self.preemptions += len(scheduled.preempted_req_ids)
+            return execute(scheduled)
+
+        def watched_decode(batch):
+            members[:] = batch.members
+            decode(batch)
+
+        def watched_propose(start, *rest):
+            drafts = propose(start, *rest)
+            for index, row in enumerate(members):
+                own = [int(column[index]) for column in drafts[: row.count - 1]]
+                known = int(start.positions[index]) + 2
+                if answer := self.answer_of(row.request.id):
+                    answer.verifies.append(Verify(known, own))
+            return drafts
+
+        runner.execute_model, runner.decode = watched_execute, watched_decode
+        if self.k:
+            propose, runner.drafter.propose = runner.drafter.propose, watched_propose
+
+    def answer_of(self, internal_id):
+        return self.answers.get(internal_id.partition("-")[0])
+
+    @property
+    def stats(self):
+        return self.llm.collective_rpc("hpu_specdec_stats")[0]
+
+    @property
+    def busy(self):
+        return self.llm.llm_engine.has_unfinished_requests()
+
+    def add(self, tokens, max_tokens=24, priority=0, **sampling):
+        answer = Answer(f"r{next(self._numbers)}", list(tokens))
+        self.answers[answer.id] = answer
+        sampling = {"temperature": 0, "ignore_eos": True, "detokenize": False} | sampling
+        self.llm.llm_engine.add_request(
+            answer.id,
+            self.llm.renderer.render_cmpl([{"prompt_token_ids": answer.prompt}])[0],
+            SamplingParams(max_tokens=max_tokens, **sampling),
+            priority=priority,
+        )
+        return answer
+
+    def abort(self, answer):
+        self.llm.llm_engine.abort_request([answer.id])
+        answer.finish_reason = "abort"
+
+    def step(self, times=1):
+        for _ in range(times):
+            for output in self.llm.llm_engine.step():
+                answer, completion = self.answers[output.request_id], output.outputs[0]
+                answer.bursts.append(len(completion.token_ids) - len(answer.tokens))
+                answer.tokens = list(completion.token_ids)
+                answer.cached = output.num_cached_tokens
+                answer.finish_reason = completion.finish_reason
+
+    def drain(self):
+        for _ in range(5000):
+            if not self.busy:
+                self.step(3)  # The worker hears of the last requests' end a step late.
+                return
+            self.step()
+        raise AssertionError("the engine does not finish")
+
+    def run(self, prompts, max_tokens=24, **sampling):
+        answers = [self.add(tokens, max_tokens, **sampling) for tokens in prompts]
+        self.drain()
+        return answers
+
+
+def assert_drafts(head, answers):
+    """Every draft that the engine made is the one that the cache-free reference makes."""
+    checked = 0
+    for answer in answers:
+        tokens = answer.prompt + answer.tokens
+        reference = head.drafter(tokens)
+        for known, drafts in answer.verifies:
+            if known < len(tokens):  # Else the step was in flight as the request ended.
+                assert drafts == reference(known, len(drafts)), f"{answer.id} after {known} tokens"
+                checked += len(drafts)
+    assert checked, "no draft was made"

@@ -1,0 +1,145 @@
+"""What the product must equal: `transformers`, and EAGLE in plain PyTorch with no cache.
+
+Nothing here imports the product.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
+
+
+@cache
+def load_target(name):
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return model.requires_grad_(False)
+
+
+def greedy_choices(target, tokens):
+    """The target's best token after each prefix of `tokens`."""
+    return load_target(str(target))(torch.tensor([tokens])).logits[0].argmax(-1).tolist()
+
+
+def assert_greedy(target, answers):
+    """By induction, an answer is the greedy one if each token is the best after those before."""
+    for answer in answers:
+        best = greedy_choices(target, answer.prompt + answer.tokens[:-1])
+        assert answer.tokens == best[len(answer.prompt) - 1 :], f"prompt of {len(answer.prompt)}"
+
+
+def run_target(target, tokens, taps):
+    """Features [batch, length, F] and logits: the inputs of `taps`, or else the final state."""
+    model, seen = load_target(str(target)), []
+    entries = [*model.model.layers, model.model.norm]
+    hooks = [entries[t].register_forward_pre_hook(lambda _, a: seen.append(a[0])) for t in taps]
+    final = model.model(tokens).last_hidden_state
+    for hook in hooks:
+        hook.remove()
+    return torch.cat(seen or [final], -1), model.lm_head(final)
+
+
+@dataclass
+class Head:
+    """A head's config and tensors, under the names of a published checkpoint."""
+
+    method: str
+    target: Path
+    config: dict
+    tensors: dict
+
+    def __post_init__(self):
+        self.llama = LlamaConfig(**self.config)
+        self.rope = LlamaRotaryEmbedding(self.llama)
+
+    @property
+    def taps(self):
+        if self.method == "eagle":
+            return ()
+        depth = load_target(str(self.target)).config.num_hidden_layers
+        return self.config.get("eagle_aux_hidden_state_layer_ids", (2, depth // 2, depth - 3))
+
+    @property
+    def token_ids(self):
+        offsets = self.tensors.get("d2t", torch.zeros(self.llama.vocab_size, dtype=torch.long))
+        return torch.arange(len(offsets)) + offsets
+
+    def norm(self, name, x):
+        weight = self.tensors[f"{name}.weight"]
+        return F.rms_norm(x, weight.shape, weight, self.llama.rms_norm_eps)
+
+    def linear(self, name, x):
+        return F.linear(x, self.tensors[f"{name}.weight"], self.tensors.get(f"{name}.bias"))
+
+    def fuse(self, features):
+        if self.method == "eagle":
+            return features
+        if self.config.get("norm_before_fc"):
+            features = self.norm("input_norm", features)
+        if self.config.get("fc_norm"):
+            parts = features.chunk(len(self.taps), -1)
+            features = torch.cat([self.norm(f"fc_norm.{i}", x) for i, x in enumerate(parts)], -1)
+        return self.linear("fc", features)
+
+    def attention(self, name, x):
+        q, k, v = (
+            self.linear(f"{name}.{part}_proj", x).unflatten(-1, (-1, self.llama.head_dim))
+            for part in "qkv"
+        )
+        if f"{name}.q_norm.weight" in self.tensors:
+            q, k = self.norm(f"{name}.q_norm", q), self.norm(f"{name}.k_norm", k)
+        q, k, v = (heads.transpose(1, 2) for heads in (q, k, v))
+        q, k = apply_rotary_pos_emb(q, k, *self.rope(x, torch.arange(x.shape[1])[None]))
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return self.linear(f"{name}.o_proj", out.transpose(1, 2).flatten(2))
+
+    def forward(self, tokens, hidden):
+        """Logits and next hidden states for whole sequences [batch, length]."""
+        target = load_target(str(self.target))
+        embedding = self.tensors.get("embed_tokens.weight", target.model.embed_tokens.weight)
+        embeds = F.embedding(tokens, embedding)
+        if self.method == "eagle":
+            hidden = self.linear("fc", torch.cat([embeds, hidden], -1))
+        for index in range(self.llama.num_hidden_layers):
+            layer = f"layers.{index}"
+            if index > 0:
+                x = self.norm(f"{layer}.input_layernorm", hidden)
+            elif self.method == "eagle":
+                x = hidden
+            else:
+                normed = self.norm(f"{layer}.hidden_norm", hidden)
+                x = torch.cat([self.norm(f"{layer}.input_layernorm", embeds), normed], -1)
+                hidden = normed if self.config.get("norm_before_residual") else hidden
+            hidden = hidden + self.attention(f"{layer}.self_attn", x)
+            x = self.norm(f"{layer}.post_attention_layernorm", hidden)
+            gate, up = (self.linear(f"{layer}.mlp.{part}_proj", x) for part in ("gate", "up"))
+            hidden = hidden + self.linear(f"{layer}.mlp.down_proj", F.silu(gate) * up)
+        final = hidden if self.method == "eagle" else self.norm("norm", hidden)
+        logits = F.linear(final, self.tensors.get("lm_head.weight", target.lm_head.weight))
+        return logits, final if self.config.get("norm_output") else hidden
+
+    def drafter(self, tokens):
+        """A function from (n, k) to the k drafts that follow the first n of `tokens`."""
+        fused = self.fuse(run_target(self.target, torch.tensor([tokens]), self.taps)[0])
+
+        def drafts(known, count):
+            inputs, hidden = tokens[1:known], fused[:, : known - 1]
+            for _ in range(count):
+                logits, out = self.forward(torch.tensor([inputs]), hidden)
+                inputs = [*inputs, int(self.token_ids[logits[0, -1].argmax()])]
+                hidden = torch.cat([hidden, out[:, -1:]], 1)
+            return inputs[known - 1 :]
+
+        return drafts
+
+    def bursts(self, answer, k):
+        """How many tokens each step should bring, when every step may make k drafts."""
+        tokens = answer.prompt + answer.tokens
+        drafts, bursts = self.drafter(tokens), [1]
+        while (known := len(answer.prompt) + sum(bursts)) < len(tokens):
+            pairs = zip(drafts(known, k), tokens[known:-1], strict=False)
+            bursts.append(1 + [*(draft == token for draft, token in pairs), False].index(False))
+        return bursts

@@ -1,0 +1,72 @@
+"""The CPU's kernels and graph replay."""
+
+import pytest
+import torch
+from torch import nn
+
+from hpu_specdec.devices.cpu import CPUDevice
+from hpu_specdec.devices.cpu.linear import linear, pack
+from hpu_specdec.ops.attention import flat_attention
+
+
+@pytest.fixture
+def device():
+    device = CPUDevice()
+    device.capturing = True
+    return device
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 32, 33])
+@pytest.mark.parametrize("shape", [(1, 3), (37, 19), (64, 128)])
+def test_linear(rows, shape):
+    x, weight, bias = torch.randn(shape[1], rows).T, torch.randn(shape), torch.randn(shape[0])
+    expected = nn.functional.linear(x.double(), weight.double(), bias.double()).float()
+    torch.testing.assert_close(linear(x, weight, pack(weight), bias), expected, atol=1e-4, rtol=0)
+
+
+def test_a_replay_runs_no_python_and_sees_its_state(device):
+    table, calls = nn.Module(), []
+    table.register_buffer("total", torch.zeros(2))
+
+    def add(a, b, scale):
+        calls.append(scale)
+        return table.total.add_((a - b) * scale).clone()
+
+    graph, ones = device.graph("test", add, table), torch.ones(2)
+    assert graph(ones, ones, 1).tolist() == [0, 0]
+    assert graph(3 * ones, ones, 1).tolist() == [2, 2]
+    table.total += 10
+    assert graph(2 * ones, ones, 1).tolist() == [13, 13]
+    assert graph(2 * ones, ones, 5).tolist() == [18, 18]
+    assert calls == [1, 5] and device.counters.graphs == {"test": 2}
+
+
+def test_a_tensor_that_would_go_stale_is_refused(device):
+    hidden = torch.ones(3)
+    with pytest.raises(RuntimeError, match="neither an argument nor part of its state"):
+        device.graph("test", lambda x: x + hidden)(torch.ones(3))
+
+
+def test_a_read_is_a_snapshot(device):
+    table = torch.ones(2)
+    pending = device.read(table)
+    table += 1
+    assert pending().tolist() == [1, 1]
+
+
+def test_peak_memory(device):
+    def work():
+        for _ in range(5):
+            torch.ones(2**20, dtype=torch.uint8)
+
+    assert 2**20 <= device.peak_memory(work) < 2**20 + 2**10
+
+
+def test_attention_keeps_nan_in_its_row_and_padding_finite():
+    queries, (keys, values) = torch.randn(3, 2, 4, 8), torch.randn(2, 3, 2, 16, 8)
+    owners, bias = torch.tensor([0, 1, 1]), torch.zeros(3, 2, 16)
+    clean = flat_attention(queries, keys, values, owners, bias, 0.5)
+    values[0] = torch.nan
+    poisoned = flat_attention(queries, keys, values, owners, bias, 0.5)
+    assert poisoned[0].isnan().all() and torch.equal(poisoned[1], clean[1])
+    assert not poisoned[2].any()

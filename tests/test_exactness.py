@@ -1,0 +1,107 @@
+"""Greedy tokens equal those of `transformers`."""
+
+import pytest
+import torch
+
+from tests.support.edges import EDGES, TIGHT, cache_hits, chunked_prompts
+from tests.support.engine import Engine, prompt, speculation
+from tests.support.models import make_head, save_head, save_target
+from tests.support.reference import assert_greedy, load_target
+
+
+def test_equal_to_generate(engines, target):
+    tokens = prompt(11)
+    expected = load_target(str(target)).generate(
+        torch.tensor([tokens]), do_sample=False, max_new_tokens=40, eos_token_id=None
+    )[0, 11:]
+    assert len(set(expected.tolist())) > 10, "a looping target would hide faults"
+    for k in (0, 3):
+        assert engines(k).run([tokens], 40)[0].tokens == expected.tolist()
+
+
+@pytest.mark.parametrize("edge", EDGES)
+@pytest.mark.parametrize("asynchronous", [True, False])
+def test_plain_edges(engines, target, edge, asynchronous):
+    assert_greedy(target, edge(engines(0, **TIGHT, async_scheduling=asynchronous)))
+
+
+@pytest.mark.parametrize("edge", EDGES)
+def test_speculative_edges(tight, target, edge):
+    assert_greedy(target, edge(tight))
+
+
+def test_scheduling_is_asynchronous_unless_turned_off(engines):
+    assert type(engines().scheduler).__name__ == "AsyncSpecScheduler"
+    assert type(engines(**TIGHT, async_scheduling=False).scheduler).__name__ == "SpecScheduler"
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("mistral", {"sliding_window": 128}),
+        ("qwen2", {"tie_word_embeddings": True}),
+        ("qwen3", {"head_dim": 32}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
+    ],
+)
+def test_other_targets(tmp_path, model_type, options):
+    target = save_target(tmp_path / "target", model_type, **options)
+    head = save_head(make_head(target, steps=60), tmp_path / "head")
+    engine = Engine(target, speculation(head), max_num_seqs=3, **TIGHT)
+    answers = chunked_prompts(engine) + cache_hits(engine)
+    assert_greedy(target, answers)
+    assert any(burst > 1 for answer in answers for burst in answer.bursts)
+
+
+@pytest.mark.parametrize("k", [0, 3])
+def test_bfloat16_is_greedy_within_rounding(engines, target, k):
+    answers = engines(k, dtype="bfloat16", max_num_seqs=3).run([prompt(n) for n in (2, 30, 70)], 40)
+    for answer in answers:
+        tokens = torch.tensor([answer.prompt + answer.tokens[:-1]])
+        logits = load_target(str(target))(tokens).logits[0, len(answer.prompt) - 1 :]
+        shortfall = logits.amax(1) - logits[range(40), answer.tokens]
+        assert shortfall.max() < 0.05 * logits.abs().max()
+        assert (shortfall == 0).float().mean() > 0.85
+        assert max(answer.bursts) > 1 or not k
+
+
+def test_batches_too_large_for_one_pass_are_split(engines, target):
+    engine = engines(
+        max_num_seqs=140, max_model_len=512, num_gpu_blocks_override=600, enforce_eager=True
+    )
+    batcher = engine.runner.batcher
+    assert batcher.decode_buckets.largest.rows < 140 and batcher.prefill_buckets.largest.width < 400
+    assert_greedy(target, engine.run([prompt(400)] + [prompt(3, n) for n in range(139)], 8))
+
+    # Sharing a prefix, these list more blocks than the cache has and than one pass may gather.
+    shared = prompt(400, seed=1)
+    assert batcher.decode_buckets.largest.blocks < 90 * 25
+    assert_greedy(target, engine.run([[*shared, n] for n in range(90)], 8))
+
+
+def test_max_model_len_inside_a_block(engines, target):
+    engine = engines(max_model_len=50, max_num_seqs=4)
+    answers = [engine.add(prompt(n), 50 - n) for n in (30, 44, 47, 49)]
+    engine.drain()
+    assert [len(answer.prompt + answer.tokens) for answer in answers] == [50] * 4
+    assert_greedy(target, answers)
+
+
+def test_resetting_the_cache_under_running_requests(tight, target):
+    answers = [tight.add(prompt(n), 40) for n in (5, 9)]
+    tight.step(5)
+    assert tight.llm.reset_prefix_cache(reset_running_requests=True)
+    tight.drain()
+    assert [len(answer.tokens) for answer in answers] == [40, 40]
+    assert_greedy(target, answers)
+
+
+def test_priority_preemption(engines, target):
+    engine = engines(**TIGHT, scheduling_policy="priority", enforce_eager=True)
+    answers = []
+    for n in range(6):
+        answers.append(engine.add(prompt(20, n), 60, priority=-n))
+        engine.step(2)
+    engine.drain()
+    assert engine.preemptions
+    assert_greedy(target, answers)

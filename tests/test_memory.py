@@ -1,0 +1,35 @@
+"""The KV cache gets what is left after the drafter and the widest verify."""
+
+from tests.support.engine import BLOCK
+from tests.support.models import VOCAB
+
+FREE = 24 * 2**20
+LAYER_BYTES = BLOCK * 2 * 2 * 16 * 4  # keys and values, two heads of 16, float32
+
+
+def test_sizing(engines, monkeypatch):
+    monkeypatch.setattr("hpu_specdec.devices.cpu.CPUDevice.free_memory", lambda _: FREE)
+    working = {}
+    for k, layers in [(0, 8), (8, 9)]:
+        engine = engines(
+            k,
+            num_gpu_blocks_override=None,
+            gpu_memory_utilization=1.0,
+            max_model_len=BLOCK,
+            max_num_seqs=64,
+            enforce_eager=True,
+        )
+        working[k] = engine.stats["working_memory_bytes"]
+        blocks = engine.scheduler.kv_cache_config.num_blocks
+        assert blocks == (FREE - working[k]) // (layers * LAYER_BYTES)
+        caches = [c for layer in engine.runner.attention.values() for c in (layer.keys, layer.values)]
+        assert sum(cache.nbytes for cache in caches) == blocks * layers * LAYER_BYTES
+    # At the least, eight more positions of logits and of noise for each row.
+    assert working[8] - working[0] > 2 * 8 * 64 * VOCAB * 4
+
+
+def test_an_explicit_cache_size(engines):
+    engine = engines(
+        num_gpu_blocks_override=None, kv_cache_memory_bytes=20 * 9 * LAYER_BYTES, enforce_eager=True
+    )
+    assert engine.scheduler.kv_cache_config.num_blocks == 20

@@ -1,0 +1,124 @@
+"""What we cannot serve is refused by name, at start-up or in the request."""
+
+import pytest
+from transformers import AutoConfig
+from vllm import EngineArgs
+from vllm.config import KVTransferConfig
+from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+
+from hpu_specdec import refusals
+from tests.support.engine import prompt, speculation
+from tests.support.models import SIZES
+
+
+def start(model, **options):
+    return EngineArgs(str(model), skip_tokenizer_init=True, **options).create_engine_config()
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"enable_lora": True}, "LoRA"),
+        ({"quantization": "fp8"}, "quantised weights"),
+        ({"kv_cache_dtype": "fp8"}, "quantised or converted KV cache"),
+        (
+            {"kv_transfer_config": KVTransferConfig("ExampleConnector", kv_role="kv_both")},
+            "KV connectors",
+        ),
+        ({"kv_offloading_size": 1}, "KV offloading"),
+        ({"runner": "pooling"}, "pooling"),
+        ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
+        ({"tensor_parallel_size": 2}, "tensor parallelism"),
+        ({"dtype": "float16"}, "float16"),
+        ({"enable_prompt_embeds": True}, "prompt embeddings"),
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "'ngram'"),
+        ({"additional_config": {"hpu_specdec": {"adaptve": True}}}, "setting 'adaptve'"),
+        ({"additional_config": {"hpu_specdec": True}}, "must be an object"),
+    ],
+)
+def test_engine_options(target, options, name):
+    with pytest.raises(ValueError, match=f"hpu-specdec does not support [^.]*{name}"):
+        start(target, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"k": 9}, "num_speculative_tokens above 8"),
+        ({"parallel_drafting": True}, "parallel_drafting"),
+        ({"draft_sample_method": "probabilistic"}, "draft_sample_method"),
+        ({"rejection_sample_method": "block"}, "rejection_sample_method"),
+    ],
+)
+def test_speculation_options(target, head_folder, options, name):
+    with pytest.raises(ValueError, match=f"hpu-specdec does not support {name}"):
+        start(target, speculative_config=speculation(head_folder, **options))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "name"),
+    [
+        ("mistral", {"architectures": ["MistralForCausalLM"], "sliding_window": 64}, "sliding"),
+        ("deepseek_v2", {"architectures": ["DeepseekV2ForCausalLM"]}, "MLA"),
+        ("llava", {"architectures": ["LlavaForConditionalGeneration"]}, "multimodal"),
+        ("gemma", {"architectures": ["GemmaForCausalLM"]}, "GemmaForCausalLM"),
+    ],
+)
+def test_models(tmp_path, model_type, options, name):
+    sizes = {} if model_type == "llava" else SIZES
+    AutoConfig.for_model(model_type, **sizes | options).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=f"hpu-specdec does not support [^.]*{name}"):
+        start(tmp_path, dtype="bfloat16")
+
+
+def test_vllm_versions(target, monkeypatch):
+    monkeypatch.setattr(refusals, "version", lambda _: "0.26.0+empty")
+    assert start(target).model_config.model == str(target)
+    monkeypatch.setattr(refusals, "version", lambda _: "0.27.0")
+    with pytest.raises(ValueError, match=r"needs vLLM 0\.26, but vLLM 0\.27\.0 is installed"):
+        start(target)
+
+
+def test_no_silent_fallback_to_the_cpu(target, monkeypatch):
+    monkeypatch.delenv("HPU_SPECDEC_DEVICE")
+    with pytest.raises(ValueError, match="set HPU_SPECDEC_DEVICE=cpu"):
+        start(target)
+    monkeypatch.setenv("HPU_SPECDEC_DEVICE", "gpu")
+    with pytest.raises(ValueError, match="not 'gpu'"):
+        start(target)
+
+
+OPTIONS = {
+    "top_p": 0.9,
+    "top_k": 5,
+    "min_p": 0.1,
+    "presence_penalty": 1.0,
+    "frequency_penalty": -1.0,
+    "repetition_penalty": 1.2,
+    "min_tokens": 2,
+    "logprobs": 0,
+    "prompt_logprobs": 0,
+    "logprob_token_ids": [3],
+    "structured_outputs": StructuredOutputsParams(choice=["w4"]),
+    "logit_bias": {3: 1.0},
+    "allowed_token_ids": [3],
+    "bad_words": ["w3"],
+}
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_sampling_options(engines, name):
+    with pytest.raises(ValueError, match=f"does not support the sampling option {name}"):
+        engines(0).add(prompt(3), temperature=1, **{name: OPTIONS[name]})
+
+
+def test_every_sampling_option_is_applied_or_refused():
+    ours = {"temperature", "seed"}
+    applied_by_vllm = {
+        *("n", "max_tokens", "stop", "stop_token_ids", "ignore_eos", "repetition_detection"),
+        *("detokenize", "skip_special_tokens", "spaces_between_special_tokens", "output_kind"),
+        *("include_stop_str_in_output", "output_text_buffer_length", "skip_reading_prefix_cache"),
+    }
+    no_effect_alone = {"flat_logprobs", "skip_clone", "extra_args", "routed_experts_prompt_start"}
+    public = {name for name in SamplingParams.__struct_fields__ if not name.startswith("_")}
+    assert public - ours - applied_by_vllm - no_effect_alone == set(refusals._NEUTRAL)

@@ -1,0 +1,123 @@
+"""`vllm serve` and vLLM's metrics, as a client and an operator see them."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from urllib.request import urlopen
+
+import openai
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from hpu_specdec.server import serve
+from tests.support.engine import Answer, Engine, prompt, speculation
+from tests.support.reference import assert_greedy, greedy_choices
+
+PROMPTS = [prompt(n) for n in (20, 1, 7, 1, 40)]
+
+
+@pytest.fixture(scope="module")
+def url(target, head_folder):
+    arguments = ["--dtype", "float32", "--max-model-len", "128", "--max-num-seqs", "4"]
+    arguments += ["--served-model-name", "tiny"]
+    arguments += ["--speculative-config", json.dumps(speculation(head_folder))]
+    with serve(str(target), arguments) as address:
+        yield address
+
+
+@pytest.fixture
+def client(url):
+    with openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as connection:
+        yield connection
+
+
+def complete(client, tokens, **options):
+    extra = {"ignore_eos": True, "return_token_ids": True}
+    options = {"temperature": 0, "max_tokens": 30} | options
+    return client.completions.create(model="tiny", prompt=tokens, extra_body=extra, **options)
+
+
+def expected_metrics(head, answers):
+    accepted = []
+    for answer in answers:
+        # The last step's drafts count even where they run past `max_tokens`.
+        longer = Answer(answer.id, answer.prompt, list(answer.tokens))
+        for _ in range(4):
+            longer.tokens.append(greedy_choices(head.target, longer.prompt + longer.tokens)[-1])
+        done = 1
+        for burst in head.bursts(longer, 3)[1:]:
+            if done < len(answer.tokens):
+                accepted.append(burst - 1)
+            done += burst
+    assert set(accepted) == {0, 1, 2, 3}
+    return {
+        "num_drafts": len(accepted),
+        "num_draft_tokens": 3 * len(accepted),
+        "num_accepted_tokens": sum(accepted),
+        "num_accepted_tokens_per_pos": [sum(n > place for n in accepted) for place in range(3)],
+    }
+
+
+def scrape(url):
+    with urlopen(f"{url}/metrics") as response:
+        families = text_string_to_metric_families(response.read().decode())
+    return {
+        family.name.removeprefix("vllm:spec_decode_"): [s.value for s in family.samples]
+        for family in families
+        if family.name.startswith("vllm:spec_decode_") and family.type == "counter"
+    }
+
+
+def test_answers_and_prometheus_metrics(client, url, head, target):
+    before = scrape(url)
+    with ThreadPoolExecutor(len(PROMPTS)) as pool:
+        replies = list(pool.map(lambda tokens: complete(client, tokens), PROMPTS))
+    answers = [
+        Answer("", tokens, reply.choices[0].token_ids)
+        for tokens, reply in zip(PROMPTS, replies, strict=True)
+    ]
+    assert_greedy(target, answers)
+
+    after = scrape(url)
+    for name, expected in expected_metrics(head, answers).items():
+        change = [new - old for new, old in zip(after[name], before[name], strict=True)]
+        assert change == (expected if isinstance(expected, list) else [expected]), name
+
+
+@pytest.mark.parametrize("asynchronous", [True, False])
+def test_offline_metrics(target, head, head_folder, asynchronous):
+    config = speculation(head_folder)
+    engine = Engine(
+        target, config, disable_log_stats=False, enforce_eager=True, async_scheduling=asynchronous
+    )
+    answers = []
+    for tokens in PROMPTS:  # vLLM would pad a one-token prompt that joins decodes with false drafts.
+        answers.append(engine.add(tokens, 30))
+        engine.step(3)
+    engine.drain()
+    found = {
+        metric.name.removeprefix("vllm:spec_decode_"): getattr(metric, "values", None) or metric.value
+        for metric in engine.llm.get_metrics()
+        if metric.name.startswith("vllm:spec_decode_")
+    }
+    assert found == expected_metrics(head, answers)
+
+
+def test_streams_equal_whole_answers_and_may_be_dropped(client):
+    seeded = {"temperature": 0.8, "seed": 11}
+    with complete(client, PROMPTS[0], stream=True, max_tokens=100) as dropped:
+        next(dropped)
+    chunks = complete(client, PROMPTS[0], stream=True, **seeded)
+    streamed = "".join(chunk.choices[0].text for chunk in chunks)
+    assert streamed == complete(client, PROMPTS[0], **seeded).choices[0].text != ""
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("option", [{"top_p": 0.5}, {"frequency_penalty": 1}])
+def test_unsupported_options_get_400(client, option, stream):
+    [name] = option
+    with pytest.raises(openai.BadRequestError, match=name):
+        complete(client, PROMPTS[0], temperature=1, stream=stream, **option)
+    with pytest.raises(openai.BadRequestError, match=name):
+        messages = [{"role": "user", "content": "w5"}]
+        client.chat.completions.create(model="tiny", messages=messages, stream=stream, **option)
+    assert complete(client, PROMPTS[0]).usage.completion_tokens == 30
