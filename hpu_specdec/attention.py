@@ -59,24 +59,29 @@ class PagedAttention(nn.Module):
         """Write the pass's own keys and values, then attend over the cache."""
         self.write(keys, values, layout.cache_rows)
         by_head = queries.unflatten(1, (-1, self.spec.head_size))
+        paged = (-1, self.spec.block_size, self.spec.head_size)
+        keys, values = self.keys.view(paged), self.values.view(paged)
         if layout.bias.dim() == 2:
-            keys, values = self._gather(self.head_pages.unsqueeze(1) + layout.block_ids)
+            pages = self.head_pages.unsqueeze(1) + layout.block_ids
             output = self.device.dense_attention(
                 by_head.transpose(0, 1).unsqueeze(0),
-                keys.flatten(1, 2).unsqueeze(0),
-                values.flatten(1, 2).unsqueeze(0),
+                gather_blocks(keys, pages).flatten(1, 2).unsqueeze(0),
+                gather_blocks(values, pages).flatten(1, 2).unsqueeze(0),
                 layout.bias,
                 self.scale,
             ).transpose(1, 2)
         else:
-            keys, values = self._gather(layout.block_ids.unsqueeze(1) + self.head_pages)
-            by_row = by_head.unflatten(0, (-1, layout.bias.shape[1]))
-            output = flat_attention(by_row, keys, values, layout.owners, layout.bias, self.scale)
+            output = flat_attention(
+                by_head.unflatten(0, (-1, layout.bias.shape[1])),
+                keys,
+                values,
+                layout.block_ids.unsqueeze(1) + self.head_pages,
+                layout.owners,
+                layout.bias,
+                self.scale,
+                self.device.block_product,
+            )
         return output.reshape_as(queries)
-
-    def _gather(self, pages: Tensor) -> tuple[Tensor, Tensor]:  # [Hkv, N] or [N, Hkv]
-        size = self.spec.block_size
-        return gather_blocks(self.keys, pages, size), gather_blocks(self.values, pages, size)
 
 
 @dataclass

@@ -53,7 +53,10 @@ def test_every_batch_fits(max_len, block_size, max_rows, max_tokens, width, dice
 def test_shapes_grow_slowly_with_length():
     def count(max_len):
         limits = DEVICE.limits
-        buckets = prefill_buckets(limits, 2048, max_len, 32), decode_buckets(limits, 128, 4, max_len, 32)
+        buckets = (
+            prefill_buckets(limits, 2048, max_len, 32),
+            decode_buckets(limits, 128, 4, max_len, 32),
+        )
         return sum(len(kind.shapes) for kind in buckets)
 
     assert count(512) < count(8192) < count(131_072) < 3 * count(512)

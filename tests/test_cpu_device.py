@@ -62,11 +62,25 @@ def test_peak_memory(device):
     assert 2**20 <= device.peak_memory(work) < 2**20 + 2**10
 
 
-def test_attention_keeps_nan_in_its_row_and_padding_finite():
-    queries, (keys, values) = torch.randn(3, 2, 4, 8), torch.randn(2, 3, 2, 16, 8)
-    owners, bias = torch.tensor([0, 1, 1]), torch.zeros(3, 2, 16)
-    clean = flat_attention(queries, keys, values, owners, bias, 0.5)
-    values[0] = torch.nan
-    poisoned = flat_attention(queries, keys, values, owners, bias, 0.5)
-    assert poisoned[0].isnan().all() and torch.equal(poisoned[1], clean[1])
-    assert not poisoned[2].any()
+@pytest.mark.parametrize("block_size", [16, 6])
+@pytest.mark.parametrize("fused", [True, False])
+def test_flat_attention(device, block_size, fused):
+    """Row 0 has one block, row 1 has two, and row 2 is padding."""
+    queries, (keys, values) = torch.randn(3, 2, 4, 8), torch.randn(2, 10, block_size, 8)
+    pages, owners = torch.tensor([[1, 6], [4, 9], [2, 7]]), torch.tensor([0, 1, 1])
+    bias = torch.zeros(3, 2, block_size)
+    bias[2, 0, 3:] = bias[2, 1, 4:] = -torch.inf
+    product = [device.block_product] if fused else []
+    values[1] = torch.nan
+    output = flat_attention(queries, keys, values, pages, owners, bias, 0.5, *product)
+
+    expected = nn.functional.scaled_dot_product_attention(
+        queries[1].transpose(0, 1),
+        *(cache[pages[1:].T].flatten(1, 2) for cache in (keys, values)),
+        torch.cat([bias[1], bias[2]], 1),
+        scale=0.5,
+        enable_gqa=True,
+    )
+    torch.testing.assert_close(output[1], expected.transpose(0, 1))
+    assert output[0].isnan().any(), "and it stayed in its row"
+    assert not output[2].any()

@@ -80,12 +80,14 @@ def test_verify_gathers_each_block_once(engines, lengths):
             engine.step()
         engine.drain()
         layer = next(iter(engine.runner.target.attention.values()))
+        cache_argument = {aten.index_select: 0, torch.ops.hpu_specdec.block_product: 1}
         [pages] = [
             args[2]
             for operator, args in operators.calls
-            if operator is aten.index_select and args[0].data_ptr() == layer.keys.data_ptr()
+            if operator in cache_argument
+            and args[cache_argument[operator]].data_ptr() == layer.keys.data_ptr()
         ]
-        return pages.tolist(), layer
+        return pages.flatten().tolist(), layer
 
     needed = sum(-(-length // BLOCK) for length in lengths)
     plain, _ = gathered(engines(0))
@@ -115,7 +117,9 @@ def test_a_shape_that_was_not_warmed_is_counted(engines):
     engine = engines(0, max_num_seqs=1)
     runner = engine.runner
     with torch.inference_mode():
-        runner.prefill(runner.batcher.build(runner.batcher.prefill_buckets.largest._replace(width=5)))
+        runner.prefill(
+            runner.batcher.build(runner.batcher.prefill_buckets.largest._replace(width=5))
+        )
     assert engine.stats["captures_after_warmup"] > 0
 
 

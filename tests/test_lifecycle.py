@@ -123,7 +123,9 @@ def test_padding_touches_only_the_spare_slot_and_block(engines):
     def state():
         tables = [table[SPARE_SLOT + 1 :].clone() for table in runner.tables.buffers()]
         return tables + [
-            cache.view(layer.spec.num_kv_heads, -1, layer.spec.block_size, cache.shape[1])[:, 1:].clone()
+            cache.view(layer.spec.num_kv_heads, -1, layer.spec.block_size, cache.shape[1])[
+                :, 1:
+            ].clone()
             for layer in runner.attention.values()
             for cache in (layer.keys, layer.values)
         ]

@@ -22,7 +22,9 @@ def test_sizing(engines, monkeypatch):
         working[k] = engine.stats["working_memory_bytes"]
         blocks = engine.scheduler.kv_cache_config.num_blocks
         assert blocks == (FREE - working[k]) // (layers * LAYER_BYTES)
-        caches = [c for layer in engine.runner.attention.values() for c in (layer.keys, layer.values)]
+        caches = [
+            c for layer in engine.runner.attention.values() for c in (layer.keys, layer.values)
+        ]
         assert sum(cache.nbytes for cache in caches) == blocks * layers * LAYER_BYTES
     # At the least, eight more positions of logits and of noise for each row.
     assert working[8] - working[0] > 2 * 8 * 64 * VOCAB * 4

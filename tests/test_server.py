@@ -90,12 +90,15 @@ def test_offline_metrics(target, head, head_folder, asynchronous):
         target, config, disable_log_stats=False, enforce_eager=True, async_scheduling=asynchronous
     )
     answers = []
-    for tokens in PROMPTS:  # vLLM would pad a one-token prompt that joins decodes with false drafts.
+    for (
+        tokens
+    ) in PROMPTS:  # vLLM would pad a one-token prompt that joins decodes with false drafts.
         answers.append(engine.add(tokens, 30))
         engine.step(3)
     engine.drain()
     found = {
-        metric.name.removeprefix("vllm:spec_decode_"): getattr(metric, "values", None) or metric.value
+        metric.name.removeprefix("vllm:spec_decode_"): getattr(metric, "values", None)
+        or metric.value
         for metric in engine.llm.get_metrics()
         if metric.name.startswith("vllm:spec_decode_")
     }

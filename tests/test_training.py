@@ -106,7 +106,9 @@ def test_stock_vllm_loads_the_head(engines, target, trained):
     arguments = EngineArgs(str(target), dtype="float32", speculative_config=speculation(trained))
     config = arguments.create_engine_config()
     with set_current_vllm_config(config):
-        stock = get_model(vllm_config=config, model_config=config.speculative_config.draft_model_config)
+        stock = get_model(
+            vllm_config=config, model_config=config.speculative_config.draft_model_config
+        )
     assert type(stock).__module__ == "vllm.model_executor.models.llama_eagle3"
 
     reference, layer = as_reference(target, trained), stock.model.layers[0].self_attn
@@ -116,7 +118,9 @@ def test_stock_vllm_loads_the_head(engines, target, trained):
 
     def causal(*projections):  # Stock attention needs a GPU runner.
         q, k, v = (p.unflatten(1, (-1, 16)).transpose(0, 1) for p in projections)
-        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        out = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, is_causal=True, enable_gqa=True
+        )
         return out.transpose(0, 1).flatten(1)
 
     layer.attn.forward = causal

@@ -10,7 +10,7 @@ from typing import ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from hpu_specdec.ops.attention import dense_attention
+from hpu_specdec.ops.attention import block_product, dense_attention
 
 Function = TypeVar("Function", bound=Callable)
 
@@ -50,7 +50,9 @@ class Device(ABC):
         self.counters = Counters()
         self.capturing = False  # Until this is set, graphs run as the plain functions they are.
 
+    # Operations for which a device may have a fused kernel.
     dense_attention = staticmethod(dense_attention)
+    block_product = staticmethod(block_product)
 
     @abstractmethod
     def adopt(self, model: nn.Module) -> None:

@@ -4,6 +4,8 @@ A cache is `[Hkv * P * S, D]`. Heads come first so that gathered blocks feed a m
 without being transposed, and it is flat so that a write is one `index_copy_` on dimension 0.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -21,12 +23,21 @@ def write_cache(
 
 
 def gather_blocks(
-    cache: Tensor,  # [Hkv * P * S, D]
+    cache: Tensor,  # [Hkv * P, S, D]
     pages: Tensor,  # [N, Hkv] or [Hkv, N]: head * P + block
-    block_size: int,
 ) -> Tensor:  # [*pages.shape, S, D]
-    by_page = cache.view(-1, block_size * cache.shape[1])
-    return by_page.index_select(0, pages.flatten()).view(*pages.shape, block_size, -1)
+    return cache.index_select(0, pages.flatten()).unflatten(0, pages.shape)
+
+
+def block_product(
+    left: Tensor,  # [N, Hkv, Q, D] if `transpose`, else [N, Hkv, Q, S]
+    cache: Tensor,  # [Hkv * P, S, D]
+    pages: Tensor,  # [N, Hkv]
+    transpose: bool,
+) -> Tensor:  # [N, Hkv, Q, S] if `transpose`, else [N, Hkv, Q, D]
+    """Multiply by each listed block. A device may do so without copying the blocks first."""
+    blocks = gather_blocks(cache, pages)
+    return left @ (blocks.transpose(2, 3) if transpose else blocks)
 
 
 def dense_attention(
@@ -44,11 +55,13 @@ def dense_attention(
 
 def flat_attention(
     queries: Tensor,  # [B, W, Hq, D]
-    keys: Tensor,  # [N, Hkv, S, D]
-    values: Tensor,  # [N, Hkv, S, D]
+    keys: Tensor,  # [Hkv * P, S, D]
+    values: Tensor,  # [Hkv * P, S, D]
+    pages: Tensor,  # [N, Hkv]
     owners: Tensor,  # [N]
     bias: Tensor,  # [N, W, S]
     scale: float,
+    product: Callable[[Tensor, Tensor, Tensor, bool], Tensor] = block_product,
 ) -> Tensor:  # [B, W, Hq, D]
     """Attention for many requests, at a cost that follows N and not B times the longest.
 
@@ -56,10 +69,10 @@ def flat_attention(
     by row with indexed reductions, which, unlike a one-hot product, keep a NaN in its own row.
     """
     rows, width, heads, head_size = queries.shape
-    blocks, kv_heads, block_size, _ = keys.shape
+    (blocks, kv_heads), block_size = pages.shape, keys.shape[1]
 
     by_head = (queries * scale).transpose(1, 2).reshape(rows, kv_heads, -1, head_size)
-    scores = by_head.index_select(0, owners) @ keys.transpose(2, 3)
+    scores = product(by_head.index_select(0, owners), keys, pages, True)
     scores = scores.view(blocks, heads, width, block_size).float() + bias.unsqueeze(1)
 
     peaks = scores.new_full((rows, heads, width), _FLOOR)
@@ -67,8 +80,8 @@ def flat_attention(
     weights = (scores - peaks.index_select(0, owners).unsqueeze(3)).exp()
     totals = torch.zeros_like(peaks).index_add(0, owners, weights.sum(3))
 
-    parts = weights.to(values.dtype).view(blocks, kv_heads, -1, block_size) @ values
-    parts = parts.view(blocks, heads, width, head_size).float()
+    weights = weights.to(values.dtype).view(blocks, kv_heads, -1, block_size)
+    parts = product(weights, values, pages, False).view(blocks, heads, width, head_size).float()
     sums = parts.new_zeros(rows, heads, width, head_size).index_add(0, owners, parts)
     # A row's peak has weight 1, so only a row without keys has a total below 1.
     return (sums / totals.clamp_min(1.0).unsqueeze(3)).to(queries.dtype).transpose(1, 2)

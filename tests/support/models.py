@@ -1,6 +1,7 @@
 """Tiny seeded targets, and heads for them that are right about half the time."""
 
 import json
+import re
 from functools import cache
 
 import torch
@@ -40,7 +41,7 @@ def save_target(folder, model_type="llama", **options):
             elif "q_proj" in name or "k_proj" in name:  # Attention must care about position.
                 parameter *= 2
             elif "embed_tokens" in name:  # The last token should count most, as in real text.
-                parameter *= 14
+                parameter *= 10
             elif "lm_head" in name:
                 parameter *= 5
     model.save_pretrained(folder)
@@ -54,7 +55,9 @@ def save_target(folder, model_type="llama", **options):
 
 def _shapes(method, config, own):
     size, mlp = config["hidden_size"], config["intermediate_size"]
-    q, kv = (config[f"num_{kind}_heads"] * config["head_dim"] for kind in ("attention", "key_value"))
+    q, kv = (
+        config[f"num_{kind}_heads"] * config["head_dim"] for kind in ("attention", "key_value")
+    )
     taps = len(config.get("eagle_aux_hidden_state_layer_ids", range(3)))
     shapes = {"fc": (size, 2 * size if method == "eagle" else taps * HIDDEN)}
     if method == "eagle3":
@@ -102,8 +105,10 @@ def make_head(target, method="eagle3", own=(), steps=200, **options):
         name: torch.randn(shape) / shape[1] ** 0.5 if shape[1:] else 1 + 0.1 * torch.randn(shape)
         for name, shape in _shapes(method, config, own).items()
     }
-    # Attention stays random and sharp, so that any wrong row in the cache can change a draft.
-    trained = [t.requires_grad_() for name, t in tensors.items() if "self_attn" not in name]
+    # Where it attends stays random and sharp, so that any wrong row in the cache can change a draft.
+    trained = [
+        t.requires_grad_() for name, t in tensors.items() if not re.search("[qk]_proj", name)
+    ]
     for name in tensors:
         if "q_proj" in name:
             tensors[name] *= 3

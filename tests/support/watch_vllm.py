@@ -42,7 +42,9 @@ def main(target, speculation):
     names = MODULES + [
         module.name
         for package in PACKAGES
-        for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}.")
+        for module in pkgutil.walk_packages(
+            importlib.import_module(package).__path__, f"{package}."
+        )
     ]
     modules = [importlib.import_module(name) for name in names]
     before = snapshot(modules)

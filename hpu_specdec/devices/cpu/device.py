@@ -34,9 +34,12 @@ class CPUDevice(Device):
         super().__init__()
         self._skipping_replays = False
         _keep_freed_memory()
+        # The kernels are imported late, because only a worker should pay for loading them.
+        from hpu_specdec.devices.cpu.blocks import block_product
+
+        self.block_product = block_product
 
     def adopt(self, model: nn.Module) -> None:
-        # Imported here because only a worker should pay for loading the kernels.
         from hpu_specdec.devices.cpu.modules import tune
 
         tune(model)

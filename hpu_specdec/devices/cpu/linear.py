@@ -10,19 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hpu_specdec.devices.cpu.kernels import kernel, operator
+
 _MAX_STREAMED_ROWS = 32
 
-# PyTorch's threads are OpenMP's. A second pool would spin against them.
-numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]  # type: ignore[attr-defined]
-
 _MATRIX = numba.float32[:, ::1]
-# Reordering the sums lets them vectorise. The other fast-math flags would assume away NaN.
-_kernel = numba.njit(
-    numba.void(_MATRIX, _MATRIX, _MATRIX),
-    parallel=True,
-    fastmath={"reassoc", "contract"},
-    cache=True,
-)
+_kernel = kernel(_MATRIX, _MATRIX, _MATRIX)
 
 
 # Both kernels walk the two halves of the weight together, because one stream to a core leaves
@@ -62,6 +55,7 @@ def _stream_fours(x: np.ndarray, weight: np.ndarray, out: np.ndarray) -> None:
             out[r3, n], out[r3, n + half] = a3, b3
 
 
+@operator("stream_linear(Tensor x, Tensor weight) -> Tensor")
 def _stream(x: Tensor, weight: Tensor) -> Tensor:  # [T, in], [out, in] -> [T, out]
     rows, matrix = x.numpy(), weight.numpy()
     out = np.empty((len(rows), len(matrix)), np.float32)
@@ -69,20 +63,10 @@ def _stream(x: Tensor, weight: Tensor) -> Tensor:  # [T, in], [out, in] -> [T, o
     return torch.from_numpy(out)
 
 
+# The tracer cannot record the arguments of oneDNN's own operator.
+@operator("packed_linear(Tensor x, Tensor packed, Tensor? bias) -> Tensor", "MkldnnCPU")
 def _packed(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:  # [T, in] -> [T, out]
     return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
-
-
-# The tracer sees only operators, and cannot record the arguments of oneDNN's own.
-_library = torch.library.Library("hpu_specdec", "FRAGMENT")
-_library.define("stream_linear(Tensor x, Tensor weight) -> Tensor")
-_library.impl("stream_linear", _stream, "CPU")
-_library.define("packed_linear(Tensor x, Tensor packed, Tensor? bias) -> Tensor")
-_library.impl("packed_linear", _packed, "MkldnnCPU")
-
-
-def match_threads() -> None:
-    numba.set_num_threads(min(torch.get_num_threads(), numba.get_num_threads()))
 
 
 def pack(weight: Tensor) -> Tensor | None:  # [out, in]
@@ -100,8 +84,8 @@ def linear(
     bias: Tensor | None,  # [out]
 ) -> Tensor:  # [T, out]
     if x.dtype == torch.float32 and x.shape[0] <= _MAX_STREAMED_ROWS:
-        out = torch.ops.hpu_specdec.stream_linear(x.contiguous(), weight)
+        out = _stream(x.contiguous(), weight)
         return out if bias is None else out + bias
     if packed is None:
         return torch.nn.functional.linear(x, weight, bias)
-    return torch.ops.hpu_specdec.packed_linear(x, packed, bias)
+    return _packed(x, packed, bias)

@@ -8,7 +8,8 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from hpu_specdec.devices.cpu.linear import linear, match_threads, pack
+from hpu_specdec.devices.cpu.kernels import match_threads
+from hpu_specdec.devices.cpu.linear import linear, pack
 from hpu_specdec.layers import RMSNorm, Rotary, swap_modules
 
 
