@@ -29,6 +29,8 @@ class HPUPlatform(Platform):
         check_vllm_version()
         # Wherever Triton works, vLLM would otherwise change the form of the scheduler's output.
         os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
+        if parser is not None and (middleware := parser.get_default("middleware")) is not None:
+            parser.set_defaults(middleware=[*middleware, "hpu_specdec.middleware.StreamRefusals"])
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:

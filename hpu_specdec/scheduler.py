@@ -11,6 +11,8 @@ class SpecScheduler(Scheduler):
         super().__init__(*args, **kwargs)
         # Drafts are made in the step that verifies them, so they fit in that step's blocks.
         self.num_lookahead_tokens = 0
+        # A drafter's block depends on no later token, so a hit need not give up its last one.
+        self.kv_cache_manager.coordinator.eagle_group_ids.clear()
         # Without a table of k by batch size, vLLM pads a one-token prefill with drafts that
         # nobody made, and then counts them as rejected.
         if self.dynamic_sd_lookup is None:

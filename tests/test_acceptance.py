@@ -6,7 +6,7 @@ A wrong hand-over from target to drafter leaves the text right, so only these te
 import pytest
 
 from tests.support.edges import EDGES, TIGHT
-from tests.support.engine import Engine, assert_drafts, prompt, speculation
+from tests.support.engine import BLOCK, Engine, assert_drafts, prompt, speculation
 from tests.support.reference import assert_greedy
 
 PROMPTS = [prompt(n) for n in (1, 14, 33, 60)]
@@ -48,8 +48,33 @@ def test_counts_do_not_depend_on_chunking(engines, head, chunk, monkeypatch):
 def test_counts_do_not_depend_on_the_prefix_cache(engines, head):
     engine = engines()
     cold, warm = (engine.run([prompt(70)], 40)[0] for _ in range(2))
-    assert (cold.cached, warm.cached) == (0, 48)
+    assert (cold.cached, warm.cached) == (0, 64)
     assert cold.bursts == warm.bursts == head.bursts(cold, 3)
+
+
+def test_a_block_is_shared_by_prompts_that_part_right_after_it(engines, head):
+    engine, stem = engines(), prompt(BLOCK)
+    answers = [engine.run([stem + prompt(n, seed)], 20)[0] for seed in (1, 2) for n in (1, 20, 20)]
+    assert [answer.cached // BLOCK for answer in answers] == [0, 1, 2, 1, 1, 2]
+    assert_drafts(head, answers)
+
+
+def test_a_hit_never_writes_the_blocks_that_it_shares(engines):
+    engine, tokens = engines(), prompt(BLOCK + 1)
+    engine.add(tokens, 40)
+    engine.step()
+    shared = engine.runner.requests[engine.scheduler.running[0].request_id].blocks[0]
+
+    def contents():
+        return [
+            cache.unflatten(0, (layer.spec.num_kv_heads, -1, BLOCK))[:, shared].tolist()
+            for layer in engine.runner.attention.values()
+            for cache in (layer.keys, layer.values)
+        ]
+
+    before = contents()
+    assert engine.run([tokens], 4)[0].cached == BLOCK
+    assert contents() == before
 
 
 @pytest.mark.parametrize("asynchronous", [True, False])

@@ -57,7 +57,9 @@ def check_steady_steps(engine, batch):
         engine.add(prompt(5, n), 100, temperature=n % 2)
     engine.step(3)
     before = engine.stats
-    with Operators() as operators:
+    with Operators() as operators, pytest.MonkeyPatch.context() as patch:
+        for read in ("tolist", "cpu"):  # On the CPU these run no operator.
+            patch.setattr(torch.Tensor, read, None)
         engine.step(6)
     after = engine.stats
     engine.drain()
@@ -156,7 +158,7 @@ def test_packages_depend_one_way():
             names += [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             for name in names:
                 if package == "ops":
-                    assert name.startswith(("torch", "typing", "hpu_specdec.ops")), path
+                    assert name.startswith(("torch", "typing", "collections", "hpu_specdec.ops")), path
                 if package not in ("training", "cli.py"):
                     assert not name.startswith("hpu_specdec.training"), path
                 if package != "devices":

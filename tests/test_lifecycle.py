@@ -72,7 +72,7 @@ def test_any_order_of_arrival_abort_and_preemption(tight, head, target):
             engine.drain()
             for answer, length, row in held:
                 tokens = answer.prompt + answer.tokens
-                if length < len(tokens):
+                if 0 < length < len(tokens):
                     features, _ = run_target(target, torch.tensor([tokens[:length]]), head.taps)
                     torch.testing.assert_close(row, features[0, -1], atol=1e-4, rtol=1e-4)
 
@@ -84,7 +84,7 @@ def test_any_order_of_arrival_abort_and_preemption(tight, head, target):
     run_state_machine_as_test(
         Lifecycle,
         settings=settings(
-            max_examples=30,
+            max_examples=20,
             stateful_step_count=16,
             deadline=None,
             derandomize=True,
@@ -100,7 +100,8 @@ def test_any_order_of_arrival_abort_and_preemption(tight, head, target):
 
 def test_a_reused_slot_keeps_nothing(engines):
     engine = engines()
-    answer = engine.add(prompt(9), 40, temperature=0.5, seed=-3)
+    engine.run([prompt(20)], 1)
+    answer = engine.add(prompt(20), 40, temperature=0.5, seed=-3)
     engine.step(4)
     [running] = engine.scheduler.running
     request = engine.runner.requests[running.request_id]

@@ -1,6 +1,5 @@
 """`hpu-specdec train`, from prompts to a head that speeds the target up."""
 
-import json
 import shutil
 
 import pytest
@@ -43,14 +42,6 @@ def trained(target, tmp_path_factory):
     return folder
 
 
-def as_reference(target, folder):
-    tensors = {
-        name.replace("midlayer.", "layers.0."): t.float() if t.is_floating_point() else t
-        for name, t in load_file(folder / "model.safetensors").items()
-    }
-    return Head("eagle3", target, json.loads((folder / "config.json").read_text()), tensors)
-
-
 def interrupt_after(monkeypatch, owner, name, calls):
     original, made = getattr(owner, name), []
 
@@ -80,14 +71,14 @@ def test_samples_are_the_targets_own_answers_and_states(target, trained):
 def test_the_head_is_accepted_on_new_prompts(target, trained):
     engine = Engine(target, speculation(trained), enforce_eager=True)
     answers = engine.run([prompt(n) for n in (5, 20, 30, 50)], 32)
-    assert_drafts(as_reference(target, trained), answers)
+    assert_drafts(Head.load(target, trained), answers)
     bursts = [burst for answer in answers for burst in answer.bursts[1:-1]]
     assert sum(bursts) / len(bursts) > 1.4
 
 
 def test_training_sees_what_serving_will(target, trained):
     """Each unrolled step equals the reference's draft from the same row."""
-    reference, sample = as_reference(target, trained), read_samples(trained / "work")[0]
+    reference, sample = Head.load(target, trained), read_samples(trained / "work")[0]
     weights, facts = read_tensors(trained / "work" / "target.safetensors")
     head = new_head(head_config(facts["config"], 90), facts["config"], weights, [sample])
     head.load_state_dict(reference.tensors, strict=False)
@@ -111,7 +102,7 @@ def test_stock_vllm_loads_the_head(engines, target, trained):
         )
     assert type(stock).__module__ == "vllm.model_executor.models.llama_eagle3"
 
-    reference, layer = as_reference(target, trained), stock.model.layers[0].self_attn
+    reference, layer = Head.load(target, trained), stock.model.layers[0].self_attn
     stock.model.embed_tokens.weight.data[:100] = load_file(target / "model.safetensors")[
         "model.embed_tokens.weight"
     ]

@@ -16,7 +16,7 @@ class DraftStart(NamedTuple):
 
     tokens: Tensor  # [B] the last token, which the target has sampled but not yet read
     features: Tensor  # [B, F] from `previous_hidden_states`: the states that gave that token
-    positions: Tensor  # [B] the position of those states
+    positions: Tensor  # [B] the position of that token
     counts: Tensor  # [B] drafts wanted; the cache has room for no more
     first_blocks: Tensor  # [B] index in the pass's blocks of each row's first
 
@@ -41,8 +41,8 @@ class Drafter(ABC):
     @abstractmethod
     def ingest(
         self,
-        features: Tensor,  # [T, F]
-        following: Tensor,  # [B, W] the token after each of the pass's
+        tokens: Tensor,  # [B, W]
+        features: Tensor,  # [T, F] the states that gave each token; meaningless at position 0
         layout: Layout,
     ) -> None:
         """Catch up with a pass of the target. Rows of rejected drafts come too, harmlessly."""

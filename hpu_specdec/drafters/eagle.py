@@ -1,6 +1,9 @@
 """Drafting with an EAGLE or EAGLE-3 head.
 
-The head's position t pairs the target's features at t with token t + 1, and predicts token t + 2.
+The head pairs token t with the target's features at t - 1, and predicts token t + 1. We cache
+that row at position t, where others use t - 1. RoPE sees only distances, so drafts are the same,
+but a block then depends on no token after it and can be shared exactly as the target's are.
+Position 0 has no such row, and is hidden.
 """
 
 from functools import partial
@@ -15,7 +18,7 @@ from hpu_specdec.devices import Device
 from hpu_specdec.drafters.base import Drafter, DraftStart
 from hpu_specdec.drafters.eagle_checkpoint import load_head
 from hpu_specdec.drafters.eagle_head import Attend
-from hpu_specdec.ops.layout import Layout, locate
+from hpu_specdec.ops.layout import Layout, hide_first_key, locate
 
 
 class EagleDrafter(Drafter):
@@ -58,10 +61,10 @@ class EagleDrafter(Drafter):
             drafts.append(tokens)
         return drafts
 
-    def ingest(self, features: Tensor, following: Tensor, layout: Layout) -> None:
+    def ingest(self, tokens: Tensor, features: Tensor, layout: Layout) -> None:
         # A lone layer attends to nothing here, so its graphs need not vary with the context.
         context = layout if len(self._caches) > 1 else None
-        self._ingest(features, following, layout.positions, layout.cache_rows, context)
+        self._ingest(tokens, features, layout.positions, layout.cache_rows, context)
 
     # What follows runs inside graphs.
 
@@ -75,22 +78,24 @@ class EagleDrafter(Drafter):
         first_blocks: Tensor,  # [B]
         blocks: Tensor,  # [3, N]
     ) -> tuple[Tensor, Tensor]:  # [B], [B, H]
-        layout = locate(positions + step, counts - step, first_blocks, blocks, 1, self._block_size)
+        starts, wanted = positions + step, counts - step
+        layout = locate(starts, wanted, positions, first_blocks, blocks, 1, self._block_size)
         final, hidden = self.head(tokens, hidden, layout.positions, self._attends(layout))
         return self.head.best_tokens(final), hidden
 
     def _write_rows(
         self,
+        tokens: Tensor,  # [B, W]
         features: Tensor,  # [T, F]
-        following: Tensor,  # [B, W]
         positions: Tensor,  # [T]
         cache_rows: Tensor,  # [T]
         context: Layout | None,
     ) -> None:
         earlier = [] if context is None else self._attends(context)[:-1]
         hidden = self.head.fuse(features)
-        keys, values = self.head.last_keys_values(following.flatten(), hidden, positions, earlier)
+        keys, values = self.head.last_keys_values(tokens.flatten(), hidden, positions, earlier)
         self._caches[-1].write(keys, values, cache_rows)
 
     def _attends(self, layout: Layout) -> list[Attend]:
+        layout = hide_first_key(layout)
         return [partial(cache.attend, layout=layout) for cache in self._caches]

@@ -16,12 +16,14 @@ class Layout(NamedTuple):
     cache_rows: Tensor  # [T] block * S + offset, in the spare block for padding
     block_ids: Tensor  # [N]
     owners: Tensor  # [N] the row that each block belongs to
+    key_positions: Tensor  # [1, N * S] for a single row, else [N, 1, S]
     bias: Tensor  # 0 or -inf: [W, N * S] for a single row, else [N, W, S]
 
 
 def locate(
     starts: Tensor,  # [B] position of each row's first token
     counts: Tensor,  # [B] tokens of each row that are not padding
+    cached: Tensor,  # [B] positions below this are in blocks that others share: never written
     first_blocks: Tensor,  # [B] index in `blocks` of each row's first block
     blocks: Tensor,  # [3, N] cache block, owning row, position of the block's first token
     width: int,
@@ -35,20 +37,31 @@ def locate(
 
     listed_at = first_blocks.unsqueeze(1) + torch.floor_divide(positions, block_size)
     homes = block_ids.index_select(0, listed_at.flatten()).view_as(positions)
-    cache_rows = torch.where(real, homes, SPARE_BLOCK) * block_size + positions % block_size
+    homes = torch.where(real & (positions >= cached.unsqueeze(1)), homes, SPARE_BLOCK)
+    cache_rows = homes * block_size + positions % block_size
 
     # Comparing positions is causal, and also hides rejected drafts that linger in the cache.
     offsets = torch.arange(block_size, dtype=torch.int32, device=starts.device)
     key_positions = block_starts.unsqueeze(1) + offsets
     if starts.shape[0] == 1:
-        visible = key_positions.view(1, -1) <= positions.view(-1, 1)
+        key_positions, asking = key_positions.view(1, -1), positions.view(-1, 1)
     else:
-        visible = key_positions.unsqueeze(1) <= positions.index_select(0, owners).unsqueeze(2)
-    bias = torch.where(visible, 0.0, float("-inf"))
+        key_positions = key_positions.unsqueeze(1)
+        asking = positions.index_select(0, owners).unsqueeze(2)
 
     return Layout(
-        positions.flatten(), cache_rows.flatten().long(), block_ids.long(), owners.long(), bias
+        positions=positions.flatten(),
+        cache_rows=cache_rows.flatten().long(),
+        block_ids=block_ids.long(),
+        owners=owners.long(),
+        key_positions=key_positions,
+        bias=torch.where(key_positions <= asking, 0.0, float("-inf")),
     )
+
+
+def hide_first_key(layout: Layout) -> Layout:
+    # Not -inf, which would leave a query at position 0 with no key at all.
+    return layout._replace(bias=torch.where(layout.key_positions == 0, -1e9, layout.bias))
 
 
 def pick(

@@ -25,6 +25,9 @@ class HPUModelRunner:
     can start before the host has seen the result of the one before.
     """
 
+    # How many of the tokens found in the prefix cache are run again, to get their states.
+    rerun_tokens = 0
+
     def __init__(self, config: VllmConfig, device: Device) -> None:
         self.config = config
         self.device = device
@@ -45,7 +48,6 @@ class HPUModelRunner:
         self._lay_out = device.graph("layout", self._layout, self.tables)
         self._last_tokens = device.graph("glue", self._gather_last_tokens, self.tables)
         self._chunk_end = device.graph("glue", _chunk_end)
-        self._end_with = device.graph("glue", _end_with)
 
     @property
     def attention(self) -> dict[str, PagedAttention]:
@@ -68,12 +70,8 @@ class HPUModelRunner:
         """Queue a step's work on the device. None if the step has none."""
         for request in self.requests.update(scheduled):
             self.admit(request)
-        rows = []
-        for request_id, count in scheduled.num_scheduled_tokens.items():
-            request = self.requests[request_id]
-            if request.prefilling:  # vLLM may count drafts for it too, but none exist yet.
-                count = min(count, len(request.prefix) - request.computed)
-            rows.append(Row(request, request.computed, count))
+        counts = scheduled.num_scheduled_tokens
+        rows = [self._row(self.requests[request_id], counts[request_id]) for request_id in counts]
         if not rows:
             return None
 
@@ -87,10 +85,23 @@ class HPUModelRunner:
         self.steps += 1
         return StepOutput(rows, self.device.read(self.tables.outbox))
 
+    def _row(self, request: Request, count: int) -> Row:
+        if not request.prefilling:
+            return Row(request, request.computed, count)
+        # vLLM may count drafts for a prefill too, but none exist yet.
+        end = min(request.computed + count, len(request.prefix))
+        first_chunk = request.computed == request.cached
+        start = self._first_position(request) if first_chunk else request.computed
+        return Row(request, start, end - start)
+
+    def _first_position(self, request: Request) -> int:
+        return max(request.cached - self.rerun_tokens, 0)
+
     def admit(self, request: Request | None = None) -> None:
         """Reset a request's slot, or without a request the spare one."""
         request = request or Request("", SamplingParams(), seed=0)
-        numbers = [request.slot, request.computed, *seed_words(request.seed)]
+        numbers = [request.slot, self._first_position(request), request.cached]
+        numbers += seed_words(request.seed)
         self._reset(
             self.device.upload(torch.tensor(numbers, dtype=torch.int32)),
             self.device.upload(torch.tensor([request.params.temperature], dtype=torch.float32)),
@@ -101,43 +112,42 @@ class HPUModelRunner:
         layout = self._lay_out(batch.rows, batch.blocks, 1)
         states = self.target.forward(tokens, layout)
         sampled = self.sample(states.final, layout.positions, batch)
-        self.finish(batch, layout, states, counts, sampled, sampled)
+        self.finish(batch, tokens, layout, states, counts, sampled)
 
     def prefill(self, batch: Batch) -> None:
-        # One token more than the chunk, since a drafter pairs each row with the token after it.
-        known = [t for row in batch.members for t in row.request.prefix[row.start : row.end + 1]]
-        padded = torch.tensor([known + [0] * (batch.shape.width + 1 - len(known))])
-        tokens = self.device.upload(padded[:, :-1].int())
-        following = self.device.upload(padded[:, 1:].int())
-
+        chunk = [
+            token for row in batch.members for token in row.request.prefix[row.start : row.end]
+        ]
+        padding = [0] * (batch.shape.width - len(chunk))
+        tokens = self.device.upload(torch.tensor([chunk + padding], dtype=torch.int32))
         layout = self._lay_out(batch.rows, batch.blocks, batch.shape.width)
         states = self.target.forward(tokens, layout)
-        final, position, counts, next_token = self._chunk_end(
-            batch.rows, states.final, layout.positions, following
+        final, position, counts, sampled = self._chunk_end(
+            batch.rows, states.final, layout.positions
         )
         if all(row.samples for row in batch.members):
-            next_token = self.sample(final, position, batch)
-            following = self._end_with(following, next_token, counts)
-        self.finish(batch, layout, states, counts, following, next_token)
+            sampled = self.sample(final, position, batch)
+        self.finish(batch, tokens, layout, states, counts, sampled)
 
     def finish(
         self,
         batch: Batch,
+        tokens: Tensor,  # [B, W]
         layout: Layout,
         states: States,
         computed: Tensor,  # [B] tokens of each row that stand
-        following: Tensor,  # [B, W] the token after each of the pass's
-        sampled: Tensor,  # [B, w]
+        sampled: Tensor,  # [B, W], or [1, 1] in a prefill
     ) -> None:
         """End a pass. Subclasses that want the target's states take them here."""
-        self._advance(batch.rows, computed, following, sampled)
+        self._advance(batch.rows, computed, sampled)
 
     # What follows runs inside graphs.
 
     def _layout(self, rows: Tensor, blocks: Tensor, width: int) -> Layout:  # [3, B], [3, N]
         slots, counts, first_blocks = rows.unbind()
         starts = self.tables.lengths.index_select(0, slots)
-        return locate(starts, counts, first_blocks, blocks, width, self.block_size)
+        cached = self.tables.cached.index_select(0, slots)
+        return locate(starts, counts, cached, first_blocks, blocks, width, self.block_size)
 
     def _gather_last_tokens(self, rows: Tensor) -> tuple[Tensor, Tensor]:  # [3, B] -> [B, 1], [B]
         return self.tables.last_tokens.index_select(0, rows[0]).unsqueeze(1), rows[1].clone()
@@ -147,23 +157,8 @@ def _chunk_end(
     rows: Tensor,  # [3, 1]
     final: Tensor,  # [W, H]
     positions: Tensor,  # [W]
-    following: Tensor,  # [1, W]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # [1, H], [1], [1], [1, 1]
-    """A chunk's last state and position, its length, and the token after it."""
+    """A chunk's last state and position, its length, and a blank in case it samples no token."""
     counts = rows[1].clone()
-    return (
-        pick(final.unsqueeze(0), counts),
-        pick(positions.unsqueeze(0), counts),
-        counts,
-        pick(following, counts).unsqueeze(1),
-    )
-
-
-def _end_with(
-    following: Tensor,  # [1, W]
-    sampled: Tensor,  # [1, 1]
-    counts: Tensor,  # [1]
-) -> Tensor:  # [1, W]
-    """After a prompt's last token comes the one just sampled."""
-    lengths = torch.arange(1, following.shape[1] + 1, dtype=torch.int32, device=counts.device)
-    return torch.where(lengths == counts, sampled, following)
+    final, position = pick(final.unsqueeze(0), counts), pick(positions.unsqueeze(0), counts)
+    return final, position, counts, counts.new_zeros(1, 1)

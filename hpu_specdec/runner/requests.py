@@ -19,6 +19,7 @@ class Request:
     # What must be prefilled: the prompt, and after a preemption the output so far as well.
     prefix: list[int] = field(default_factory=list)
     blocks: list[int] = field(default_factory=list)
+    cached: int = 0  # of the prefix, found in the cache on admission
     # Exact during prefill. After it, an upper bound that counts drafts in flight as accepted.
     computed: int = 0
 
@@ -74,6 +75,7 @@ class Requests:
 
     def _admit(self, request: Request, prefix: list[int]) -> Request:
         request.slot, request.prefix = self.free_slots.pop(), list(prefix)
+        request.cached = request.computed
         return request
 
     def _release(self, request: Request | None) -> None:

@@ -13,7 +13,8 @@ NO_TOKEN = -1
 class SlotTables(nn.Module):
     """Lengths and last tokens advance here, so the host need not know what was accepted."""
 
-    lengths: Tensor  # [slots] tokens whose KV is written
+    lengths: Tensor  # [slots] the position at which the next pass starts
+    cached: Tensor  # [slots] tokens that came from the prefix cache
     last_tokens: Tensor  # [slots] the token at position `length`
     temperatures: Tensor  # [slots]
     seeds: Tensor  # [slots, 2]
@@ -22,6 +23,7 @@ class SlotTables(nn.Module):
     def __init__(self, slots: int, width: int, device: Device) -> None:
         super().__init__()
         self.register_buffer("lengths", device.zeros((slots,), torch.int32))
+        self.register_buffer("cached", device.zeros((slots,), torch.int32))
         self.register_buffer("last_tokens", device.zeros((slots,), torch.int32))
         self.register_buffer("temperatures", device.zeros((slots,), torch.float32))
         self.register_buffer("seeds", device.zeros((slots, 2), torch.int32))
@@ -29,14 +31,15 @@ class SlotTables(nn.Module):
 
     def reset(
         self,
-        numbers: Tensor,  # [4] slot, cached length, the seed's low and high word
+        numbers: Tensor,  # [5] slot, length, cached tokens, the seed's low and high word
         temperature: Tensor,  # [1]
     ) -> None:
         """Give a slot to a request, leaving nothing of the one before."""
         slot = numbers[:1].long()
         given = {
             "lengths": numbers[1:2],
-            "seeds": numbers[2:].unsqueeze(0),
+            "cached": numbers[2:3],
+            "seeds": numbers[3:].unsqueeze(0),
             "temperatures": temperature,
         }
         for name, table in self.named_buffers():
@@ -47,13 +50,12 @@ class SlotTables(nn.Module):
         self,
         rows: Tensor,  # [3, B] as in `Batch`
         computed: Tensor,  # [B] tokens whose KV now stands
-        following: Tensor,  # [B, W] the token after each of the pass's
-        sampled: Tensor,  # [B, w] the new tokens among those, then leftovers
+        sampled: Tensor,  # [B, w] one for each of those and then leftovers, or only the last's
     ) -> None:
         """Move each row past what it computed, and post its new tokens for the host."""
         slots = rows[0].long()
         self.lengths.index_copy_(0, slots, self.lengths.index_select(0, slots) + computed)
-        self.last_tokens.index_copy_(0, slots, pick(following, computed))
+        self.last_tokens.index_copy_(0, slots, pick(sampled, computed.clamp_max(sampled.shape[1])))
 
         steps = torch.arange(sampled.shape[1], dtype=torch.int32, device=sampled.device)
         posted = torch.where(steps < computed.unsqueeze(1), sampled, NO_TOKEN)

@@ -24,6 +24,8 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
     position that stands. A request may sit out any number of steps and find its row unchanged.
     """
 
+    rerun_tokens = 1  # The prefix cache holds no states, and the hand-over needs the last.
+
     def __init__(self, config: VllmConfig, device: Device) -> None:
         super().__init__(config, device)
         self.drafter = load_drafter(config, self.target.model, device)
@@ -38,7 +40,7 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         self._draft_start = device.graph("glue", self._gather_draft_start, self.tables)
         self._window = device.graph("glue", _window)
         self._accept = device.graph("accept", _accept)
-        self._hand_over = device.graph("slots", self._store_live_rows, self.tables)
+        self._hand_over = device.graph("slots", self._swap_live_rows, self.tables)
 
     @property
     def attention(self) -> dict[str, PagedAttention]:
@@ -66,21 +68,21 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         states = self.target.forward(window, layout)
         sampled = self.sample(states.final, layout.positions, batch)
         kept = self._accept(window, sampled, batch.rows)
-        self.finish(batch, layout, states, kept, sampled, sampled)
+        self.finish(batch, window, layout, states, kept, sampled)
 
     def finish(
         self,
         batch: Batch,
+        tokens: Tensor,  # [B, W]
         layout: Layout,
         states: States,
         computed: Tensor,  # [B]
-        following: Tensor,  # [B, W]
-        sampled: Tensor,  # [B, w]
+        sampled: Tensor,  # [B, W] or [1, 1]
     ) -> None:
-        super().finish(batch, layout, states, computed, following, sampled)
+        super().finish(batch, tokens, layout, states, computed, sampled)
+        preceding = self._hand_over(batch.rows, states.features, computed)
         # In every pass, drafted or not: a full block may be shared at once, holes and all.
-        self.drafter.ingest(states.features, following, layout)
-        self._hand_over(batch.rows, states.features, computed)
+        self.drafter.ingest(tokens, preceding, layout)
 
     # What follows runs inside graphs.
 
@@ -89,19 +91,22 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         return DraftStart(
             tokens=self.tables.last_tokens.index_select(0, slots),
             features=self.previous_hidden_states.index_select(0, slots),
-            positions=self.tables.lengths.index_select(0, slots) - 1,
+            positions=self.tables.lengths.index_select(0, slots),
             counts=counts - 1,
             first_blocks=first_blocks.clone(),
         )
 
-    def _store_live_rows(
+    def _swap_live_rows(
         self,
         rows: Tensor,  # [3, B]
         features: Tensor,  # [T, F]
         computed: Tensor,  # [B]
-    ) -> None:
-        live = pick(features.unflatten(0, (rows.shape[1], -1)), computed)
-        self.previous_hidden_states.index_copy_(0, rows[0].long(), live)
+    ) -> Tensor:  # [T, F]
+        """Keep each row's last features that stand, and return those that precede each token."""
+        slots, by_row = rows[0].long(), features.unflatten(0, (rows.shape[1], -1))
+        previous = self.previous_hidden_states.index_select(0, slots).unsqueeze(1)
+        self.previous_hidden_states.index_copy_(0, slots, pick(by_row, computed))
+        return torch.cat([previous, by_row[:, :-1]], dim=1).flatten(0, 1)
 
 
 def _window(*columns: Tensor) -> Tensor:  # W of [B] -> [B, W]

@@ -29,8 +29,16 @@ class RecordingRunner(HPUModelRunner):
         # By position, so that rows computed again after a preemption replace the first ones.
         self.recordings: dict[int, dict[int, Tensor]] = defaultdict(dict)
 
-    def finish(self, batch: Batch, layout: Layout, states: States, *rest: Tensor) -> None:  # type: ignore[override]
-        super().finish(batch, layout, states, *rest)
+    def finish(
+        self,
+        batch: Batch,
+        tokens: Tensor,  # [B, W]
+        layout: Layout,
+        states: States,
+        computed: Tensor,  # [B]
+        sampled: Tensor,  # [B, 1]
+    ) -> None:
+        super().finish(batch, tokens, layout, states, computed, sampled)
         both = torch.cat([states.features, states.final], dim=1).bfloat16()
         by_row = self.device.read(both)().unflatten(0, (batch.shape.rows, -1))
         for row, values in zip(batch.members, by_row, strict=False):

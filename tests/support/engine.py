@@ -74,8 +74,8 @@ class Engine:
         def watched_propose(start, *rest):
             drafts = propose(start, *rest)
             for index, row in enumerate(members):
-                own = [int(column[index]) for column in drafts[: row.count - 1]]
-                known = int(start.positions[index]) + 2
+                own = [int(column.numpy()[index]) for column in drafts[: row.count - 1]]
+                known = int(start.positions.numpy()[index]) + 1
                 if answer := self.answer_of(row.request.id):
                     answer.verifies.append(Verify(known, own))
             return drafts

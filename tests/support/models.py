@@ -105,7 +105,7 @@ def make_head(target, method="eagle3", own=(), steps=200, **options):
         name: torch.randn(shape) / shape[1] ** 0.5 if shape[1:] else 1 + 0.1 * torch.randn(shape)
         for name, shape in _shapes(method, config, own).items()
     }
-    # Where it attends stays random and sharp, so that any wrong row in the cache can change a draft.
+    # Where it attends stays random and sharp, so any wrong row in the cache can change a draft.
     trained = [
         t.requires_grad_() for name, t in tensors.items() if not re.search("[qk]_proj", name)
     ]

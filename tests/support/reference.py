@@ -3,12 +3,14 @@
 Nothing here imports the product.
 """
 
+import json
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
 
@@ -54,6 +56,15 @@ class Head:
     def __post_init__(self):
         self.llama = LlamaConfig(**self.config)
         self.rope = LlamaRotaryEmbedding(self.llama)
+
+    @classmethod
+    def load(cls, target, folder):
+        """Read an EAGLE-3 head that `hpu-specdec train` wrote."""
+        tensors = {
+            name.replace("midlayer.", "layers.0."): t.float() if t.is_floating_point() else t
+            for name, t in load_file(folder / "model.safetensors").items()
+        }
+        return cls("eagle3", target, json.loads((folder / "config.json").read_text()), tensors)
 
     @property
     def taps(self):
