@@ -1,16 +1,26 @@
 """The attention back end: a paged-attention module, and what vLLM needs to know of it."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
+from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 
 from hpu_specdec.devices import Device
 from hpu_specdec.ops.attention import flat_attention, gather_blocks, write_cache
 from hpu_specdec.ops.layout import Layout
+
+
+def cache_spec(config: VllmConfig, kv_heads: int, head_size: int) -> FullAttentionSpec:
+    return FullAttentionSpec(
+        block_size=config.cache_config.block_size,
+        num_kv_heads=kv_heads,
+        head_size=head_size,
+        dtype=cast(torch.dtype, config.model_config.dtype),
+    )
 
 
 class PagedAttention(nn.Module):

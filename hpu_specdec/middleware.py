@@ -2,43 +2,81 @@
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-_ERROR_EVENT = re.compile(rb'data: (\{"error":.*)')
+_ERROR_EVENT = re.compile(rb'^data: (\{"error":.*)', re.MULTILINE)
+
+
+@dataclass
+class _Verdict:
+    accepted: bool = False
+    refusal: ValueError | None = None
+
+
+_verdict: ContextVar[_Verdict] = ContextVar("verdict")
+
+
+@contextmanager
+def validating() -> Iterator[None]:
+    """Tell the HTTP request being served, if there is one, how its validation ends."""
+    verdict = _verdict.get(_Verdict())
+    try:
+        yield
+    except ValueError as refusal:
+        verdict.refusal = refusal
+        raise
+    verdict.accepted = True
 
 
 class StreamRefusals:
-    """vLLM answers 200 to a stream before it validates the request, and then sends any refusal
-    as the first event. So hold the status back until that event shows which it is."""
+    """vLLM answers 200 to a stream before it validates the request, so hold it back till then."""
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        held: Message | None = None
-        refused = False
+        verdict = _Verdict(accepted=scope.get("method") != "POST")
+        _verdict.set(verdict)
+        held: list[Message] = []
+
+        async def release() -> None:
+            while held:
+                await send(held.pop(0))
 
         async def forward(message: Message) -> None:
-            nonlocal held, refused
-            if message["type"] == "http.response.start" and _is_stream(message):
-                held = message
-                return
-            if held is not None:
-                start, held = held, None
-                event = _ERROR_EVENT.match(message.get("body", b""))
-                refused = event is not None and json.loads(event[1])["error"].get("code") == 400
-                if event is not None and refused:
-                    await JSONResponse(json.loads(event[1]), 400)(scope, receive, send)
-                else:
-                    await send(start)
-            if not refused:
-                await send(message)
+            held.append(message)
+            if verdict.accepted or not _starts_stream(held[0]):
+                await release()
 
-        await self.app(scope, receive, forward)
+        try:
+            await self.app(scope, receive, forward)
+        except Exception:  # Some routes let a refusal escape instead of sending an error event.
+            if not (held and verdict.refusal):
+                raise
+        if held and (error := _error(verdict, held)):
+            await JSONResponse({"error": error}, 400)(scope, receive, send)
+        else:
+            await release()
 
 
-def _is_stream(start: Message) -> bool:
-    return Headers(raw=start["headers"]).get("content-type", "").startswith("text/event-stream")
+def _starts_stream(message: Message) -> bool:
+    content_type = Headers(raw=message.get("headers", [])).get("content-type", "")
+    return content_type.startswith("text/event-stream")
+
+
+def _error(verdict: _Verdict, held: list[Message]) -> dict[str, Any] | None:
+    if (refusal := verdict.refusal) is not None:
+        parameter = getattr(refusal, "parameter", None)
+        return {"message": str(refusal), "type": "BadRequestError", "param": parameter, "code": 400}
+    # vLLM's own checks run before ours.
+    event = _ERROR_EVENT.search(b"".join(message.get("body", b"") for message in held))
+    error = json.loads(event[1])["error"] if event else {}
+    return error if error.get("code") == 400 else None

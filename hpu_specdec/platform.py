@@ -7,7 +7,8 @@ import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from hpu_specdec.devices import device_class
-from hpu_specdec.refusals import check_engine, check_request, check_vllm_version
+from hpu_specdec.middleware import validating
+from hpu_specdec.refusals import check_engine, check_prompt, check_request, check_vllm_version
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -19,6 +20,8 @@ class HPUPlatform(Platform):
     device_name = "cpu"
     device_type = "cpu"
     simple_compile_backend = "eager"
+    # A request is validated without its engine's config, so this is the largest in the process.
+    _vocab_size = 0
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
@@ -31,6 +34,7 @@ class HPUPlatform(Platform):
         os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
         if parser is not None and (middleware := parser.get_default("middleware")) is not None:
             parser.set_defaults(middleware=[*middleware, "hpu_specdec.middleware.StreamRefusals"])
+        _register_heads()
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
@@ -52,9 +56,9 @@ class HPUPlatform(Platform):
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "hpu_specdec.runner.worker.HPUWorker"
         scheduling = vllm_config.scheduler_config
-        if vllm_config.speculative_config is not None and scheduling.scheduler_cls is None:
-            name = "AsyncSpecScheduler" if scheduling.async_scheduling else "SpecScheduler"
-            scheduling.scheduler_cls = f"hpu_specdec.scheduler.{name}"
+        name = "AsyncHPUScheduler" if scheduling.async_scheduling else "HPUScheduler"
+        scheduling.scheduler_cls = f"hpu_specdec.scheduler.{name}"
+        cls._vocab_size = max(cls._vocab_size, vllm_config.model_config.get_vocab_size())
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
@@ -62,7 +66,9 @@ class HPUPlatform(Platform):
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        check_request(params)
+        with validating():
+            check_request(params)
+            check_prompt(processed_inputs.get("prompt_token_ids", ()), cls._vocab_size)
 
     @classmethod
     def get_attn_backend_cls(cls, *_: Any, **__: Any) -> str:
@@ -81,5 +87,22 @@ class HPUPlatform(Platform):
         return False
 
     @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        """A process has one device."""
+
+    @classmethod
     def manual_seed_all(cls, seed: int) -> None:
         """Sampling uses no generator on the device."""
+
+
+def _register_heads() -> None:
+    """vLLM refuses a head whose architecture it does not know, although we are to load it."""
+    from vllm.model_executor.models import ModelRegistry
+
+    like_llama = {
+        "EagleQwen2ForCausalLM": "llama_eagle:EagleLlamaForCausalLM",
+        "EagleQwen3ForCausalLM": "llama_eagle:EagleLlamaForCausalLM",
+        "Eagle3Qwen2ForCausalLM": "llama_eagle3:Eagle3LlamaForCausalLM",
+    }
+    for name in like_llama.keys() - ModelRegistry.get_supported_archs():
+        ModelRegistry.register_model(name, f"vllm.model_executor.models.{like_llama[name]}")

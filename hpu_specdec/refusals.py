@@ -1,6 +1,6 @@
 """What we cannot serve. Refusing it by name is the alternative to a wrong answer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
@@ -61,6 +61,13 @@ def check_request(params: "SamplingParams") -> None:
             raise VLLMValidationError(message, parameter=name)
 
 
+def check_prompt(tokens: Sequence[int], vocab_size: int) -> None:
+    """vLLM's own check misses some ids, and the embedding would stop the engine on them."""
+    for token in (min(tokens, default=0), max(tokens, default=0)):
+        if not 0 <= token < vocab_size:
+            raise ValueError(f"Token id {token} is outside the vocabulary of {vocab_size}.")
+
+
 def _unsupported(config: "VllmConfig") -> Iterator[str]:
     yield from _unsupported_in_model(config.model_config)
     if config.speculative_config is not None:
@@ -81,6 +88,16 @@ def _unsupported(config: "VllmConfig") -> Iterator[str]:
         yield "tensor parallelism"
     if parallel.prefill_context_parallel_size > 1 or parallel.decode_context_parallel_size > 1:
         yield "context parallelism"
+    if (
+        config.offload_config.uva.cpu_offload_gb
+        or config.offload_config.prefetch.offload_group_size
+    ):
+        yield "weight offloading"
+    if config.attention_config.backend is not None:
+        yield "another attention back end (--attention-backend)"
+    scheduler = config.scheduler_config.scheduler_cls
+    if scheduler is not None and not str(scheduler).startswith("hpu_specdec."):
+        yield "another scheduler (--scheduler-cls)"
 
     extra = config.additional_config
     settings = extra.get("hpu_specdec", {}) if isinstance(extra, dict) else {}
@@ -103,6 +120,8 @@ def _unsupported_in_model(model: "ModelConfig") -> Iterator[str]:
         yield f"the architecture {model.architecture}, only vLLM's own {', '.join(TARGETS)}"
     if model.dtype not in (torch.float32, torch.bfloat16):
         yield f"{model.dtype}, only float32 and bfloat16"
+    if model.head_dtype != model.dtype:
+        yield "a head_dtype other than the model's"
     if not getattr(model.hf_text_config, "is_causal", True):
         yield "bidirectional attention"
     if getattr(model.hf_text_config, "dual_chunk_attention_config", None):
@@ -123,8 +142,9 @@ def _unsupported_in_speculation(speculation: "SpeculativeConfig") -> Iterator[st
         yield f"the speculation method {speculation.method!r}, only {' and '.join(METHODS)}"
     if speculation.num_speculative_tokens > MAX_DRAFTS:
         yield f"num_speculative_tokens above {MAX_DRAFTS}"
-    if speculation.parallel_drafting:
-        yield "parallel_drafting"
+    for option in ("parallel_drafting", "max_model_len", "enforce_eager", "attention_backend"):
+        if getattr(speculation, option):
+            yield f"{option} in the speculative config"
     if speculation.draft_sample_method != "greedy":
         yield f"draft_sample_method {speculation.draft_sample_method!r}"
     if speculation.rejection_sample_method != "standard":

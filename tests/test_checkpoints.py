@@ -32,7 +32,21 @@ LAYOUTS = {
     "eagle, all shared": ("safetensors", {"method": "eagle"}),
     "eagle, own embedding, two layers": (
         "bin",
-        {"method": "eagle", "own": ["embed_tokens", "fc.bias"], "num_hidden_layers": 2},
+        {
+            "method": "eagle",
+            "own": ["embed_tokens", "fc.bias"],
+            "num_hidden_layers": 2,
+            "bias": True,
+        },
+    ),
+    "eagle, qwen2": (
+        "safetensors",
+        {
+            "method": "eagle",
+            "own": [f"layers.0.self_attn.{part}_proj.bias" for part in "qkv"],
+            "model_type": "qwen2",
+            "architectures": ["Qwen2ForCausalLM"],
+        },
     ),
     "eagle3, all shared, few positions": (
         "bin",

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from vllm import SamplingParams
 
 from tests.support.edges import EDGES, TIGHT, cache_hits, chunked_prompts
-from tests.support.engine import Engine, prompt, speculation
+from tests.support.engine import Answer, Engine, assert_drafts, prompt, speculation
 from tests.support.models import make_head, save_head, save_target
 from tests.support.reference import assert_greedy, load_target
 
@@ -31,8 +32,8 @@ def test_speculative_edges(tight, target, edge):
 
 
 def test_scheduling_is_asynchronous_unless_turned_off(engines):
-    assert type(engines().scheduler).__name__ == "AsyncSpecScheduler"
-    assert type(engines(**TIGHT, async_scheduling=False).scheduler).__name__ == "SpecScheduler"
+    assert type(engines().scheduler).__name__ == "AsyncHPUScheduler"
+    assert type(engines(**TIGHT, async_scheduling=False).scheduler).__name__ == "HPUScheduler"
 
 
 @pytest.mark.parametrize(
@@ -46,11 +47,14 @@ def test_scheduling_is_asynchronous_unless_turned_off(engines):
 )
 def test_other_targets(tmp_path, model_type, options):
     target = save_target(tmp_path / "target", model_type, **options)
-    head = save_head(make_head(target, steps=60), tmp_path / "head")
-    engine = Engine(target, speculation(head), max_num_seqs=3, **TIGHT)
+    head = make_head(target, steps=60)
+    engine = Engine(
+        target, speculation(save_head(head, tmp_path / "head")), max_num_seqs=3, **TIGHT
+    )
     answers = chunked_prompts(engine) + cache_hits(engine)
     assert_greedy(target, answers)
-    assert any(burst > 1 for answer in answers for burst in answer.bursts)
+    assert_drafts(head, answers)
+    assert engine.runner.target.model.lm_head.packed_weight is not None
 
 
 @pytest.mark.parametrize("k", [0, 3])
@@ -105,3 +109,57 @@ def test_priority_preemption(engines, target):
     engine.drain()
     assert engine.preemptions
     assert_greedy(target, answers)
+
+
+def test_a_chunk_that_is_scheduled_and_then_preempted_is_not_cached(engines, target):
+    """The urgent request's next block displaces the other's chunk, in each step in turn."""
+    engine = engines(
+        max_num_batched_tokens=64,
+        num_gpu_blocks_override=9,
+        scheduling_policy="priority",
+        scheduler_reserve_full_isl=False,
+        long_prefill_token_threshold=32,
+        enforce_eager=True,
+    )
+    for length in range(24, 33):
+        answers = [engine.add(prompt(100, length), 4, priority=1)]
+        engine.step()
+        answers.append(engine.add(prompt(length), 12))
+        engine.drain()
+        assert_greedy(target, answers)
+    assert engine.preemptions
+
+
+@pytest.mark.parametrize("k", [0, 3])
+@pytest.mark.parametrize("asynchronous", [True, False])
+def test_streamed_input(engines, target, k, asynchronous):
+    """Each answer ends, often inside a burst, and more input follows. Another request waits."""
+    engine = engines(k, max_num_seqs=1, async_scheduling=asynchronous, enforce_eager=True)
+    core = engine.llm.llm_engine.engine_core
+    pieces = [(prompt(n), limit) for n, limit in [(9, 7), (1, 6), (5, 9), (2, 4), (1, 8), (3, 6)]]
+
+    def send(name, tokens, limit, resumable):
+        rendered = engine.llm.renderer.render_cmpl([{"prompt_token_ids": list(tokens)}])[0]
+        params = SamplingParams(temperature=0, max_tokens=limit, ignore_eos=True)
+        core.add_request(
+            engine.llm.llm_engine.input_processor.process_inputs(
+                name, rendered, params, ("generate",), resumable=resumable
+            )
+        )
+
+    for tokens, limit in pieces:
+        send("session", tokens, limit, True)
+    send("other", prompt(4), 5, False)
+    replies = {"session": [[]], "other": [[]]}
+    for _ in range(100):
+        for output in core.get_output().outputs:
+            replies[output.request_id][-1] += output.new_token_ids
+            replies[output.request_id] += [[]] if output.finished else []
+    core.abort_requests(["session"])
+
+    assert [len(reply) for reply in replies["other"]] == [5, 0]
+    assert len(replies["session"]) == len(pieces) + 1
+    context = []
+    for (tokens, _), reply in zip(pieces, replies["session"], strict=False):
+        assert_greedy(target, [Answer("", context + tokens, reply)])
+        context += tokens + reply[:-1]  # vLLM drops each answer's last token.

@@ -57,9 +57,17 @@ def check_steady_steps(engine, batch):
         engine.add(prompt(5, n), 100, temperature=n % 2)
     engine.step(3)
     before = engine.stats
+    reads = []
+
+    def to_numpy(tensor):
+        reads.append(Path(sys._getframe(1).f_code.co_filename))
+        return numpy(tensor)
+
+    numpy = torch.Tensor.numpy
     with Operators() as operators, pytest.MonkeyPatch.context() as patch:
         for read in ("tolist", "cpu"):  # On the CPU these run no operator.
             patch.setattr(torch.Tensor, read, None)
+        patch.setattr(torch.Tensor, "numpy", to_numpy)
         engine.step(6)
     after = engine.stats
     engine.drain()
@@ -69,6 +77,8 @@ def check_steady_steps(engine, batch):
     # The counters see only reads that go through the device, so look for others as well.
     used = {operator for operator, _ in operators.calls}
     assert aten.index_copy_ in used
+    outside_kernels = [path.name for path in reads if path.parent.name not in ("cpu", "support")]
+    assert outside_kernels == ["output.py"] * 6
     assert not used & {aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.nonzero}
 
 
@@ -158,7 +168,9 @@ def test_packages_depend_one_way():
             names += [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             for name in names:
                 if package == "ops":
-                    assert name.startswith(("torch", "typing", "collections", "hpu_specdec.ops")), path
+                    assert name.startswith(("torch", "typing", "collections", "hpu_specdec.ops")), (
+                        path
+                    )
                 if package not in ("training", "cli.py"):
                     assert not name.startswith("hpu_specdec.training"), path
                 if package != "devices":

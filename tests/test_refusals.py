@@ -29,6 +29,8 @@ def start(model, **options):
         ({"runner": "pooling"}, "pooling"),
         ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
         ({"tensor_parallel_size": 2}, "tensor parallelism"),
+        ({"cpu_offload_gb": 1}, "weight offloading"),
+        ({"scheduler_cls": "vllm.v1.core.sched.scheduler.Scheduler"}, "another scheduler"),
         ({"dtype": "float16"}, "float16"),
         ({"enable_prompt_embeds": True}, "prompt embeddings"),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "'ngram'"),
@@ -46,6 +48,7 @@ def test_engine_options(target, options, name):
     [
         ({"k": 9}, "num_speculative_tokens above 8"),
         ({"parallel_drafting": True}, "parallel_drafting"),
+        ({"max_model_len": 64}, "max_model_len in the speculative config"),
         ({"draft_sample_method": "probabilistic"}, "draft_sample_method"),
         ({"rejection_sample_method": "block"}, "rejection_sample_method"),
     ],
@@ -110,6 +113,12 @@ OPTIONS = {
 def test_sampling_options(engines, name):
     with pytest.raises(ValueError, match=f"does not support the sampling option {name}"):
         engines(0).add(prompt(3), temperature=1, **{name: OPTIONS[name]})
+
+
+@pytest.mark.parametrize("token", [-1, 2**31])
+def test_tokens_outside_the_vocabulary(engines, token):
+    with pytest.raises(ValueError, match=f"Token id {token} is outside"):
+        engines(0).add([5, token])
 
 
 def test_every_sampling_option_is_applied_or_refused():

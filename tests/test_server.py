@@ -1,5 +1,6 @@
 """`vllm serve` and vLLM's metrics, as a client and an operator see them."""
 
+import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
 from urllib.request import urlopen
@@ -8,6 +9,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from hpu_specdec.middleware import StreamRefusals, validating
 from hpu_specdec.server import serve
 from tests.support.engine import Answer, Engine, prompt, speculation
 from tests.support.reference import assert_greedy, greedy_choices
@@ -18,7 +20,7 @@ PROMPTS = [prompt(n) for n in (20, 1, 7, 1, 40)]
 @pytest.fixture(scope="module")
 def url(target, head_folder):
     arguments = ["--dtype", "float32", "--max-model-len", "128", "--max-num-seqs", "4"]
-    arguments += ["--served-model-name", "tiny"]
+    arguments += ["--served-model-name", "tiny", "--distributed-executor-backend", "mp"]
     arguments += ["--speculative-config", json.dumps(speculation(head_folder))]
     with serve(str(target), arguments) as address:
         yield address
@@ -124,3 +126,38 @@ def test_unsupported_options_get_400(client, option, stream):
         messages = [{"role": "user", "content": "w5"}]
         client.chat.completions.create(model="tiny", messages=messages, stream=stream, **option)
     assert complete(client, PROMPTS[0]).usage.completion_tokens == 30
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "name"),
+    [
+        ("responses", {"input": "w5", "top_p": 0.5}, "top_p"),
+        ("messages", {"messages": [{"role": "user", "content": "w5"}], "top_k": 2}, "top_k"),
+        ("completions", {"prompt": "w5", "min_p": 0.5}, "min_p"),
+    ],
+)
+def test_other_refused_streams_get_400(client, route, body, name):
+    body = {"model": "tiny", "stream": True, "max_tokens": 4} | body
+    with pytest.raises(openai.BadRequestError, match=name):
+        client.post(f"/{route}", body=body, cast_to=str)
+
+
+def test_an_accepted_stream_is_not_held_back():
+    sent = []
+
+    async def send(message):
+        sent.append(message.get("body"))
+
+    async def app(scope, receive, send):
+        await send(
+            {"type": "http.response.start", "headers": [(b"content-type", b"text/event-stream")]}
+        )
+        assert sent == []
+        with validating():
+            pass
+        for count, body in enumerate([b"a", b"b"], 2):
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+            assert len(sent) == count
+
+    asyncio.run(StreamRefusals(app)({"type": "http", "method": "POST"}, None, send))
+    assert sent == [None, b"a", b"b"]

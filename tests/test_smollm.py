@@ -37,7 +37,7 @@ def test_edges(engine, edge, monkeypatch):
     engine.llm.reset_prefix_cache()
     answers = edge(engine)
     assert_greedy(SMOLLM, answers)
-    assert_drafts(Head.load(SMOLLM, Path(DEMO_HEAD)), answers[-2:])
+    assert_drafts(Head.load(SMOLLM, Path(DEMO_HEAD)), answers[::2])
     assert any(burst > 1 for answer in answers for burst in answer.bursts)
     assert engine.stats["captures_after_warmup"] == 0
 

@@ -25,7 +25,7 @@ OPTIONS += ["--epochs", "12", "--learning-rate", "0.03"]
 @pytest.fixture(autouse=True, scope="module")
 def small_batches():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(generation, "_CONCURRENCY", 8)
+        patch.setattr(generation, "_CONCURRENCY", 12)
         patch.setattr(generation, "MAX_PROMPT_TOKENS", 96)
         patch.setattr(trainer, "_BATCH_TOKENS", 256)
         yield
@@ -78,7 +78,8 @@ def test_the_head_is_accepted_on_new_prompts(target, trained):
 
 def test_training_sees_what_serving_will(target, trained):
     """Each unrolled step equals the reference's draft from the same row."""
-    reference, sample = Head.load(target, trained), read_samples(trained / "work")[0]
+    reference = Head.load(target, trained)
+    sample = max(read_samples(trained / "work"), key=lambda sample: sample.answer_length)
     weights, facts = read_tensors(trained / "work" / "target.safetensors")
     head = new_head(head_config(facts["config"], 90), facts["config"], weights, [sample])
     head.load_state_dict(reference.tensors, strict=False)
@@ -88,7 +89,9 @@ def test_training_sees_what_serving_will(target, trained):
     hidden = reference.fuse(sample.features.float())[None, : row + 1]
     for step, final in enumerate(finals):
         logits, out = reference.forward(sample.tokens[None, 1 : row + step + 2], hidden)
-        torch.testing.assert_close(head.lm_head(final[row]), logits[0, -1], atol=1e-3, rtol=1e-3)
+        torch.testing.assert_close(
+            head.lm_head(final[row + 1 - sample.prompt_length]), logits[0, -1], atol=1e-3, rtol=1e-3
+        )
         hidden = torch.cat([hidden, out[:, -1:]], 1)
 
 
@@ -203,3 +206,15 @@ def test_bad_prompt_files(target, tmp_path, capsys, data, message):
     assert train(target, tmp_path / "out", "--prompts", str(tmp_path / "a.jsonl")) == 1
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_a_prompt_that_the_template_refuses_fails_first_and_can_be_mended(target, tmp_path, capsys):
+    strict = shutil.copytree(target, tmp_path / "target")
+    (strict / "chat_template.jinja").write_text(
+        "{{ raise_exception('no w9') if 'w9' in messages[0].content else messages[0].content }}"
+    )
+    prompts = tmp_path / "prompts.txt"
+    for text, status in [("w4\nw9", 1), ("w4\nw8", 0)]:
+        prompts.write_text(text)
+        assert train(strict, tmp_path / "out", "--prompts", str(prompts), "--epochs", "1") == status
+    assert "prompt 2: the chat template says: no w9" in capsys.readouterr().err

@@ -11,9 +11,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
-from vllm.v1.kv_cache_interface import FullAttentionSpec
 
-from hpu_specdec.attention import PagedAttention
+from hpu_specdec.attention import PagedAttention, cache_spec
 from hpu_specdec.devices import Device
 from hpu_specdec.drafters.base import Drafter, DraftStart
 from hpu_specdec.drafters.eagle_checkpoint import load_head
@@ -28,15 +27,10 @@ class EagleDrafter(Drafter):
         self.taps, self.feature_size = shape.taps, shape.feature_size
         self._block_size = config.cache_config.block_size
 
-        spec = FullAttentionSpec(
-            block_size=self._block_size,
-            num_kv_heads=shape.kv_heads,
-            head_size=shape.head_size,
-            dtype=config.model_config.dtype,
-        )
+        spec = cache_spec(config, shape.kv_heads, shape.head_size)
         scale = shape.head_size**-0.5
         self._caches = [PagedAttention(spec, scale, device) for _ in self.head.layers]
-        first = len(target.get_submodule("model.layers")._modules)
+        first = config.model_config.hf_text_config.num_hidden_layers
         self.attention = {
             f"drafter.layers.{first + index}.attn": cache
             for index, cache in enumerate(self._caches)

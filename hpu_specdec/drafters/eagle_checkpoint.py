@@ -36,10 +36,10 @@ def load_head(config: VllmConfig, target: Any, device: Device) -> EagleHead:
         speculation.draft_model_config.hf_config.to_dict(),
         model.hf_text_config.to_dict(),
         eagle3=speculation.method == "eagle3",
+        tensors=tensors,
     )
     with torch.device("meta"):
-        # The original EAGLE heads have this bias unless their config turns it off.
-        head = EagleHead(shape, model.max_model_len, fc_bias="fc.bias" in tensors)
+        head = EagleHead(shape, model.max_model_len)
 
     shared = _shared_modules(shape, tensors, target)
     for name in shared:

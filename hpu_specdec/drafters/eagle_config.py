@@ -1,5 +1,6 @@
 """The shape of an EAGLE or EAGLE-3 head, read from a checkpoint's config."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ class EagleConfig:
     rope: dict[str, Any] | None
     taps: tuple[int, ...]  # none where the head reads the target's final state
     target_hidden_size: int
+    fc_bias: bool
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
@@ -34,8 +36,10 @@ class EagleConfig:
         return self.target_hidden_size * max(1, len(self.taps))
 
 
-def read_config(draft: dict[str, Any], target: dict[str, Any], eagle3: bool) -> EagleConfig:
-    """Take both models' `config.json`, as vLLM has normalised them."""
+def read_config(
+    draft: dict[str, Any], target: dict[str, Any], eagle3: bool, tensors: Collection[str] = ()
+) -> EagleConfig:
+    """Take both models' `config.json`, as vLLM has normalised them, and the tensors' names."""
     # Some keys are published at the top level and some under `eagle_config`.
     keys = {name: value for name, value in draft.items() if value is not None}
     keys = (keys.get("eagle_config") or {}) | keys
@@ -52,7 +56,7 @@ def read_config(draft: dict[str, Any], target: dict[str, Any], eagle3: bool) -> 
             f"The drafter reads hidden states of size {expected}, "
             f"but the target's have size {target['hidden_size']}."
         )
-    bias = bool(keys.get("attention_bias") or keys.get("bias"))
+    bias = keys.get("attention_bias", False)
     return EagleConfig(
         eagle3=eagle3,
         layers=keys["num_hidden_layers"],
@@ -68,7 +72,9 @@ def read_config(draft: dict[str, Any], target: dict[str, Any], eagle3: bool) -> 
         rope=keys.get("rope_parameters"),
         taps=taps,
         target_hidden_size=expected,
-        qkv_bias=keys.get("qkv_bias", bias),
+        # The original EAGLE heads and Qwen2's have biases that their configs need not mention.
+        fc_bias="fc.bias" in tensors,
+        qkv_bias=keys.get("qkv_bias", bias) or "layers.0.self_attn.q_proj.bias" in tensors,
         output_bias=bias,
         mlp_bias=keys.get("mlp_bias", False),
         qk_norm=any("Qwen3ForCausalLM" in name for name in keys.get("architectures", ())),

@@ -106,7 +106,7 @@ class DraftLayer(nn.Module):
 class EagleHead(nn.Module):
     d2t: Tensor  # [draft vocabulary] the target's id of a draft token, less its own
 
-    def __init__(self, config: EagleConfig, max_len: int, fc_bias: bool = False) -> None:
+    def __init__(self, config: EagleConfig, max_len: int) -> None:
         super().__init__()
         self.config = config
         size, eps = config.hidden_size, config.eps
@@ -116,9 +116,9 @@ class EagleHead(nn.Module):
             RMSNorm(config.target_hidden_size, eps) for _ in config.taps if config.fc_norm
         )
         if config.taps:
-            self.fc = nn.Linear(config.feature_size, size, bias=fc_bias)
+            self.fc = nn.Linear(config.feature_size, size, bias=config.fc_bias)
         elif not config.eagle3:
-            self.fc = nn.Linear(2 * size, size, bias=fc_bias)
+            self.fc = nn.Linear(2 * size, size, bias=config.fc_bias)
         rotary = _rotary(config, max_len)
         self.layers = nn.ModuleList(
             DraftLayer(config, index == 0, rotary) for index in range(config.layers)

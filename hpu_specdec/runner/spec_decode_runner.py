@@ -1,5 +1,7 @@
 """Speculative decoding: draft, verify, accept and ingest, all without leaving the device."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
@@ -32,7 +34,9 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         self.target.tap(self.drafter.taps)
 
         shape = (len(self.tables.lengths), self.drafter.feature_size)
-        self.previous_hidden_states = device.zeros(shape, config.model_config.dtype)
+        self.previous_hidden_states = device.zeros(
+            shape, cast(torch.dtype, config.model_config.dtype)
+        )
         # As one of the slot tables, it is reset with them.
         self.tables.register_buffer("previous_hidden_states", self.previous_hidden_states)
         self._next_drafts: dict[str, int] = {}

@@ -1,16 +1,15 @@
 """vLLM's own model, running on our attention."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.model_loader import get_model
-from vllm.v1.kv_cache_interface import FullAttentionSpec
 
-from hpu_specdec.attention import CurrentPass, PagedAttention, TargetAttention
+from hpu_specdec.attention import CurrentPass, PagedAttention, TargetAttention, cache_spec
 from hpu_specdec.devices import Device
 from hpu_specdec.layers import swap_modules
 from hpu_specdec.ops.layout import Layout
@@ -23,7 +22,7 @@ class States(NamedTuple):
 
 class Target:
     def __init__(self, config: VllmConfig, device: Device) -> None:
-        self.model: Any = get_model(vllm_config=config)
+        self.model = cast(Any, get_model(vllm_config=config))
         self.attention: dict[str, PagedAttention] = {}
         self._current = CurrentPass(Layout(*[torch.empty(0)] * len(Layout._fields)))
 
@@ -31,12 +30,7 @@ class Target:
             if not isinstance(layer, Attention):
                 return None
             # A sliding window is no shorter than a sequence can get, so it never applies.
-            spec = FullAttentionSpec(
-                block_size=config.cache_config.block_size,
-                num_kv_heads=layer.num_kv_heads,
-                head_size=layer.head_size,
-                dtype=config.model_config.dtype,
-            )
+            spec = cache_spec(config, layer.num_kv_heads, layer.head_size)
             ours = TargetAttention(spec, layer.impl.scale, device, self._current)
             self.attention[layer.layer_name] = ours
             return ours

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from tqdm import tqdm
 from vllm import LLM, SamplingParams, TokensPrompt
 from vllm.transformers_utils.config import get_config
@@ -49,6 +50,13 @@ class Generator:
 
     def run(self, prompts: Sequence[Conversation] | None, done: Sequence[Sample]) -> None:
         """Add to `done` until there are enough answer tokens, or the user's prompts run out."""
+        for number, prompt in enumerate(prompts or ()):  # Fail now, and not hours in.
+            try:
+                self._render(prompt)
+            except TemplateError as error:
+                raise ValueError(
+                    f"{self.plan.prompts}, prompt {number + 1}: the chat template says: {error}"
+                ) from None
         answered = {sample.number for sample in done}
         have = sum(sample.answer_length for sample in done)
         with tqdm(desc="Answering", total=self.plan.tokens, initial=have, unit="token") as bar:
@@ -109,14 +117,17 @@ class Generator:
                     bar.update(sample.answer_length)
                     yield sample
 
+    def _render(self, prompt: Conversation) -> str:
+        if not self.tokenizer.chat_template:
+            return "\n".join(message["content"] for message in prompt)
+        return self.tokenizer.apply_chat_template(
+            prompt, tokenize=False, add_generation_prompt=True
+        )
+
     def _submit(self, number: int, prompt: Conversation) -> None:
-        if self.tokenizer.chat_template:
-            text = self.tokenizer.apply_chat_template(
-                prompt, tokenize=False, add_generation_prompt=True
-            )
-            ids = self.tokenizer.encode(text, add_special_tokens=False)
-        else:
-            ids = self.tokenizer.encode("\n".join(message["content"] for message in prompt))
+        # A chat template brings its own special tokens.
+        special = not self.tokenizer.chat_template
+        ids = self.tokenizer.encode(self._render(prompt), add_special_tokens=special)
         # Of a long prompt the end is kept, since it holds the cue to answer.
         ids = ids[-min(MAX_PROMPT_TOKENS, self.max_len * 7 // 8) :]
         params = SamplingParams(

@@ -63,6 +63,7 @@ def new_head(
 
     head.embed_tokens = nn.Embedding.from_pretrained(weights["embedding"].float())
     head.get_parameter("lm_head.weight").requires_grad_(False).copy_(weights["head"][kept])
+    head.fc_norm.requires_grad_(False)  # `fc` can learn the same scales, at less cost.
     # Start at the scale of the target's final states, which a small learning rate would not reach.
     finals = torch.cat([sample.final for sample in samples[:32]]).float()
     head.get_parameter("norm.weight").data.copy_(finals.square().mean(0).sqrt())

@@ -26,13 +26,19 @@ class Score(NamedTuple):
 class UnrolledAttention:
     """Attention as serving will see it, for every starting row at once.
 
-    At step j, a row sees the keys of step 0 causally, and of steps 1 to j only its own.
+    At step j, a row sees the prompt's keys, those of step 0 causally, and of steps 1 to j only
+    its own.
     """
 
-    def __init__(self, head_size: int) -> None:
-        self._head_size = head_size
-        self._keys: list[Tensor] = []
-        self._values: list[Tensor] = []
+    def __init__(
+        self,
+        keys: Tensor,  # [prompt rows, Hkv * D]
+        values: Tensor,  # [prompt rows, Hkv * D]
+        head_size: int,
+    ) -> None:
+        self._prompt = keys, values
+        self._steps: list[tuple[Tensor, Tensor]] = []
+        self._kv_heads, self._head_size = keys.shape[1] // head_size, head_size
 
     def __call__(
         self,
@@ -40,49 +46,53 @@ class UnrolledAttention:
         keys: Tensor,  # [T, Hkv * D]
         values: Tensor,  # [T, Hkv * D]
     ) -> Tensor:  # [T, Hq * D]
-        rows, kv_heads = len(queries), keys.shape[1] // self._head_size
+        rows = len(queries)
+        self._steps.append((keys, values))
+        first, *later = ([half[:rows] for half in step] for step in self._steps)
+        keys, values = (self._by_head(torch.cat(p)) for p in zip(self._prompt, first, strict=True))
+        queries = self._by_head(queries) * self._head_size**-0.5
 
-        def by_head(projection: Tensor) -> Tensor:  # -> [Hkv, group, T, D]
-            return projection.view(rows, kv_heads, -1, self._head_size).permute(1, 2, 0, 3)
-
-        self._keys = [*(earlier[:, :, :rows] for earlier in self._keys), by_head(keys)]
-        self._values = [*(earlier[:, :, :rows] for earlier in self._values), by_head(values)]
-        queries = by_head(queries) * self._head_size**-0.5
-
-        causal = torch.full((rows, rows), float("-inf")).triu(1)
-        scores = [queries @ self._keys[0].mT + causal]
-        scores += [(queries * own).sum(3, keepdim=True) for own in self._keys[1:]]
-        weights = torch.cat(scores, 3).softmax(3).split([score.shape[3] for score in scores], 3)
-        output = weights[0] @ self._values[0]
-        for weight, own in zip(weights[1:], self._values[1:], strict=True):
-            output = output + weight * own
+        seen = keys.shape[2]
+        causal = torch.full((rows, seen), float("-inf")).triu(seen - rows + 1)
+        scores = [queries @ keys.mT + causal]
+        scores += [(queries * self._by_head(own)).sum(3, keepdim=True) for own, _ in later]
+        weights = torch.cat(scores, 3).softmax(3).split([seen] + [1] * len(later), 3)
+        output = weights[0] @ values
+        for weight, (_, own) in zip(weights[1:], later, strict=True):
+            output = output + weight * self._by_head(own)
         return output.permute(2, 0, 1, 3).reshape(rows, -1)
 
+    def _by_head(self, projection: Tensor) -> Tensor:  # [T, heads * D] -> [Hkv, group, T, D]
+        return projection.unflatten(1, (self._kv_heads, -1, self._head_size)).permute(1, 2, 0, 3)
 
-def unroll(head: EagleHead, sample: Sample, steps: int) -> list[Tensor]:  # [L - 1 - step, H] each
-    """The head's final states. Row t of step j should match the target's at t + 1 + j."""
-    attention = [UnrolledAttention(head.config.head_size)]
-    hidden, finals = head.fuse(sample.features.float()), []
-    for step in range(min(steps, len(sample.features) - 1)):
-        tokens = sample.tokens[step + 1 : -1]
-        positions = torch.arange(step, step + len(tokens))
+
+def unroll(head: EagleHead, sample: Sample, steps: int) -> list[Tensor]:  # [rows - step, H] each
+    """The head's final states. Row t of step j stands for the target's at answer token t + j."""
+    start = sample.prompt_length
+    # As in serving, each token goes with the features before it, and the prompt gives only KV.
+    hidden = head.fuse(sample.features[:-1].float())
+    prompt = head.last_keys_values(
+        sample.tokens[1:start], hidden[: start - 1], torch.arange(1, start), []
+    )
+    attention = [UnrolledAttention(*prompt, head.config.head_size)]
+    hidden, finals = hidden[start - 1 :], []
+    for step in range(min(steps, len(hidden))):
+        tokens = sample.tokens[start + step : -1]
+        positions = torch.arange(len(tokens)) + start + step
         final, hidden = head(tokens, hidden[: len(tokens)], positions, attention)
         finals.append(final)
     return finals
 
 
 def score(head: EagleHead, sample: Sample, steps: int = UNROLL) -> Score:
-    # Drafting starts from the prompt's last row, paired with the answer's first token.
-    first = sample.prompt_length - 1
-    wanted = sample.final[first + 1 :].float()
+    wanted = sample.final[sample.prompt_length :].float()
     teacher = head.lm_head(wanted).softmax(1)
     ids = torch.arange(len(head.d2t)) + head.d2t
-    answer = sample.tokens[first + 2 :]
+    answer = sample.tokens[sample.prompt_length + 1 :]
     size = wanted.square().mean().sqrt()
 
     loss, right, rows = torch.zeros(()), torch.zeros(steps), torch.zeros(steps)
-    for step, final in enumerate(unroll(head, sample, min(steps, len(wanted)))):
-        final = final[first:]
+    for step, final in enumerate(unroll(head, sample, steps)):
         logits = head.lm_head(final)
         distance = F.smooth_l1_loss(final / size, wanted[step:] / size, reduction="none")
         loss = loss + _STEP_DECAY**step * (

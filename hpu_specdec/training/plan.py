@@ -12,8 +12,8 @@ class Plan:
     tokens: int = 500_000
     max_answer_tokens: int = 256
     temperature: float = 0.0
-    epochs: int = 4
-    learning_rate: float = 2e-3
+    epochs: int = 2
+    learning_rate: float = 3e-3
     draft_vocab_size: int = 8192
     dtype: str = "float32"
     seed: int = 0

@@ -74,8 +74,8 @@ def _claim_folder(plan: Plan, origin: dict[str, Any]) -> None:
     if not plan.work.is_dir() and plan.output.exists() and any(plan.output.iterdir()):
         raise ValueError(f"{plan.output} holds files but no training run; use another --output.")
     plan.work.mkdir(parents=True, exist_ok=True)
-    if (target := plan.work / "target.safetensors").exists():
-        before = read_tensors(target)[1]["origin"]
+    if any(plan.work.glob("samples-*")) or (plan.work / "prompts.json").exists():
+        before = read_tensors(plan.work / "target.safetensors")[1]["origin"]
         for option, value in origin.items():
             if before[option] != value:
                 raise ValueError(

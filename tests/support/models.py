@@ -85,9 +85,8 @@ def _shapes(method, config, own):
         shapes |= {f"layers.{index}.{name}": shape for name, shape in layer.items()}
     rows = {"embed_tokens": VOCAB, "lm_head": config.get("draft_vocab_size", VOCAB)}
     shapes |= {name: (rows[name], size) for name in own if name in rows}
-    return {f"{name}.weight": shape for name, shape in shapes.items()} | (
-        {"fc.bias": (size,)} if "fc.bias" in own else {}
-    )
+    biases = {name: shapes[name.removesuffix(".bias")][:1] for name in own if name not in rows}
+    return {f"{name}.weight": shape for name, shape in shapes.items()} | biases
 
 
 @cache
@@ -110,7 +109,7 @@ def make_head(target, method="eagle3", own=(), steps=200, **options):
         t.requires_grad_() for name, t in tensors.items() if not re.search("[qk]_proj", name)
     ]
     for name in tensors:
-        if "q_proj" in name:
+        if "q_proj.weight" in name:
             tensors[name] *= 3
     if (count := config.get("draft_vocab_size", VOCAB)) < VOCAB:
         tensors["d2t"] = torch.randperm(VOCAB)[:count].sort().values - torch.arange(count)
@@ -138,11 +137,13 @@ def make_head(target, method="eagle3", own=(), steps=200, **options):
 def save_head(head, folder, layout="safetensors"):
     """Write a head in one of the published layouts: safetensors, bin or speculators."""
     folder.mkdir(exist_ok=True)
-    config, tensors = head.config, dict(head.tensors)
+    config, tensors = dict(head.config), dict(head.tensors)
+    if scaling := dict(config.pop("rope_parameters", {})):  # Published heads predate that key.
+        config |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
     if "d2t" in tensors:
         tensors["t2d"] = torch.zeros(VOCAB, dtype=torch.bool)
     if layout == "speculators":
-        layer_keys = {*SIZES, "model_type", "num_hidden_layers", "rope_parameters"}
+        layer_keys = {*SIZES, "model_type", "num_hidden_layers", "rope_theta", "rope_scaling"}
         config = {
             **{key: value for key, value in config.items() if key not in layer_keys},
             "architectures": ["Eagle3Speculator"],

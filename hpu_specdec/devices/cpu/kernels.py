@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 # PyTorch's threads are OpenMP's. A second pool would spin against them.
-numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]  # type: ignore[attr-defined]
+numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
 
 _library = torch.library.Library("hpu_specdec", "FRAGMENT")
 

@@ -6,7 +6,10 @@ from torch import Tensor, nn
 from vllm.model_executor.layers import layernorm
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
 
 from hpu_specdec.devices.cpu.kernels import match_threads
 from hpu_specdec.devices.cpu.linear import linear, pack
@@ -16,6 +19,10 @@ from hpu_specdec.layers import RMSNorm, Rotary, swap_modules
 class _PackedLinearMethod(UnquantizedLinearMethod):
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:  # x: [T, in]
         return linear(x, layer.weight, layer.packed_weight, bias)
+
+
+class _PackedHeadMethod(UnquantizedEmbeddingMethod):
+    apply = _PackedLinearMethod.apply
 
 
 class _PackedLinear(nn.Module):
@@ -34,10 +41,14 @@ class _PackedLinear(nn.Module):
 def tune(model: nn.Module) -> None:
     match_threads()
     model.requires_grad_(False)
+    head = getattr(model, "lm_head", None)  # Some models use their very embedding module.
     for module in model.modules():
-        if isinstance(module, LinearBase | ParallelLMHead):
+        if isinstance(module, LinearBase):
             _add_packed_weight(module)
             module.quant_method = _PackedLinearMethod()
+        elif module is head and isinstance(module, VocabParallelEmbedding):
+            _add_packed_weight(module)
+            module.quant_method = _PackedHeadMethod()
     swap_modules(model, _leaner)
 
 

@@ -164,7 +164,7 @@ def _rebuilder(result: Any) -> Callable[[Sequence[Tensor]], Any]:
     return getattr(type(result), "_make", tuple)
 
 
-def _refuse_hidden_tensors(graph: torch.Graph) -> None:
+def _refuse_hidden_tensors(graph: Any) -> None:
     """A tensor that is no input would be frozen into the trace and silently go stale."""
     for node in graph.findAllNodes("prim::Constant"):
         value = node.output().toIValue()
