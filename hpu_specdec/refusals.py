@@ -76,7 +76,7 @@ def _unsupported(config: "VllmConfig") -> Iterator[str]:
     cache, parallel = config.cache_config, config.parallel_config
     if config.lora_config is not None:
         yield "LoRA"
-    if cache.cache_dtype not in ("auto", str(config.model_config.dtype).removeprefix("torch.")):
+    if cache.cache_dtype not in ("auto", _name(config.model_config.dtype)):
         yield f"a quantised or converted KV cache (--kv-cache-dtype {cache.cache_dtype})"
     if config.kv_transfer_config is not None or cache.kv_offloading_size is not None:
         yield "KV connectors or KV offloading"
@@ -119,7 +119,7 @@ def _unsupported_in_model(model: "ModelConfig") -> Iterator[str]:
     if model.architecture not in TARGETS or model.using_transformers_backend():
         yield f"the architecture {model.architecture}, only vLLM's own {', '.join(TARGETS)}"
     if model.dtype not in (torch.float32, torch.bfloat16):
-        yield f"{model.dtype}, only float32 and bfloat16"
+        yield f"{_name(model.dtype)}, only float32 and bfloat16"
     if model.head_dtype != model.dtype:
         yield "a head_dtype other than the model's"
     if not getattr(model.hf_text_config, "is_causal", True):
@@ -153,3 +153,7 @@ def _unsupported_in_speculation(speculation: "SpeculativeConfig") -> Iterator[st
         yield f"a drafter with quantised weights ({quantization})"
     if speculation.kv_cache_dtype not in (None, "auto"):
         yield f"a drafter with a quantised KV cache ({speculation.kv_cache_dtype})"
+
+
+def _name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")

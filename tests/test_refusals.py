@@ -63,12 +63,12 @@ def test_speculation_options(target, head_folder, options, name):
     [
         ("mistral", {"architectures": ["MistralForCausalLM"], "sliding_window": 64}, "sliding"),
         ("deepseek_v2", {"architectures": ["DeepseekV2ForCausalLM"]}, "MLA"),
-        ("llava", {"architectures": ["LlavaForConditionalGeneration"]}, "multimodal"),
+        ("paligemma", {"architectures": ["PaliGemmaForConditionalGeneration"]}, "multimodal"),
         ("gemma", {"architectures": ["GemmaForCausalLM"]}, "GemmaForCausalLM"),
     ],
 )
 def test_models(tmp_path, model_type, options, name):
-    sizes = {} if model_type == "llava" else SIZES
+    sizes = {} if model_type == "paligemma" else SIZES
     AutoConfig.for_model(model_type, **sizes | options).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=f"hpu-specdec does not support [^.]*{name}"):
         start(tmp_path, dtype="bfloat16")

@@ -44,6 +44,12 @@ def save_target(folder, model_type="llama", **options):
                 parameter *= 10
             elif "lm_head" in name:
                 parameter *= 5
+        # Random next tokens soon fall into a short loop, so lean towards one long cycle.
+        embedding = model.model.embed_tokens.weight
+        if model.config.tie_word_embeddings:
+            model.model.norm.weight *= torch.randn(HIDDEN).sign()
+        else:
+            model.lm_head.weight += 0.2 * embedding.roll(7, 0)
     model.save_pretrained(folder)
 
     words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(VOCAB)}, unk_token="w0"))
