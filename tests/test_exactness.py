@@ -111,8 +111,8 @@ def test_priority_preemption(engines, target):
     assert_greedy(target, answers)
 
 
-def test_a_chunk_that_is_scheduled_and_then_preempted_is_not_cached(engines, target):
-    """The urgent request's next block displaces the other's chunk, in each step in turn."""
+def test_a_chunk_that_is_scheduled_and_then_preempted_is_not_cached(engines, target, head):
+    """The urgent request's next block displaces the other's third chunk."""
     engine = engines(
         max_num_batched_tokens=64,
         num_gpu_blocks_override=9,
@@ -121,12 +121,13 @@ def test_a_chunk_that_is_scheduled_and_then_preempted_is_not_cached(engines, tar
         long_prefill_token_threshold=32,
         enforce_eager=True,
     )
-    for length in range(24, 33):
-        answers = [engine.add(prompt(100, length), 4, priority=1)]
+    for length in range(29, 33):
+        answers = [engine.add(prompt(100, length), 24, priority=1)]
         engine.step()
         answers.append(engine.add(prompt(length), 12))
         engine.drain()
         assert_greedy(target, answers)
+        assert_drafts(head, answers)
     assert engine.preemptions
 
 

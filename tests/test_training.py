@@ -181,7 +181,7 @@ def test_a_later_format_is_refused(tmp_path):
         (
             "a.JSONL",
             b'{"turns": ["Caf\\u00e9?", "And?"]}\n{"messages": [{"role": "user", "content": '
-            b'"{braces}"}, {"role": "assistant", "content": "Yes."}]}\n',
+            b'"{braces}"}, {"role": "Assistant", "content": "Yes."}]}\n',
         ),
     ],
 )

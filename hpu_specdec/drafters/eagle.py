@@ -45,7 +45,7 @@ class EagleDrafter(Drafter):
         self._draft = device.graph("draft", self._draft_one, self.head, *self._caches)
         self._ingest = device.graph("ingest", self._write_rows, self.head, *self._caches)
 
-    def propose(self, start: DraftStart, blocks: Tensor, count: int) -> list[Tensor]:
+    def propose(self, start: DraftStart, blocks: Tensor, count: int) -> list[Tensor]:  # [3, N]
         drafts = []
         tokens, hidden = start.tokens, self._fuse(start.features)
         place = (start.positions, start.counts, start.first_blocks, blocks)
@@ -55,7 +55,7 @@ class EagleDrafter(Drafter):
             drafts.append(tokens)
         return drafts
 
-    def ingest(self, tokens: Tensor, features: Tensor, layout: Layout) -> None:
+    def ingest(self, tokens: Tensor, features: Tensor, layout: Layout) -> None:  # [B, W], [T, F]
         # A lone layer attends to nothing here, so its graphs need not vary with the context.
         context = layout if len(self._caches) > 1 else None
         self._ingest(tokens, features, layout.positions, layout.cache_rows, context)

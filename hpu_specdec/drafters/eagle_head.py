@@ -46,7 +46,12 @@ class DraftAttention(nn.Module):
         queries = self._place(self.q_proj(inputs), self.q_norm, positions)
         return self.o_proj(attend(queries, *self.keys_values(inputs, positions)))
 
-    def _place(self, heads: Tensor, norm: RMSNorm | None, positions: Tensor) -> Tensor:
+    def _place(
+        self,
+        heads: Tensor,  # [T, heads * D]
+        norm: RMSNorm | None,
+        positions: Tensor,  # [T]
+    ) -> Tensor:  # [T, heads * D]
         known, _, head_size = self.rotary.table.shape
         if norm is not None:
             heads = norm(heads.unflatten(1, (-1, head_size))).flatten(1)
@@ -167,8 +172,12 @@ class EagleHead(nn.Module):
         return best + self.d2t.index_select(0, best)
 
     def _through(
-        self, tokens: Tensor, hidden: Tensor, positions: Tensor, attends: Sequence[Attend]
-    ) -> tuple[Tensor, Tensor]:
+        self,
+        tokens: Tensor,  # [T]
+        hidden: Tensor,  # [T, H]
+        positions: Tensor,  # [T]
+        attends: Sequence[Attend],
+    ) -> tuple[Tensor, Tensor]:  # [T, H] each
         """The embeddings, and the hidden state after as many layers as there are `attends`."""
         # A target whose vocabulary is padded further than the head's may emit a larger id.
         embeds = self.embed_tokens(tokens.clamp_max(self.config.vocab_size - 1))

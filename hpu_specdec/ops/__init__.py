@@ -1,4 +1,4 @@
-"""Pure tensor functions in fixed shapes. They import only torch and never read the device.
+"""Pure tensor functions in fixed shapes. They need only torch and never read the device.
 
 Shapes are written with these letters throughout the package:
 

@@ -15,12 +15,12 @@ _SECOND = 0xC2B2AE35 - 2**32
 _BELOW_ONE = 1.0 - 2.0**-24
 
 
-def _fold(bits: Tensor, by: int) -> Tensor:
+def _fold(bits: Tensor, by: int) -> Tensor:  # int32, any shape
     """Mix the high bits into the low. The mask drops the copies that a shift makes of the sign."""
     return torch.bitwise_right_shift(bits, by).bitwise_and_(2 ** (32 - by) - 1).bitwise_xor_(bits)
 
 
-def _scramble(bits: Tensor) -> Tensor:
+def _scramble(bits: Tensor) -> Tensor:  # int32, any shape
     bits = _fold(bits + _GOLDEN, 16).mul_(_FIRST)
     return _fold(_fold(bits, 13).mul_(_SECOND), 16)
 

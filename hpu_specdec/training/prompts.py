@@ -73,5 +73,5 @@ def _conversation(record: Any) -> Conversation:
 def _message(message: Any) -> dict[str, str]:
     match message:
         case {"role": str(role), "content": str(content)}:
-            return {"role": role, "content": content}
+            return {"role": role.strip().lower(), "content": content}
     raise ValueError('each message needs text for "role" and "content".')
