@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from hpu_specdec.devices.cpu import CPUDevice
-from hpu_specdec.devices.cpu.linear import linear, pack
+from hpu_specdec.devices.cpu.linear import halve, halved_linear, linear, pack
 from hpu_specdec.ops.attention import flat_attention
 
 
@@ -22,6 +22,13 @@ def test_linear(rows, shape):
     x, weight, bias = torch.randn(shape[1], rows).T, torch.randn(shape), torch.randn(shape[0])
     expected = nn.functional.linear(x.double(), weight.double(), bias.double()).float()
     torch.testing.assert_close(linear(x, weight, pack(weight), bias), expected, atol=1e-4, rtol=0)
+
+
+def test_weights_are_halved_only_if_nothing_is_lost():
+    x, weight = torch.randn(1, 19), torch.randn(37, 19)
+    assert halve(weight) is None and halve(weight.bfloat16()) is None
+    weight = weight.bfloat16().float()
+    torch.testing.assert_close(halved_linear(x, halve(weight)), x @ weight.T)
 
 
 def test_a_replay_runs_no_python_and_sees_its_state(device):

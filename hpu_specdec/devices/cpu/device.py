@@ -35,9 +35,10 @@ class CPUDevice(Device):
         self._skipping_replays = False
         _keep_freed_memory()
         # The kernels are imported late, because only a worker should pay for loading them.
-        from hpu_specdec.devices.cpu.blocks import block_product
+        from hpu_specdec.devices.cpu.attention import block_product, dense_attention
 
         self.block_product = block_product
+        self.dense_attention = dense_attention
 
     def adopt(self, model: nn.Module) -> None:
         from hpu_specdec.devices.cpu.modules import tune

@@ -55,6 +55,33 @@ def _stream_fours(x: np.ndarray, weight: np.ndarray, out: np.ndarray) -> None:
             out[r3, n], out[r3, n + half] = a3, b3
 
 
+@kernel(_MATRIX, numba.uint16[:, ::1], _MATRIX)
+def _stream_halves(x: np.ndarray, weight: np.ndarray, out: np.ndarray) -> None:
+    """`_stream_one` for bfloat16 weights, which are the high halves of float32 ones."""
+    half = len(weight) // 2
+    for n in numba.prange(len(weight) - half):
+        low, high = weight[n], weight[n + half]
+        a = b = np.float32(0)
+        for i in range(len(low)):
+            a += np.uint32(np.uint32(low[i]) << 16).view(np.float32) * x[0, i]
+            b += np.uint32(np.uint32(high[i]) << 16).view(np.float32) * x[0, i]
+        out[0, n], out[0, n + half] = a, b
+
+
+@operator("halved_linear(Tensor x, Tensor halved) -> Tensor")
+def halved_linear(x: Tensor, halved: Tensor) -> Tensor:  # [1, in], from `halve` -> [1, out]
+    out = np.empty((1, halved.shape[0]), np.float32)
+    _stream_halves(x.numpy(), halved.numpy(), out)
+    return torch.from_numpy(out)
+
+
+def halve(weight: Tensor) -> Tensor | None:  # [out, in]
+    """A float32 weight in half the bytes, if that loses nothing: if it was stored as bfloat16."""
+    halved = weight.bfloat16()
+    exact = weight.dtype == torch.float32 and torch.equal(halved.float(), weight)
+    return halved.view(torch.uint16) if exact else None
+
+
 @operator("stream_linear(Tensor x, Tensor weight) -> Tensor")
 def _stream(x: Tensor, weight: Tensor) -> Tensor:  # [T, in], [out, in] -> [T, out]
     rows, matrix = x.numpy(), weight.numpy()

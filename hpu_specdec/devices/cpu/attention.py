@@ -1,4 +1,4 @@
-"""`block_product` with the gather fused in. Copying the blocks costs more than multiplying them."""
+"""The CPU's attention kernels."""
 
 import numba
 import numpy as np
@@ -7,6 +7,8 @@ from torch import Tensor
 
 from hpu_specdec.devices.cpu.kernels import kernel, operator
 from hpu_specdec.ops import attention
+
+_MAX_FOLDED_WIDTH = 9  # the widest verify
 
 _STACK = numba.float32[:, :, ::1]
 _kernel = kernel(_STACK, _STACK, numba.int64[::1], _STACK)
@@ -56,6 +58,23 @@ def block_product(
     pages: Tensor,  # [N, Hkv]
     transpose: bool,
 ) -> Tensor:
+    """With the gather fused in, since copying the blocks costs more than multiplying them."""
     if cache.dtype != torch.float32 or cache.shape[1] % 4:
         return attention.block_product(left, cache, pages, transpose)
     return _fused(left.contiguous(), cache, pages, transpose)
+
+
+def dense_attention(
+    queries: Tensor,  # [1, Hq, W, D]
+    keys: Tensor,  # [1, Hkv, N * S, D]
+    values: Tensor,  # [1, Hkv, N * S, D]
+    bias: Tensor,  # [W, N * S]
+    scale: float,
+) -> Tensor:  # [1, Hq, W, D]
+    """In a verify, heads that share their keys go into one product, as a few rows run badly."""
+    _, heads, width, head_size = queries.shape
+    if not 1 < width <= _MAX_FOLDED_WIDTH:
+        return attention.dense_attention(queries, keys, values, bias, scale)
+    folded = queries.reshape(1, keys.shape[1], -1, head_size)
+    bias = torch.cat([bias] * int(heads // keys.shape[1]))
+    return attention.dense_attention(folded, keys, values, bias, scale).reshape_as(queries)
