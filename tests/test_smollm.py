@@ -18,6 +18,7 @@ from tests.support.models import SMOLLM
 from tests.support.reference import Head, assert_greedy
 
 ROOT = Path(__file__).parent.parent
+QUESTION = "Give me five tips for a first job interview."
 TEXT = (
     "A lighthouse keeper wrote down the weather every morning: the wind, the height of the waves "
     "and the ships that passed. After forty years the notebooks filled a whole shelf, and a "
@@ -72,12 +73,12 @@ def test_a_wheel_runs_the_demo_from_another_folder(tmp_path):
         f"assert cli.__file__.startswith({json.dumps(str(site))}); sys.exit(cli.main())"
     )
     output = subprocess.run(
-        [sys.executable, "-c", run, "demo", "--max-tokens", "24", "--prompt", "What is a prime?"],
+        [sys.executable, "-c", run, "demo", "--max-tokens", "24", "--prompt", QUESTION],
         cwd=tmp_path,
         env=environment | {"PYTHONPATH": str(site)},
         check=True,
         stdout=subprocess.PIPE,
         text=True,
     ).stdout
-    assert output.lower().count("prime number") >= 2
+    assert output.count("here are five tips to help you ace it") == 2
     assert output.count("tokens/s") == 2 and "The answers are identical." in output
