@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from hpu_specdec.devices.cpu import CPUDevice
-from hpu_specdec.devices.cpu.linear import halve, halved_linear, linear, pack
+from hpu_specdec.devices.cpu.linear import halve, linear, pack
 from hpu_specdec.ops.attention import flat_attention
 
 
@@ -24,11 +24,13 @@ def test_linear(rows, shape):
     torch.testing.assert_close(linear(x, weight, pack(weight), bias), expected, atol=1e-4, rtol=0)
 
 
-def test_weights_are_halved_only_if_nothing_is_lost():
-    x, weight = torch.randn(1, 19), torch.randn(37, 19)
-    assert halve(weight) is None and halve(weight.bfloat16()) is None
+@pytest.mark.parametrize("rows", [1, 3, 6])
+def test_weights_are_halved_only_if_nothing_is_lost(rows):
+    x, weight = torch.randn(rows, 19), torch.randn(37, 19)
+    assert halve(weight) is weight
     weight = weight.bfloat16().float()
-    torch.testing.assert_close(halved_linear(x, halve(weight)), x @ weight.T)
+    assert halve(weight).nbytes == weight.nbytes // 2
+    torch.testing.assert_close(linear(x, halve(weight), None, None), x @ weight.T)
 
 
 def test_a_replay_runs_no_python_and_sees_its_state(device):

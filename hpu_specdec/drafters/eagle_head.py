@@ -12,6 +12,7 @@ from vllm.model_executor.layers.rotary_embedding import get_rope
 
 from hpu_specdec.drafters.eagle_config import EagleConfig
 from hpu_specdec.layers import RMSNorm, Rotary
+from hpu_specdec.ops.layers import rms_norm
 from hpu_specdec.ops.sampling import greedy
 
 # Queries [T, Hq * D], keys and values [T, Hkv * D] -> [T, Hq * D]
@@ -139,8 +140,9 @@ class EagleHead(nn.Module):
         if self.input_norm is not None:
             features = self.input_norm(features)
         if self.fc_norm:
-            taps = features.chunk(len(self.fc_norm), dim=1)
-            features = torch.cat([n(tap) for n, tap in zip(self.fc_norm, taps, strict=True)], 1)
+            scales = torch.stack(list(self.fc_norm.parameters()))
+            features = rms_norm(features.unflatten(1, scales.shape), scales, self.config.eps)
+            features = features.flatten(1)
         return self.fc(features)
 
     def forward(

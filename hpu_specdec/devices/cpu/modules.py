@@ -12,7 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from hpu_specdec.devices.cpu.kernels import match_threads
-from hpu_specdec.devices.cpu.linear import halve, halved_linear, linear, pack
+from hpu_specdec.devices.cpu.linear import halve, linear, pack
 from hpu_specdec.layers import RMSNorm, Rotary, swap_modules
 
 
@@ -26,9 +26,8 @@ class _PackedHeadMethod(UnquantizedEmbeddingMethod):
 
 
 class _PackedLinear(nn.Module):
-    """A drafter's layer. It runs k times a step, on one row when speculation matters most."""
+    """A drafter's layer. It runs k times a step, so its bytes count k times."""
 
-    halved_weight: Tensor | None
     weight: Tensor
     packed_weight: Tensor | None
 
@@ -36,12 +35,9 @@ class _PackedLinear(nn.Module):
         super().__init__()
         self.weight, self.bias = plain.weight, plain.bias
         _add_packed_weight(self)
-        halved = halve(self.weight) if self.bias is None else None
-        self.register_buffer("halved_weight", halved, persistent=False)
+        self.weight = halve(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:  # [T, in] -> [T, out]
-        if self.halved_weight is not None and x.shape[0] == 1:
-            return halved_linear(x.contiguous(), self.halved_weight)
         return linear(x, self.weight, self.packed_weight, self.bias)
 
 
