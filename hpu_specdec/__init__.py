@@ -1,16 +1,25 @@
 """Exact speculative decoding for vLLM on Intel Gaudi."""
 
+import logging
 import os
 from pathlib import Path
+
+from hpu_specdec.plugins import SELECT_US, gaudi_plugins
 
 __all__ = ["DEMO_HEAD"]
 
 DEMO_HEAD = str(Path(__file__).parent / "assets" / "smollm2-135m-eagle3")
 """Folder of the EAGLE-3 head that ships for HuggingFaceTB/SmolLM2-135M-Instruct."""
 
+# Under vLLM's name, so that its logging settings apply.
+logger = logging.getLogger("vllm.hpu_specdec")
+
 
 def register() -> str | None:
     """vLLM's platform hook: claim the platform only when the user asks for `hpu`."""
     if os.environ.get("VLLM_TARGET_DEVICE", "").lower() != "hpu":
+        return None
+    if gaudi_plugins("platform"):  # vLLM does not start if two claim it.
+        logger.warning("hpu-specdec stands down for vllm-gaudi. To use it, set %s.", SELECT_US)
         return None
     return "hpu_specdec.platform.HPUPlatform"

@@ -15,6 +15,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(argv))
     command = options.pop("command")
     os.environ["VLLM_TARGET_DEVICE"] = "hpu"
+    if command != "doctor":  # Which reports on the plugins as `vllm serve` would find them.
+        os.environ.setdefault("VLLM_PLUGINS", "hpu_specdec")
     # So that a polite kill cleans up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -23,6 +25,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             from hpu_specdec.demo import demo
 
             demo(**options)
+        elif command == "doctor":
+            from hpu_specdec.doctor.report import doctor
+
+            return 0 if doctor() else 1
         else:
             from hpu_specdec.training.run import train
 
@@ -70,6 +76,8 @@ def _parser() -> argparse.ArgumentParser:
         default=128,
         help="the longest answer (default: %(default)s)",
     )
+
+    commands.add_parser("doctor", help="check the installation, and the device against the CPU")
 
     train = commands.add_parser("train", help="train an EAGLE-3 head on a target's own answers")
     train.add_argument("target", metavar="TARGET", help="a model's name or folder")

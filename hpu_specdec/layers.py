@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+from vllm.model_executor.layers import layernorm
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from hpu_specdec.ops.layers import rms_norm, rotary_table, rotate
 
@@ -22,9 +24,12 @@ class RMSNorm(nn.Module):
         residual: Tensor | None = None,  # [..., H]
     ) -> Tensor | tuple[Tensor, Tensor]:
         if residual is None:
-            return rms_norm(values, self.weight, self.eps)
+            return self.normalise(values)
         residual = values + residual
-        return rms_norm(residual, self.weight, self.eps), residual
+        return self.normalise(residual), residual
+
+    def normalise(self, values: Tensor) -> Tensor:  # [..., H] -> [..., H]
+        return rms_norm(values, self.weight, self.eps)
 
 
 class Rotary(nn.Module):
@@ -42,7 +47,26 @@ class Rotary(nn.Module):
         *projections: Tensor,  # [T, heads * D] each
     ) -> tuple[Tensor, ...]:
         angles = self.table.index_select(0, positions)
-        return tuple(rotate(projection, angles) for projection in projections)
+        return tuple(self.rotate(projection, angles) for projection in projections)
+
+    def rotate(self, values: Tensor, angles: Tensor) -> Tensor:  # [T, heads * D], [T, 2, D]
+        return rotate(values, angles)
+
+
+def our_layer(module: nn.Module) -> RMSNorm | Rotary | None:
+    """Ours in place of vLLM's norm or rotary embedding, where it computes the same."""
+    if isinstance(module, layernorm.RMSNorm):
+        norm = RMSNorm(module.hidden_size, module.variance_epsilon)
+        norm.weight = nn.Parameter(module.weight.data, requires_grad=False)
+        return norm
+    if (
+        isinstance(module, RotaryEmbedding)
+        and type(module).forward_native is RotaryEmbedding.forward_native
+        and module.is_neox_style
+        and module.rotary_dim == module.head_size
+    ):
+        return Rotary(module.cos_sin_cache)
+    return None
 
 
 def swap_modules(model: nn.Module, replace: Callable[[nn.Module], nn.Module | None]) -> None:

@@ -19,6 +19,7 @@ class HPUPlatform(Platform):
     # vLLM builds and loads models on the host; the worker's device then adopts them.
     device_name = "cpu"
     device_type = "cpu"
+    device_control_env_var = "HABANA_VISIBLE_MODULES"
     simple_compile_backend = "eager"
     # A request is validated without its engine's config, so this is the largest in the process.
     _vocab_size = 0
@@ -50,9 +51,10 @@ class HPUPlatform(Platform):
         cls.pre_register_and_update()
         check_engine(vllm_config)
 
-        limits = device_class().limits
+        device = device_class()
+        device.configure(vllm_config)
         if not vllm_config.cache_config.user_specified_block_size:
-            vllm_config.cache_config.block_size = limits.block_size
+            vllm_config.cache_config.block_size = device.limits.block_size
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "hpu_specdec.runner.worker.HPUWorker"
         scheduling = vllm_config.scheduler_config
@@ -73,6 +75,14 @@ class HPUPlatform(Platform):
     @classmethod
     def get_attn_backend_cls(cls, *_: Any, **__: Any) -> str:
         return "hpu_specdec.attention.HPUAttentionBackend"
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return device_class().communicator
+
+    @classmethod
+    def use_custom_op_collectives(cls) -> bool:
+        return device_class().opaque_collectives
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:

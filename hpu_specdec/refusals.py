@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from hpu_specdec.plugins import SELECT_US, gaudi_plugins
+
 if TYPE_CHECKING:
     from vllm import SamplingParams
     from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
@@ -73,6 +75,9 @@ def _unsupported(config: "VllmConfig") -> Iterator[str]:
     if config.speculative_config is not None:
         yield from _unsupported_in_speculation(config.speculative_config)
 
+    if names := gaudi_plugins("general"):  # They patch the layers and the scheduler that we use.
+        yield f"running with vllm-gaudi's plugins {', '.join(names)}; set {SELECT_US}"
+
     cache, parallel = config.cache_config, config.parallel_config
     if config.lora_config is not None:
         yield "LoRA"
@@ -84,8 +89,8 @@ def _unsupported(config: "VllmConfig") -> Iterator[str]:
         yield "prefix matching within a block (--prefix-match-unit)"
     if parallel.pipeline_parallel_size > 1:
         yield "pipeline parallelism"
-    if parallel.tensor_parallel_size > 1:
-        yield "tensor parallelism"
+    if parallel.distributed_executor_backend not in ("uni", "mp"):
+        yield f"the executor {parallel.distributed_executor_backend!r}, only 'uni' and 'mp'"
     if parallel.prefill_context_parallel_size > 1 or parallel.decode_context_parallel_size > 1:
         yield "context parallelism"
     if (

@@ -7,42 +7,69 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from http.client import HTTPConnection
+from pathlib import Path
 
 _HOST = "127.0.0.1"
-_READY_SECONDS = 900  # The first start downloads the model.
+_READY_SECONDS = 3600  # The first start downloads the model, and on a Gaudi compiles it.
 _EXIT_SECONDS = 30
 
 
-@contextmanager
-def serve(model: str, arguments: Sequence[str]) -> Iterator[str]:
-    """Start a server, yield its URL once it is ready, and leave no process behind."""
+@dataclass
+class Server:
+    process: subprocess.Popen
+    port: int
+    log: Path
+
+    @property
+    def url(self) -> str:
+        return f"http://{_HOST}:{self.port}"
+
+    def healthy(self) -> bool:
+        connection = HTTPConnection(_HOST, self.port, timeout=5)
+        try:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+        except OSError:
+            return False
+        finally:
+            connection.close()
+
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + _READY_SECONDS
+        while not condition():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                tail = "\n".join(self.log.read_text(errors="replace").splitlines()[-80:])
+                raise ChildProcessError(f"the server did not start. Its log ends:\n{tail}")
+            time.sleep(0.25)
+
+
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind((_HOST, 0))
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *arguments]
-    settings = {"VLLM_TARGET_DEVICE": "hpu", "VLLM_HOST_IP": _HOST, "VLLM_NO_USAGE_STATS": "1"}
+        return probe.getsockname()[1]
 
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
+
+@contextmanager
+def launch(model: str, arguments: Sequence[str], **settings: str) -> Iterator[Server]:
+    """Start a server with these environment variables, and leave no process behind."""
+    port = free_port()
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *arguments]
+    ours = {"VLLM_TARGET_DEVICE": "hpu", "VLLM_HOST_IP": _HOST, "VLLM_NO_USAGE_STATS": "1"}
+    with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
             [*command, "--host", _HOST, "--port", str(port)],
-            env=os.environ | settings,
+            env=os.environ | ours | settings,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
         try:
-            deadline = time.monotonic() + _READY_SECONDS
-            while not _healthy(port):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    log.seek(0)
-                    tail = "".join(log.readlines()[-80:])
-                    raise ChildProcessError(f"the server did not start. Its log ends:\n{tail}")
-                time.sleep(0.25)
-            yield f"http://{_HOST}:{port}"
+            yield Server(process, port, Path(log.name))
         finally:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
@@ -52,12 +79,9 @@ def serve(model: str, arguments: Sequence[str]) -> Iterator[str]:
             process.wait()
 
 
-def _healthy(port: int) -> bool:
-    connection = HTTPConnection(_HOST, port, timeout=5)
-    try:
-        connection.request("GET", "/health")
-        return connection.getresponse().status == 200
-    except OSError:
-        return False
-    finally:
-        connection.close()
+@contextmanager
+def serve(model: str, arguments: Sequence[str], **settings: str) -> Iterator[str]:
+    """Like `launch`, but wait until the server is ready, and yield its URL."""
+    with launch(model, arguments, **settings) as server:
+        server.wait_until(server.healthy)
+        yield server.url

@@ -3,12 +3,15 @@ import os
 # Before vLLM is imported, since it picks its platform once.
 os.environ.update(
     VLLM_TARGET_DEVICE="hpu",
-    HPU_SPECDEC_DEVICE="cpu",
+    VLLM_PLUGINS="hpu_specdec",
+    VLLM_T_COMPILE_FULLGRAPH="true",
+    VLLM_DISABLE_COMPILE_CACHE="1",
     VLLM_ENABLE_V1_MULTIPROCESSING="0",
     VLLM_NO_USAGE_STATS="1",
     VLLM_HOST_IP="127.0.0.1",
     VLLM_LOGGING_LEVEL="WARNING",
 )
+os.environ.setdefault("HPU_SPECDEC_DEVICE", "cpu")
 # Tests and the servers that they start share the cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
@@ -16,9 +19,15 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.devices import DEVICE  # noqa: E402
 from tests.support.edges import TIGHT  # noqa: E402
 from tests.support.engine import Engine, speculation  # noqa: E402
 from tests.support.models import make_head, save_head, save_target  # noqa: E402
+
+# scripts/gaudi-ci runs these, once in each mode.
+collect_ignore = [
+    f"gaudi/test_{n}.py" for n in ("contract", "models", "simulator") if DEVICE == "cpu"
+]
 
 
 @pytest.fixture(scope="session")

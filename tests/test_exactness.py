@@ -4,6 +4,7 @@ import pytest
 import torch
 from vllm import SamplingParams
 
+from tests.support.devices import DEVICE
 from tests.support.edges import EDGES, TIGHT, cache_hits, chunked_prompts
 from tests.support.engine import Answer, Engine, assert_drafts, prompt, speculation
 from tests.support.models import make_head, save_head, save_target
@@ -54,7 +55,8 @@ def test_other_targets(tmp_path, model_type, options):
     answers = chunked_prompts(engine) + cache_hits(engine)
     assert_greedy(target, answers)
     assert_drafts(head, answers)
-    assert engine.runner.target.model.lm_head.packed_weight is not None
+    if DEVICE == "cpu":
+        assert engine.runner.target.model.lm_head.packed_weight is not None
 
 
 @pytest.mark.parametrize("k", [0, 3])
@@ -69,7 +71,10 @@ def test_bfloat16_is_greedy_within_rounding(engines, target, k):
         assert max(answer.bursts) > 1 or not k
 
 
-def test_batches_too_large_for_one_pass_are_split(engines, target):
+def test_batches_too_large_for_one_pass_are_split(engines, target, monkeypatch):
+    monkeypatch.setenv("VLLM_DECODE_BS_BUCKET_MAX", "128")
+    monkeypatch.setenv("VLLM_DECODE_BLOCK_BUCKET_MAX", "2048")
+    monkeypatch.setenv("VLLM_PROMPT_QUERY_BUCKET_MAX", "256")
     engine = engines(
         max_num_seqs=140, max_model_len=512, num_gpu_blocks_override=600, enforce_eager=True
     )

@@ -68,6 +68,7 @@ def check_steady_steps(engine, batch):
         for read in ("tolist", "cpu"):  # On the CPU these run no operator.
             patch.setattr(torch.Tensor, read, None)
         patch.setattr(torch.Tensor, "numpy", to_numpy)
+        patch.setattr(engine, "watching", False)
         engine.step(6)
     after = engine.stats
     engine.drain()
@@ -77,7 +78,7 @@ def check_steady_steps(engine, batch):
     # The counters see only reads that go through the device, so look for others as well.
     used = {operator for operator, _ in operators.calls}
     assert aten.index_copy_ in used
-    outside_kernels = [path.name for path in reads if path.parent.name not in ("cpu", "support")]
+    outside_kernels = [path.name for path in reads if path.parent.name != "cpu"]
     assert outside_kernels == ["output.py"] * 6
     assert not used & {aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.nonzero}
 
@@ -174,4 +175,4 @@ def test_packages_depend_one_way():
                 if package not in ("training", "cli.py"):
                     assert not name.startswith("hpu_specdec.training"), path
                 if package != "devices":
-                    assert not name.startswith("hpu_specdec.devices."), path
+                    assert not name.startswith(("hpu_specdec.devices.", "habana_frameworks")), path

@@ -28,7 +28,7 @@ def start(model, **options):
         ({"kv_offloading_size": 1}, "KV offloading"),
         ({"runner": "pooling"}, "pooling"),
         ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
-        ({"tensor_parallel_size": 2}, "tensor parallelism"),
+        ({"distributed_executor_backend": "external_launcher"}, "the executor"),
         ({"cpu_offload_gb": 1}, "weight offloading"),
         ({"scheduler_cls": "vllm.v1.core.sched.scheduler.Scheduler"}, "another scheduler"),
         ({"dtype": "float16"}, "float16"),

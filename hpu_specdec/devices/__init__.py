@@ -1,8 +1,9 @@
 """What differs between devices. Code outside this package never asks which one it is on."""
 
 import os
+from importlib.util import find_spec
 
-from hpu_specdec.devices.base import Device, Limits
+from hpu_specdec.devices.base import NO_GAUDI, Device, Limits
 
 __all__ = ["Device", "Limits", "device_class"]
 
@@ -14,9 +15,20 @@ def device_class() -> type[Device]:
         from hpu_specdec.devices.cpu import CPUDevice
 
         return CPUDevice
+    if name == "sim":
+        from hpu_specdec.devices.sim.bridge import install
+
+        install()
+        from hpu_specdec.devices.sim.device import SimDevice
+
+        return SimDevice
     if name == "hpu":
-        raise ValueError(
-            "This version of hpu-specdec cannot drive a Gaudi; "
-            "set HPU_SPECDEC_DEVICE=cpu to run the same runner on the CPU."
-        )
-    raise ValueError(f"HPU_SPECDEC_DEVICE must be hpu or cpu, not {name!r}.")
+        if find_spec("habana_frameworks") is None:
+            raise ValueError(f"Intel's habana_frameworks is not installed. {NO_GAUDI}")
+        from hpu_specdec.devices.hpu.environment import set_bridge_defaults
+
+        set_bridge_defaults()
+        from hpu_specdec.devices.hpu.device import HPUDevice
+
+        return HPUDevice
+    raise ValueError(f"HPU_SPECDEC_DEVICE must be hpu, cpu or sim, not {name!r}.")

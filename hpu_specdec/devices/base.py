@@ -2,17 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from hpu_specdec.ops.attention import block_product, dense_attention
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
 Function = TypeVar("Function", bound=Callable)
+
+NO_GAUDI = "Without a Gaudi, set HPU_SPECDEC_DEVICE=cpu to run the same runner on the CPU."
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,7 @@ class Limits:
     """The sizes that suit a device. A larger batch is split into several passes."""
 
     block_size: int  # unless the user sets one
+    min_context: int  # attention over fewer tokens costs too little to be worth another graph
     min_prefill_tokens: int
     max_prefill_tokens: int
     max_decode_rows: int
@@ -41,18 +47,30 @@ class Device(ABC):
     A graph is a function of tensors, tuples of tensors and plain scalars. It is captured once
     for each combination of shapes and scalar values, and a replay runs none of its Python. It
     returns None, a tensor or a flat tuple of tensors, which its next replay may overwrite.
+    Pass it whole tensors, each once: a view or a repeat may count as another combination.
     """
 
     dist_backend: ClassVar[str]
+    communicator: ClassVar[str]  # vLLM's class for collectives
+    opaque_collectives: ClassVar[bool]  # whether a graph needs them wrapped in vLLM's operators
     limits: ClassVar[Limits]
 
-    def __init__(self) -> None:
+    def __init__(self, card: int | None = None) -> None:
+        """Take a card by its number, or else any that is free."""
         self.counters = Counters()
         self.capturing = False  # Until this is set, graphs run as the plain functions they are.
+
+    @classmethod  # noqa: B027
+    def configure(cls, config: "VllmConfig") -> None:
+        """Prepare the environment that the workers will inherit."""
 
     # Operations for which a device may have a fused kernel.
     dense_attention = staticmethod(dense_attention)
     block_product = staticmethod(block_product)
+
+    @abstractmethod
+    def describe(self) -> dict[str, str]:
+        """What this is and how it captures, for logs and bug reports."""
 
     @abstractmethod
     def adopt(self, model: nn.Module) -> None:
@@ -88,13 +106,33 @@ class Device(ABC):
         """
 
     @abstractmethod
-    def compile_only(self) -> AbstractContextManager[None]:
-        """Within this, graphs are captured but need not run, so their results mean nothing."""
+    def compile_only(self, written: Iterable[Tensor]) -> AbstractContextManager[None]:
+        """Within this, graphs are captured but need not run, so their results mean nothing.
+
+        `written` are the tables and caches that they write. No garbage is left in those.
+        """
 
     @abstractmethod
     def free_memory(self) -> int:
-        """In bytes."""
+        """In bytes, less what graphs will need."""
 
     @abstractmethod
     def peak_memory(self, work: Callable[[], None]) -> int:
         """Run `work`, and return the most bytes that it held at once."""
+
+    def transfers(self) -> dict[str, int]:
+        return {"host_reads": self.counters.host_reads, "uploads": self.counters.uploads}
+
+    def compilations(self) -> int:
+        """How often the device has compiled, outside graphs too."""
+        return self.counters.graphs.total()
+
+    def close(self) -> None:  # noqa: B027
+        """Finish what is queued, and let go of the graphs."""
+
+
+def signature(value: Any) -> Hashable:
+    """What tells one capture of a graph from another."""
+    if isinstance(value, Tensor):
+        return value.shape
+    return tuple(map(signature, value)) if isinstance(value, tuple | list) else value

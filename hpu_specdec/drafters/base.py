@@ -14,7 +14,7 @@ from hpu_specdec.ops.layout import Layout
 class DraftStart(NamedTuple):
     """Where each row of a decode pass stands."""
 
-    tokens: Tensor  # [B] the last token, which the target has sampled but not yet read
+    window: Tensor  # [B, W] the last token, W times. The target has sampled it but not read it.
     features: Tensor  # [B, F] from `previous_hidden_states`: the states that gave that token
     positions: Tensor  # [B] the position of that token
     counts: Tensor  # [B] drafts wanted; the cache has room for no more
@@ -35,8 +35,8 @@ class Drafter(ABC):
         start: DraftStart,
         blocks: Tensor,  # [3, N] as in `Batch`
         count: int,
-    ) -> list[Tensor]:  # `count` of [B] int32
-        """Guess the next tokens, without reading the device. All must be valid token ids."""
+    ) -> Tensor:  # [B, W]
+        """The window, with `count` guesses after its first token. All must be valid token ids."""
 
     @abstractmethod
     def ingest(

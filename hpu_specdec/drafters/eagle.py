@@ -45,15 +45,13 @@ class EagleDrafter(Drafter):
         self._draft = device.graph("draft", self._draft_one, self.head, *self._caches)
         self._ingest = device.graph("ingest", self._write_rows, self.head, *self._caches)
 
-    def propose(self, start: DraftStart, blocks: Tensor, count: int) -> list[Tensor]:  # [3, N]
-        drafts = []
-        tokens, hidden = start.tokens, self._fuse(start.features)
+    def propose(self, start: DraftStart, blocks: Tensor, count: int) -> Tensor:  # [3, N] -> [B, W]
+        window, hidden = start.window, self._fuse(start.features)
         place = (start.positions, start.counts, start.first_blocks, blocks)
         for step in self._steps[:count]:
             # Copied, since the next replay overwrites them.
-            tokens, hidden = map(torch.clone, self._draft(tokens, hidden, step, *place))
-            drafts.append(tokens)
-        return drafts
+            window, hidden = map(torch.clone, self._draft(window, hidden, step, *place))
+        return window
 
     def ingest(self, tokens: Tensor, features: Tensor, layout: Layout) -> None:  # [B, W], [T, F]
         # A lone layer attends to nothing here, so its graphs need not vary with the context.
@@ -64,18 +62,21 @@ class EagleDrafter(Drafter):
 
     def _draft_one(
         self,
-        tokens: Tensor,  # [B]
+        window: Tensor,  # [B, W]
         hidden: Tensor,  # [B, H]
         step: Tensor,  # [1]
         positions: Tensor,  # [B] of step 0
         counts: Tensor,  # [B]
         first_blocks: Tensor,  # [B]
         blocks: Tensor,  # [3, N]
-    ) -> tuple[Tensor, Tensor]:  # [B], [B, H]
+    ) -> tuple[Tensor, Tensor]:  # [B, W], [B, H]
         starts, wanted = positions + step, counts - step
         layout = locate(starts, wanted, positions, first_blocks, blocks, 1, self._block_size)
+        tokens = window.index_select(1, step).flatten()
         final, hidden = self.head(tokens, hidden, layout.positions, self._attends(layout))
-        return self.head.best_tokens(final), hidden
+        columns = torch.arange(window.shape[1], dtype=torch.int32, device=window.device)
+        drafts = self.head.best_tokens(final).unsqueeze(1)
+        return torch.where(columns == step + 1, drafts, window), hidden
 
     def _write_rows(
         self,

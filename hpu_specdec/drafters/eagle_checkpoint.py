@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
+from vllm.distributed import get_tp_group
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from hpu_specdec.devices import Device
 from hpu_specdec.drafters.eagle_config import EagleConfig, read_config
 from hpu_specdec.drafters.eagle_head import EagleHead
+from hpu_specdec.parallel import Gathered, keep_inputs, keep_outputs
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 # Training state, and what some trainers save beside the head although it never runs.
@@ -53,10 +55,34 @@ def load_head(config: VllmConfig, target: Any, device: Device) -> EagleHead:
 
     # Cloned, or the weights would stay mapped from a file that someone may replace.
     head.load_state_dict({name: tensors[name].clone() for name in head.state_dict()}, assign=True)
+    if speculation.draft_parallel_config.tensor_parallel_size > 1:
+        _shard(head)
     device.adopt(head.to(model.dtype))
     for name, module in shared.items():
         setattr(head, name, module)
     return head
+
+
+def _shard(head: Any) -> None:
+    """Keep this rank's share of the heads, the MLP and the vocabulary."""
+    rank, ranks, shape = get_tp_group().rank_in_group, get_tp_group().world_size, head.config
+    kv_parts = min(ranks, shape.kv_heads)  # With fewer than there are ranks, neighbours share one.
+    if shape.heads % ranks or shape.kv_heads % kv_parts or ranks % kv_parts:
+        raise ValueError(
+            f"The drafter's {shape.heads} query and {shape.kv_heads} key heads do not divide "
+            f"among {ranks} ranks; set draft_tensor_parallel_size to 1."
+        )
+    for layer in head.layers:
+        attention, mlp = layer.self_attn, layer.mlp
+        for projection in (attention.q_proj, mlp.gate_proj, mlp.up_proj):
+            keep_outputs(projection, rank, ranks)
+        for projection in (attention.k_proj, attention.v_proj):
+            keep_outputs(projection, rank * kv_parts // ranks, kv_parts)
+        attention.o_proj = keep_inputs(attention.o_proj, rank, ranks)
+        mlp.down_proj = keep_inputs(mlp.down_proj, rank, ranks)
+    if hasattr(head, "lm_head") and shape.draft_vocab_size % ranks == 0:
+        head.lm_head = Gathered(keep_outputs(head.lm_head, rank, ranks))
+    head.config = replace(shape, heads=shape.heads // ranks, kv_heads=shape.kv_heads // kv_parts)
 
 
 def _read_tensors(config: VllmConfig) -> dict[str, Tensor]:

@@ -4,6 +4,7 @@ Attention is passed in, so the same network serves from a paged cache and trains
 """
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -140,7 +141,7 @@ class EagleHead(nn.Module):
         if self.input_norm is not None:
             features = self.input_norm(features)
         if self.fc_norm:
-            scales = torch.stack(list(self.fc_norm.parameters()))
+            scales = torch.stack([cast(Tensor, norm.weight) for norm in self.fc_norm])
             features = rms_norm(features.unflatten(1, scales.shape), scales, self.config.eps)
             features = features.flatten(1)
         return self.fc(features)

@@ -6,7 +6,6 @@ without being transposed, and it is flat so that a write is one `index_copy_` on
 
 from collections.abc import Callable
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -78,10 +77,10 @@ def flat_attention(
     peaks = scores.new_full((rows, heads, width), _FLOOR)
     peaks = peaks.index_reduce(0, owners, scores.amax(3), "amax")
     weights = (scores - peaks.index_select(0, owners).unsqueeze(3)).exp()
-    totals = torch.zeros_like(peaks).index_add(0, owners, weights.sum(3))
+    totals = peaks.new_zeros(peaks.shape).index_add_(0, owners, weights.sum(3))
 
     weights = weights.to(values.dtype).view(blocks, kv_heads, -1, block_size)
     parts = product(weights, values, pages, False).view(blocks, heads, width, head_size).float()
-    sums = parts.new_zeros(rows, heads, width, head_size).index_add(0, owners, parts)
+    sums = parts.new_zeros(rows, heads, width, head_size).index_add_(0, owners, parts)
     # A row's peak has weight 1, so only a row without keys has a total below 1.
     return (sums / totals.clamp_min(1.0).unsqueeze(3)).to(queries.dtype).transpose(1, 2)

@@ -53,7 +53,7 @@ def locate(
         positions=positions.flatten(),
         cache_rows=cache_rows.flatten().long(),
         block_ids=block_ids.long(),
-        owners=owners.long(),
+        owners=owners.clone(),
         key_positions=key_positions,
         bias=torch.where(key_positions <= asking, 0.0, float("-inf")),
     )

@@ -7,9 +7,7 @@ from typing import NamedTuple
 from vllm.utils.math_utils import cdiv
 
 from hpu_specdec.devices import Limits
-
-# Attention over fewer tokens than this costs too little to be worth another graph.
-_MIN_CONTEXT = 128
+from hpu_specdec.runner.ladders import MAX_SHAPES, Ladder
 
 
 class Shape(NamedTuple):
@@ -23,6 +21,11 @@ class Buckets:
 
     def __init__(self, shapes: Iterable[Shape]) -> None:
         self.shapes = sorted(set(shapes))
+        if len(self.shapes) > MAX_SHAPES:
+            raise ValueError(
+                f"The VLLM_*_BUCKET_* ranges give {len(self.shapes):,} shapes of one kind, "
+                f"and the limit is {MAX_SHAPES:,}. Raise a STEP."
+            )
         self.fit = cache(self._fit)
 
     def _fit(self, rows: int, width: int, blocks: int) -> Shape | None:
@@ -37,22 +40,20 @@ class Buckets:
         return self.shapes[-1]
 
 
-def ladder(low: int, high: int, fine: bool) -> list[int]:
-    """Powers of two from `low`, if `fine` with the midpoints between them, ending on `high`."""
-    rungs = {1 << power for power in range(high.bit_length())}
-    if fine:
-        rungs |= {rung * 3 // 2 for rung in rungs}
-    return [*sorted(rung for rung in rungs if low <= rung < high), high]
-
-
 def prefill_buckets(limits: Limits, max_tokens: int, max_len: int, block_size: int) -> Buckets:
     """One request to a pass. A chunk longer than the widest shape takes several."""
-    widest = min(limits.max_prefill_tokens, max_tokens, max_len)
+    queries = Ladder.read("PROMPT_QUERY", "PROMPT_SEQ")
+    contexts = Ladder.read("PROMPT_CTX", least=0)
+    widest = min(queries.most or limits.max_prefill_tokens, max_tokens, max_len)
+    most = cdiv(max_len, block_size)
     shapes, fewest = [], 1
-    for width in ladder(limits.min_prefill_tokens, widest, limits.fine_buckets):
-        least = cdiv(max(fewest, _MIN_CONTEXT), block_size)
-        # Beside a prefill's matrix products, padded context costs little.
-        shapes += [Shape(1, width, n) for n in ladder(least, cdiv(max_len, block_size), False)]
+    for width in queries.rungs(limits.min_prefill_tokens, widest, limits.fine_buckets):
+        if contexts.given:  # These count only the blocks before the chunk.
+            own = cdiv(width, block_size)
+            sizes = [own + before for before in contexts.rungs(0, most - own)]
+        else:  # Beside a prefill's matrix products, padded context costs little.
+            sizes = contexts.rungs(cdiv(max(fewest, limits.min_context), block_size), most)
+        shapes += [Shape(1, width, n) for n in sizes]
         fewest = width + 1
     return Buckets(shapes)
 
@@ -61,13 +62,15 @@ def decode_buckets(
     limits: Limits, max_rows: int, width: int, max_len: int, block_size: int
 ) -> Buckets:
     """Many requests to a pass, each of `width` tokens."""
+    batches, blocks = Ladder.read("DECODE_BS"), Ladder.read("DECODE_BLOCK")
+    tallest = min(batches.most or limits.max_decode_rows, max_rows)
     per_request = cdiv(max_len, block_size)
     # Shared prefixes are listed once for each row, so the size of the cache bounds nothing.
-    most = max(per_request, limits.max_decode_context // block_size)
+    most = max(per_request, blocks.most or limits.max_decode_context // block_size)
+    least = cdiv(limits.min_context, block_size)
     shapes, fewest = [], 1
-    for rows in ladder(1, min(limits.max_decode_rows, max_rows), limits.fine_buckets):
-        least = max(fewest, cdiv(_MIN_CONTEXT, block_size))
-        sizes = ladder(least, min(rows * per_request, most), limits.fine_buckets)
-        shapes += [Shape(rows, width, n) for n in sizes]
+    for rows in batches.rungs(1, tallest, limits.fine_buckets):
+        *sizes, top = blocks.rungs(least, min(rows * per_request, most), limits.fine_buckets)
+        shapes += [Shape(rows, width, n) for n in sizes if n >= fewest] + [Shape(rows, width, top)]
         fewest = rows + 1
     return Buckets(shapes)

@@ -13,6 +13,7 @@ from hpu_specdec.devices import Device
 from hpu_specdec.drafters import DraftStart, load_drafter
 from hpu_specdec.ops.layout import Layout, pick
 from hpu_specdec.ops.sampling import count_kept
+from hpu_specdec.parallel import agreed
 from hpu_specdec.runner.batches import Batch
 from hpu_specdec.runner.model_runner import HPUModelRunner
 from hpu_specdec.runner.output import StepOutput
@@ -42,7 +43,7 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         self._next_drafts: dict[str, int] = {}
 
         self._draft_start = device.graph("glue", self._gather_draft_start, self.tables)
-        self._window = device.graph("glue", _window)
+        self._agreed = device.graph("glue", agreed)
         self._accept = device.graph("accept", _accept)
         self._hand_over = device.graph("slots", self._swap_live_rows, self.tables)
 
@@ -62,11 +63,11 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         return DraftTokenIds(list(drafts), [[-1] * count for count in drafts.values()])
 
     def decode(self, batch: Batch) -> None:
-        start = self._draft_start(batch.rows)
         longest = max((row.count for row in batch.members), default=self.width)
-        drafts = self.drafter.propose(start, batch.blocks, longest - 1)
-        # Any valid token will do as padding: the rows' counts keep it from being accepted.
-        window = self._window(start.tokens, *drafts, *[start.tokens] * (self.width - longest))
+        window = self.drafter.propose(self._draft_start(batch.rows), batch.blocks, longest - 1)
+        if self.config.parallel_config.tensor_parallel_size > 1:
+            # Ranks that rounded a draft differently would accept different numbers of tokens.
+            window = self._agreed(window)
 
         layout = self._lay_out(batch.rows, batch.blocks, self.width)
         states = self.target.forward(window, layout)
@@ -93,7 +94,8 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
     def _gather_draft_start(self, rows: Tensor) -> DraftStart:  # [3, B]
         slots, counts, first_blocks = rows.unbind()
         return DraftStart(
-            tokens=self.tables.last_tokens.index_select(0, slots),
+            # Any valid token will do as padding: the rows' counts keep it from being accepted.
+            window=torch.stack([self.tables.last_tokens.index_select(0, slots)] * self.width, 1),
             features=self.previous_hidden_states.index_select(0, slots),
             positions=self.tables.lengths.index_select(0, slots),
             counts=counts - 1,
@@ -111,10 +113,6 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         previous = self.previous_hidden_states.index_select(0, slots).unsqueeze(1)
         self.previous_hidden_states.index_copy_(0, slots, pick(by_row, computed))
         return torch.cat([previous, by_row[:, :-1]], dim=1).flatten(0, 1)
-
-
-def _window(*columns: Tensor) -> Tensor:  # W of [B] -> [B, W]
-    return torch.stack(columns, dim=1)
 
 
 def _accept(window: Tensor, sampled: Tensor, rows: Tensor) -> Tensor:  # [B, W] twice, [3, B]

@@ -13,6 +13,7 @@ from hpu_specdec.attention import CurrentPass, PagedAttention, TargetAttention, 
 from hpu_specdec.devices import Device
 from hpu_specdec.layers import swap_modules
 from hpu_specdec.ops.layout import Layout
+from hpu_specdec.parallel import ShardedEmbedding
 
 
 class States(NamedTuple):
@@ -37,6 +38,8 @@ class Target:
 
         swap_modules(self.model, paged)
         device.adopt(self.model)
+        if config.parallel_config.tensor_parallel_size > 1:
+            self.model.model.embed_tokens = ShardedEmbedding(self.model.model.embed_tokens)
         self.forward = device.layered_graph(
             "target", self._forward, self.model.model.layers, lambda: self._current.layout
         )

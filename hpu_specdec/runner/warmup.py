@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from tqdm import tqdm
+from vllm.distributed.parallel_state import is_global_first_rank
 
 from hpu_specdec.runner.batches import Batch
 from hpu_specdec.runner.buckets import Buckets
@@ -29,9 +30,10 @@ def working_memory(runner: HPUModelRunner) -> int:
 def capture_graphs(runner: HPUModelRunner) -> None:
     # Largest first, so that smaller shapes reuse its memory.
     work = [(run, shape) for run, buckets in _passes(runner) for shape in buckets.shapes[::-1]]
-    quiet = not runner.config.load_config.use_tqdm_on_load
-    runner.device.capturing = True
-    with runner.device.compile_only():
+    quiet = not (runner.config.load_config.use_tqdm_on_load and is_global_first_rank())
+    caches = [cache for layer in runner.attention.values() for cache in (layer.keys, layer.values)]
+    with runner.device.compile_only([*caches, *runner.tables.buffers()]):
         runner.admit()
+        runner.device.read(runner.tables.outbox)()
         for run, shape in tqdm(work, desc="Capturing graphs", unit="bucket", disable=quiet):
             run(runner.batcher.build(shape))

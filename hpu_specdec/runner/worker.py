@@ -1,5 +1,6 @@
 """The worker: what vLLM's executors call."""
 
+import os
 import time
 import warnings
 from typing import Any
@@ -7,8 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 from vllm.config import set_current_vllm_config
-from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
-from vllm.logger import init_logger
+from vllm.distributed import (
+    ensure_model_parallel_initialized,
+    get_tp_group,
+    init_distributed_environment,
+)
 from vllm.utils.math_utils import cdiv
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
@@ -16,14 +20,15 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
+from hpu_specdec import logger
 from hpu_specdec.devices import device_class
+from hpu_specdec.environment import flag
+from hpu_specdec.runner.ladders import ignored_settings
+from hpu_specdec.runner.lifetime import end_with_parent
 from hpu_specdec.runner.model_runner import HPUModelRunner
 from hpu_specdec.runner.output import StepOutput
 from hpu_specdec.runner.spec_decode_runner import HPUSpecDecodeModelRunner
 from hpu_specdec.runner.warmup import capture_graphs, working_memory
-
-# Under vLLM's name, so that its logging settings apply.
-logger = init_logger("vllm.hpu_specdec")
 
 
 class HPUWorker(WorkerBase):
@@ -32,10 +37,24 @@ class HPUWorker(WorkerBase):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         warnings.filterwarnings("ignore", r"index_reduce\(\) is in beta")
-        self.hardware = device_class()()
+        end_with_parent()
+        self.hardware = device_class()(self._card())
         self._output: StepOutput | None = None
-        self._warmed_graphs = 0
+        self._skip_warm_up = flag("VLLM_SKIP_WARMUP")
+        self._warmed_graphs = self._warmed_compilations = 0
         self._working_memory = 0
+
+    def _card(self) -> int | None:
+        """Ranks take the cards that the operator listed, in order. With no list, any will do."""
+        parallel = self.parallel_config
+        visible = os.environ.get("HABANA_VISIBLE_MODULES", "").strip()
+        if not (visible or parallel.assigned_physical_gpu_ids):
+            return None
+        # vLLM has already given each data-parallel replica its part of the list.
+        cards = parallel.assigned_physical_gpu_ids or visible.split(",")
+        if len(cards) < parallel.local_world_size:
+            raise ValueError(f"{parallel.local_world_size} ranks cannot run on the cards {cards}.")
+        return int(cards[self.local_rank % len(cards)])
 
     def runner_class(self) -> type[HPUModelRunner]:
         return HPUModelRunner if self.speculative_config is None else HPUSpecDecodeModelRunner
@@ -50,6 +69,15 @@ class HPUWorker(WorkerBase):
         )
         ensure_model_parallel_initialized(self.parallel_config.tensor_parallel_size, 1)
         set_random_seed(self.model_config.seed)
+        logger.info("hpu-specdec runs on %s", self.hardware.describe())
+        if ignored := ignored_settings():
+            logger.warning("hpu-specdec has no use for %s.", ", ".join(ignored))
+
+        # A broken link should show now, and not as garbage in a captured graph.
+        ranks = get_tp_group()
+        total = self.hardware.read(ranks.all_reduce(self.hardware.upload(torch.ones(1))))()
+        if total.item() != ranks.world_size:
+            raise RuntimeError(f"{ranks.world_size} ranks each added 1, and got {total.item()}.")
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         with set_current_vllm_config(self.vllm_config):
@@ -88,11 +116,13 @@ class HPUWorker(WorkerBase):
     @torch.inference_mode()
     def compile_or_warm_up_model(self) -> CompilationTimes:
         began = time.perf_counter()
-        if not self.model_config.enforce_eager:
+        self.hardware.capturing = not self.model_config.enforce_eager
+        if self.hardware.capturing and not self._skip_warm_up:
             capture_graphs(self.runner)
             graphs = self.hardware.counters.graphs
             self._warmed_graphs = graphs.total()
             logger.info("Captured %d graphs: %s", self._warmed_graphs, dict(graphs))
+        self._warmed_compilations = self.hardware.compilations()
         return CompilationTimes(language_model=time.perf_counter() - began, encoder=0.0)
 
     @torch.inference_mode()
@@ -113,14 +143,19 @@ class HPUWorker(WorkerBase):
     def reset_encoder_cache(self) -> None:
         """There is none, but vLLM asks whenever it resets its caches."""
 
+    def shutdown(self) -> None:
+        self.hardware.close()
+        if (runner := vars(self).pop("runner", None)) is not None:  # It may never have loaded.
+            runner.target.model.to("meta")  # vLLM keeps references to it.
+
     def hpu_specdec_stats(self) -> dict[str, Any]:
         counters = self.hardware.counters
         return {
             "steps": self.runner.steps,
-            "host_reads": counters.host_reads,
-            "uploads": counters.uploads,
+            **self.hardware.transfers(),
             "graphs": counters.graphs.total(),
             "graphs_by_family": dict(counters.graphs),
             "captures_after_warmup": counters.graphs.total() - self._warmed_graphs,
+            "compilations_after_warmup": self.hardware.compilations() - self._warmed_compilations,
             "working_memory_bytes": self._working_memory,
         }

@@ -49,14 +49,16 @@ class Engine:
         self.llm = LLM(str(target), speculative_config=speculative_config, **defaults | options)
         self.target = target
         self.k = (speculative_config or {}).get("num_speculative_tokens", 0)
-        core = self.llm.llm_engine.engine_core.engine_core
-        self.scheduler = core.scheduler
-        self.worker = core.model_executor.driver_worker.worker
-        self.runner = self.worker.runner
+        self.core = self.llm.llm_engine.engine_core.engine_core
+        self.scheduler = self.core.scheduler
         self.answers = {}
         self.preemptions = 0
+        self.watching = True  # Watching the drafts reads the device.
         self._numbers = count()
-        self._watch()
+        if hasattr(self.core.model_executor, "driver_worker"):  # Else it is in another process.
+            self.worker = self.core.model_executor.driver_worker.worker
+            self.runner = self.worker.runner
+            self._watch()
 
     def _watch(self):
         """Note preemptions, and the drafts that are really proposed."""
@@ -72,13 +74,14 @@ class Engine:
             decode(batch)
 
         def watched_propose(start, *rest):
-            drafts = propose(start, *rest)
-            for index, row in enumerate(members):
-                own = [int(column.numpy()[index]) for column in drafts[: row.count - 1]]
-                known = int(start.positions.numpy()[index]) + 1
-                if answer := self.answer_of(row.request.id):
-                    answer.verifies.append(Verify(known, own))
-            return drafts
+            window = propose(start, *rest)
+            if self.watching:
+                drafts, positions = window.tolist(), start.positions.tolist()
+                for index, row in enumerate(members):
+                    if answer := self.answer_of(row.request.id):
+                        own = drafts[index][1 : row.count]
+                        answer.verifies.append(Verify(positions[index] + 1, own))
+            return window
 
         runner.execute_model, runner.decode = watched_execute, watched_decode
         if self.k:
@@ -88,8 +91,12 @@ class Engine:
         return self.answers.get(internal_id.partition("-")[0])
 
     @property
+    def all_stats(self):
+        return self.llm.collective_rpc("hpu_specdec_stats")
+
+    @property
     def stats(self):
-        return self.llm.collective_rpc("hpu_specdec_stats")[0]
+        return self.all_stats[0]
 
     @property
     def busy(self):

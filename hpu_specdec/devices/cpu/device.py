@@ -19,9 +19,14 @@ from hpu_specdec.devices.cpu.replay import Graph, ReplayedLayer, Traces
 
 class CPUDevice(Device):
     dist_backend = "gloo"
+    communicator = (
+        "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
+    )
+    opaque_collectives = True
     # Padding costs real time here, and past these sizes a larger pass is no more efficient.
     limits = Limits(
         block_size=32,
+        min_context=128,
         min_prefill_tokens=16,
         max_prefill_tokens=256,
         max_decode_rows=128,
@@ -30,7 +35,7 @@ class CPUDevice(Device):
         fine_buckets=True,
     )
 
-    def __init__(self) -> None:
+    def __init__(self, card: int | None = None) -> None:
         super().__init__()
         self._skipping_replays = False
         _keep_freed_memory()
@@ -39,6 +44,9 @@ class CPUDevice(Device):
 
         self.block_product = block_product
         self.dense_attention = dense_attention
+
+    def describe(self) -> dict[str, str]:
+        return {"device": f"CPU, {torch.get_num_threads()} threads", "mode": "traced replay"}
 
     def adopt(self, model: nn.Module) -> None:
         from hpu_specdec.devices.cpu.modules import tune
@@ -82,7 +90,8 @@ class CPUDevice(Device):
         )
 
     @contextmanager
-    def compile_only(self) -> Iterator[None]:
+    def compile_only(self, written: Iterable[Tensor]) -> Iterator[None]:
+        """A capture runs for real, on padding, and so leaves no garbage."""
         self._skipping_replays = True
         try:
             yield

@@ -3,9 +3,7 @@
 from typing import Any
 
 from torch import Tensor, nn
-from vllm.model_executor.layers import layernorm
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
-from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
     VocabParallelEmbedding,
@@ -13,7 +11,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 
 from hpu_specdec.devices.cpu.kernels import match_threads
 from hpu_specdec.devices.cpu.linear import halve, linear, pack
-from hpu_specdec.layers import RMSNorm, Rotary, swap_modules
+from hpu_specdec.layers import our_layer, swap_modules
 
 
 class _PackedLinearMethod(UnquantizedLinearMethod):
@@ -65,17 +63,4 @@ def _add_packed_weight(layer: Any) -> None:
 
 def _leaner(module: nn.Module) -> nn.Module | None:
     """At one token a step, the number of operators matters more than their arithmetic."""
-    if isinstance(module, nn.Linear):
-        return _PackedLinear(module)
-    if isinstance(module, layernorm.RMSNorm):
-        norm = RMSNorm(module.hidden_size, module.variance_epsilon)
-        norm.weight = nn.Parameter(module.weight.data, requires_grad=False)
-        return norm
-    if (
-        isinstance(module, RotaryEmbedding)
-        and type(module).forward_native is RotaryEmbedding.forward_native
-        and module.is_neox_style
-        and module.rotary_dim == module.head_size
-    ):
-        return Rotary(module.cos_sin_cache)
-    return None
+    return _PackedLinear(module) if isinstance(module, nn.Linear) else our_layer(module)

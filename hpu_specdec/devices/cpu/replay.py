@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from hpu_specdec.devices.base import signature
+
 
 class _Trace(NamedTuple):
     replay: Callable[..., list[Tensor]]
@@ -88,7 +90,7 @@ class Graph:
     def __call__(self, *args: Any) -> Any:
         if not self._traces.enabled():
             return self._function(*args)
-        key = _signature(args)
+        key = signature(args)
         if key in self._traces:
             return self._traces.replay(key, _tensors(args) + self._state)
         # The tracer tells tensors apart by identity, so one that is passed twice needs two.
@@ -124,7 +126,7 @@ class ReplayedLayer:
         if residual is None:  # The first layer would otherwise need traces of its own.
             residual = torch.zeros_like(hidden)
         varying = [positions, hidden, residual, *self._shared()]
-        key = _signature(varying)
+        key = signature(varying)
         if key in self._traces:
             return self._traces.replay(key, varying + self._state)
         varying[0] = positions = positions.detach()  # It is among the shared tensors too.
@@ -147,12 +149,6 @@ def _tensors(values: Iterable[Any]) -> list[Tensor]:
         elif isinstance(value, tuple):
             found += _tensors(value)
     return found
-
-
-def _signature(value: Any) -> Hashable:
-    if isinstance(value, Tensor):
-        return value.shape
-    return tuple(map(_signature, value)) if isinstance(value, tuple | list) else value
 
 
 def _rebuilder(result: Any) -> Callable[[Sequence[Tensor]], Any]:

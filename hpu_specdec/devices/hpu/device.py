@@ -1,0 +1,155 @@
+"""Bring-up, memory and transfers on a Gaudi."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING, Any, cast
+
+import habana_frameworks.torch as htorch
+import torch
+from habana_frameworks.torch.hpu.metrics import metric_global
+from habana_frameworks.torch.internal import bridge_config
+from torch import Tensor, nn
+
+from hpu_specdec.devices.base import NO_GAUDI, Device, Function, Limits
+from hpu_specdec.devices.hpu import environment
+from hpu_specdec.devices.hpu.graphs import Compiler, Recorder
+from hpu_specdec.devices.hpu.kernels import fuse, fused_attention
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+class HPUDevice(Device):
+    torch_device = "hpu"
+    dist_backend = "hccl"
+    communicator = "hpu_specdec.devices.hpu.communicator.HCCLCommunicator"
+    opaque_collectives = False
+    # Every shape is a compilation, and the matrix engine is idle at small ones anyway.
+    limits = Limits(
+        block_size=128,
+        min_context=1024,
+        min_prefill_tokens=128,
+        max_prefill_tokens=2048,
+        max_decode_rows=256,
+        max_decode_context=2**19,
+        max_cache_tokens=2**24,  # Keeps the rows of a cache within int32.
+        fine_buckets=False,
+    )
+    dense_attention = staticmethod(fused_attention)
+
+    @classmethod
+    def configure(cls, config: "VllmConfig") -> None:
+        environment.graph_memory_share()  # Fail before a model is loaded.
+        # A forked process that has used the bridge can hang at exit.
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        if "PT_HPU_RECIPE_CACHE_CONFIG" not in os.environ and (
+            recipes := environment.recipe_cache(config, htorch.utils.internal.is_lazy())
+        ):
+            os.environ["PT_HPU_RECIPE_CACHE_CONFIG"] = recipes
+        # vLLM calls these as it shuts down, and with the bridge loaded they raise.
+        torch.accelerator.empty_cache = torch._C._host_emptyCache = lambda: None  # type: ignore
+
+    def __init__(self, card: int | None = None) -> None:
+        super().__init__()
+        if not htorch.hpu.is_available():
+            raise ValueError(f"Intel's bridge finds no Gaudi. {NO_GAUDI}")
+        if card is not None:
+            os.environ["HLS_MODULE_ID"] = str(card)
+        self._lazy = htorch.utils.internal.is_lazy()
+        if not self._lazy:
+            environment.set_compile_defaults()
+        htorch.hpu.init()
+        self._capture = (Recorder if self._lazy else Compiler)(self)
+        self._copy_stream = htorch.hpu.Stream()
+
+    def describe(self) -> dict[str, str]:
+        return {
+            "device": htorch.hpu.get_device_name(),
+            "mode": "lazy, with HPU graphs" if self._lazy else "eager, with torch.compile",
+            "bridge": environment.bridge_version(),
+        }
+
+    def adopt(self, model: nn.Module) -> None:
+        fuse(model)
+        moved: dict[Tensor, Tensor] = {}  # Tied weights stay tied.
+        for module in model.modules():
+            own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+            for name, tensor in own:
+                if tensor not in moved:
+                    moved[tensor] = tensor.data.to(self.torch_device)
+                    htorch.hpu.synchronize()  # Or staging buffers pile up.
+                # A plain tensor, since Dynamo would have to trace vLLM's parameter classes.
+                delattr(module, name)
+                module.register_buffer(name, moved[tensor])
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        tensor = torch.zeros(shape, dtype=dtype, device=self.torch_device)
+        htorch.core.mark_step()  # Else it would become part of the first graph that uses it.
+        return tensor
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        self.counters.uploads += 1
+        return tensor.to(self.torch_device, non_blocking=True)
+
+    def read(self, tensor: Tensor) -> Callable[[], Tensor]:
+        self.counters.host_reads += 1
+        # The copy runs beside the next step, which may write the tensor.
+        snapshot = [tensor.clone()]
+        htorch.core.mark_step()
+        done = htorch.hpu.Event()
+        self._copy_stream.wait_stream(htorch.hpu.current_stream())
+        with htorch.hpu.stream(self._copy_stream):
+            copy = snapshot[0].to("cpu", non_blocking=True)
+            done.record()
+
+        def wait() -> Tensor:
+            done.synchronize()
+            snapshot.clear()
+            return copy
+
+        return wait
+
+    def graph(self, family: str, function: Function, *state: nn.Module) -> Function:
+        return cast(Function, self._capture.graph(family, function))
+
+    def layered_graph(
+        self, family: str, function: Function, layers: nn.ModuleList, shared: Any
+    ) -> Function:
+        return cast(Function, self._capture.layered_graph(family, function, layers))
+
+    @contextmanager
+    def compile_only(self, written: Iterable[Tensor]) -> Iterator[None]:
+        htorch.hpu.synchronize()
+        setting = ExitStack()
+        with suppress(KeyError):  # A bridge without the flag runs what it compiles.
+            setting.enter_context(bridge_config.env_setting("PT_COMPILE_ONLY_MODE", True))
+        try:
+            yield
+            htorch.hpu.synchronize()
+        finally:
+            setting.close()  # The bridge restores the flag only if it sees no exception.
+        for tensor in written:
+            tensor.zero_()
+            htorch.core.mark_step()
+        htorch.hpu.synchronize()
+
+    def free_memory(self) -> int:
+        htorch.hpu.synchronize()
+        return int(htorch.hpu.mem_get_info()[0] * (1 - environment.graph_memory_share()))
+
+    def peak_memory(self, work: Callable[[], None]) -> int:
+        htorch.hpu.synchronize()
+        htorch.hpu.reset_peak_memory_stats()
+        before = htorch.hpu.memory_allocated()
+        work()
+        htorch.hpu.synchronize()
+        return htorch.hpu.max_memory_allocated() - before
+
+    def compilations(self) -> int:
+        return dict(metric_global("graph_compilation").stats())["TotalNumber"]
+
+    def close(self) -> None:
+        """The bridge has no call that gives a card back. That happens as the process ends."""
+        htorch.hpu.synchronize()
+        self._capture.clear()

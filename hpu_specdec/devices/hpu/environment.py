@@ -1,0 +1,68 @@
+"""The environment variables of Intel's bridge. What the operator has set is left alone."""
+
+import hashlib
+import os
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+_RECIPE_CACHE_MB = 8192
+
+
+def set_bridge_defaults() -> None:
+    """What the bridge reads as it is imported, before it can be asked for its mode."""
+    os.environ.setdefault("PT_HPU_WEIGHT_SHARING", "0")
+    # An HPU graph can hold no other kind. Eager mode has its own collectives, and ignores this.
+    os.environ.setdefault("PT_HPU_ENABLE_LAZY_COLLECTIVES", "true")
+
+
+def set_compile_defaults() -> None:
+    os.environ.setdefault("RUNTIME_SCALE_PATCHING", "1")
+    os.environ.setdefault("FUSER_ENABLE_MULTI_THREADED_INVOCATIONS", "1")
+
+
+def recipe_cache(config: "VllmConfig", lazy: bool) -> str | None:
+    """A folder in vLLM's cache, named after everything that makes recipes differ."""
+    from vllm import envs
+
+    chips = sorted(Path("/sys/class/accel").glob("*/device/device_type"))
+    facts = (
+        bridge_version(),
+        torch.__version__,
+        chips and chips[0].read_text(),
+        lazy,
+        config.model_config.model,
+        config.model_config.dtype,
+        config.parallel_config.tensor_parallel_size,
+    )
+    name = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    folder = Path(envs.VLLM_CACHE_ROOT, "hpu_specdec", "recipes", name)
+    if envs.VLLM_DISABLE_COMPILE_CACHE or "," in str(folder):  # The bridge splits at commas.
+        return None
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:  # A read-only container can do without.
+        return None
+    return f"{folder},false,{_RECIPE_CACHE_MB}"
+
+
+def graph_memory_share() -> float:
+    text = os.environ.get("VLLM_GRAPH_RESERVED_MEM") or "0.1"
+    try:
+        if 0 <= float(text) < 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise ValueError(f"VLLM_GRAPH_RESERVED_MEM must be at least 0 and below 1, not {text!r}.")
+
+
+def bridge_version() -> str:
+    try:
+        return version("habana-torch-plugin")
+    except PackageNotFoundError:
+        return "unknown"

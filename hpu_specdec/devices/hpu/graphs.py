@@ -1,0 +1,119 @@
+"""The two ways to capture on a Gaudi. Each exists in only one of the bridge's modes."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import habana_frameworks.torch as htorch
+import torch
+from torch import Tensor, nn
+from torch._dynamo.utils import counters as dynamo_counters
+from torch.utils._pytree import tree_map_only
+
+from hpu_specdec.devices.base import Device, signature
+from hpu_specdec.environment import flag
+
+# Past its limit Dynamo would quietly stop compiling. The buckets bound the number of traces.
+_MAX_TRACES = 2**16
+
+
+class Recorder:
+    """Lazy mode: a function becomes an HPU graph for each shape."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._graphs: dict[tuple[Callable, Hashable], Callable] = {}
+
+    def graph(self, family: str, function: Callable) -> Callable:
+        def record(*args: Any) -> Any:
+            self._device.counters.graphs[family] += 1
+            # To the next graph, a view would be another signature than the tensor it stands for.
+            return _cloned(function(*args))
+
+        def run(*args: Any) -> Any:
+            htorch.core.mark_step()
+            if not self._device.capturing:
+                return function(*args)
+            if (key := (record, signature(args))) not in self._graphs:
+                self._graphs[key] = htorch.hpu.wrap_in_hpu_graph_func(
+                    record, disable_tensor_cache=True
+                )
+                # Later arguments may be copied over the first ones, so those must be its own.
+                args = _cloned(args)
+                htorch.core.mark_step()
+            return self._graphs[key](*args)
+
+        return run
+
+    def layered_graph(self, family: str, function: Callable, layers: nn.ModuleList) -> Callable:
+        # One recipe for each layer, which the bridge then finds to be the same for all.
+        for layer in layers:
+            layer.register_forward_hook(lambda *_: htorch.core.mark_step())
+        return self.graph(family, function)
+
+    def clear(self) -> None:
+        self._graphs.clear()
+
+
+class Compiler:
+    """Eager mode: `torch.compile`, with one trace of a decoder layer for all the layers."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        config = torch._dynamo.config
+        config.recompile_limit = config.accumulated_recompile_limit = _MAX_TRACES
+
+    def graph(self, family: str, function: Callable) -> Callable:
+        compiled = torch.compile(
+            function,
+            backend="hpu_backend",
+            dynamic=False,
+            fullgraph=flag("VLLM_T_COMPILE_FULLGRAPH"),
+        )
+
+        def run(*args: Any) -> Any:
+            if not self._device.capturing:
+                return function(*args)
+            # Asking Dynamo also catches the traces that a failed guard causes.
+            before = dynamo_counters["stats"]["unique_graphs"]
+            result = compiled(*args)
+            if traced := dynamo_counters["stats"]["unique_graphs"] - before:
+                self._device.counters.graphs[family] += traced
+            return result
+
+        return run
+
+    def layered_graph(self, family: str, function: Callable, layers: nn.ModuleList) -> Callable:
+        compiled = self.graph(family, _run_layer)
+
+        def forward(
+            layer: nn.Module,
+            positions: Tensor,  # [T]
+            hidden: Tensor,  # [T, H]
+            residual: Tensor | None,  # [T, H]
+            **options: None,
+        ) -> tuple[Tensor, Tensor]:
+            if residual is None:  # The first layer would otherwise need traces of its own.
+                residual = torch.zeros_like(hidden)
+            return compiled(layer, positions, hidden, residual, options)
+
+        for layer in layers:
+            layer.forward = partial(forward, layer)
+        return function
+
+    def clear(self) -> None:
+        """Traces hold no device memory."""
+
+
+def _run_layer(
+    layer: nn.Module,
+    positions: Tensor,  # [T]
+    hidden: Tensor,  # [T, H]
+    residual: Tensor,  # [T, H]
+    options: dict[str, None],
+) -> tuple[Tensor, Tensor]:
+    return type(layer).forward(layer, positions, hidden, residual, **options)
+
+
+def _cloned(values: Any) -> Any:
+    return tree_map_only(Tensor, Tensor.clone, values)

@@ -1,0 +1,63 @@
+"""Gaudi's fused kernels. They take their arguments by position only."""
+
+import torch
+from habana_frameworks.torch.hpex.kernels import (
+    FusedSDPA,
+    RotaryPosEmbeddingMode,
+    apply_rotary_pos_emb,
+)
+from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
+from torch import Tensor, nn
+
+from hpu_specdec.layers import RMSNorm, Rotary, our_layer, swap_modules
+
+
+def fused_attention(
+    queries: Tensor,  # [1, Hq, W, D]
+    keys: Tensor,  # [1, Hkv, N * S, D]
+    values: Tensor,  # [1, Hkv, N * S, D]
+    bias: Tensor,  # [W, N * S]
+    scale: float,
+) -> Tensor:  # [1, Hq, W, D]
+    # An explicit mask, since the kernel's own causal one is not known to allow for a context.
+    mask = bias.to(queries.dtype).view(1, 1, *bias.shape)
+    # Flat attention takes its softmax in float32 too, and a batch should not change a row's text.
+    softmax_mode = "fp32" if queries.dtype == torch.bfloat16 else "None"
+    dropout, causal, recompute, lengths = 0.0, False, True, None
+    return FusedSDPA.apply(
+        queries, keys, values, mask, dropout, causal, scale, softmax_mode, recompute, lengths
+    )
+
+
+class _FusedNorm(RMSNorm):
+    def __init__(self, plain: RMSNorm) -> None:
+        super().__init__(len(plain.weight), plain.eps)
+        self.weight = plain.weight
+
+    def normalise(self, values: Tensor) -> Tensor:  # [..., H] -> [..., H]
+        rows = values.reshape(1, -1, values.shape[-1])  # Only 3 to 5 dimensions are tested.
+        return FusedRMSNorm.apply(rows, self.weight, self.eps).view(values.shape)
+
+
+class _FusedRotary(Rotary):
+    def __init__(self, plain: Rotary) -> None:
+        nn.Module.__init__(self)
+        # The kernel applies the sign itself, so both halves get the one that has none.
+        unsigned = plain.table.chunk(2, dim=2)[1]
+        self.register_buffer("table", unsigned.repeat(1, 1, 2))
+
+    def rotate(self, values: Tensor, angles: Tensor) -> Tensor:  # [T, heads * D], [T, 2, D]
+        cos, sin = angles.split(1, dim=1)
+        by_head = values.unflatten(1, (-1, angles.shape[2]))
+        mode = RotaryPosEmbeddingMode.BLOCKWISE
+        return apply_rotary_pos_emb(by_head, cos, sin, None, 0, mode).flatten(1)
+
+
+def fuse(model: nn.Module) -> None:
+    def fused(module: nn.Module) -> nn.Module | None:
+        module = our_layer(module) or module
+        if isinstance(module, RMSNorm):
+            return _FusedNorm(module)
+        return _FusedRotary(module) if isinstance(module, Rotary) else None
+
+    swap_modules(model, fused)

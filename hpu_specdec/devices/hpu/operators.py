@@ -1,0 +1,40 @@
+"""The operators that captured code may use on a Gaudi, with the types of their data.
+
+Each is one that Intel's bridge runs on the device, in a graph, without waiting for the host. The
+simulator refuses any other, and `hpu-specdec doctor` tries them all on a card. An in-place form
+counts as its operator.
+"""
+
+import torch
+
+_FLOATS = frozenset({torch.float32, torch.bfloat16})
+_NUMBERS = _FLOATS | {torch.int32}
+_INDICES = _NUMBERS | {torch.int64}
+_BITS = frozenset({torch.int32, torch.bool})
+_DATA = _NUMBERS | _BITS
+_ANY = _INDICES | _BITS
+
+# These move no data.
+VIEWS = frozenset(
+    {"expand", "select", "slice", "split", "split_with_sizes", "transpose", "unbind"}
+    | {"unsqueeze", "view", "_unsafe_view"}
+)
+
+OPERATORS: dict[str, frozenset[torch.dtype]] = {
+    name: dtypes
+    for dtypes, names in [
+        (_ANY, " ".join(VIEWS)),
+        (_ANY, "_to_copy arange cat clone index_select scalar_tensor"),
+        (_DATA, "index_copy new_zeros"),
+        (_INDICES, "add mul where"),
+        (_NUMBERS, "amax amin argmax clamp_max clamp_min eq floor_divide ge le lt minimum"),
+        (_NUMBERS, "constant_pad_nd index_add new_full remainder stack sub sum"),
+        (_FLOATS, "div embedding exp index_reduce linear log log1p matmul mean nan_to_num neg"),
+        (_FLOATS, "rsqrt silu"),
+        (_BITS, "bitwise_and bitwise_right_shift bitwise_xor"),
+    ]
+    for name in names.split()
+}
+
+# Missing from Intel's table of types, so taken on trust until the doctor has run on a card.
+UNDOCUMENTED = frozenset({("clone", torch.int64), ("sub", torch.int32)})

@@ -1,0 +1,182 @@
+"""Capture on the simulated card: HPU graphs for lazy mode, and a compiler back end for eager."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils.weak import WeakIdKeyDictionary
+
+from hpu_specdec.devices.hpu.operators import OPERATORS
+from hpu_specdec.devices.sim import card
+from hpu_specdec.devices.sim.card import CARD, GaudiError, mapped, name_of, on_host, tensors_in
+
+# The fused kernels and the collectives, which have checks of their own.
+_BRIDGE = ("hpu_sim", "c10d", "_c10d_functional")
+
+# Every operator and type that a graph has used.
+used: set[tuple[str, torch.dtype]] = set()
+
+
+@dataclass(frozen=True)
+class _Value:
+    """A tensor's place among those of a replay."""
+
+    index: int
+    older: int | None  # if it shares memory with a tensor from before the graph, that one's place
+    whole: bool = True
+
+
+class Tape(TorchDispatchMode):
+    """The operators that a function ran. Replaying them runs none of its Python."""
+
+    def __init__(self, function: Callable[[], Any], inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        if any(isinstance(mode, Tape) for mode in _get_current_dispatch_mode_stack()):
+            raise GaudiError("Captures cannot nest.")
+        self._values = WeakIdKeyDictionary()
+        self._start: list[Tensor | None] = []
+        self._steps: list[tuple[OpOverload, Any, dict[str, Any], list[int]]] = []
+        self._written: set[int | None] = set()
+        self._inputs = [self._older(tensor, None).index for tensor in inputs]
+        with self:
+            self.result = function()
+        self._outputs = mapped(self._value, self.result)
+        CARD.recipes.add(object())
+
+    def replay(self, inputs: Sequence[Tensor]) -> Any:
+        """The results, as host tensors."""
+        values = list(self._start)
+        for index, tensor in zip(self._inputs, inputs, strict=True):
+            values[index] = on_host(tensor)
+
+        def look_up(value: _Value) -> Tensor | None:
+            return values[value.index]
+
+        for operator, args, kwargs, outputs in self._steps:
+            result = card.compute(operator, mapped(look_up, args, _Value), kwargs)
+            for index, tensor in zip(outputs, tensors_in([result]), strict=False):
+                values[index] = tensor
+        return mapped(look_up, self._outputs, _Value)
+
+    def __torch_dispatch__(
+        self, operator: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        devices = {tensor.device.type for tensor in tensors_in(args)}
+        if card.DEVICE not in {*devices, getattr(kwargs.get("device"), "type", None)}:
+            return operator(*args, **kwargs)
+        if name_of(operator) not in ("linear", "matmul") and card.is_composite(operator):
+            with self:
+                return operator._op_dk(card.COMPOSITE, *args, **kwargs)
+        if card.is_transfer(operator, args, kwargs):
+            raise GaudiError("A graph copies between the host and the device.")
+        if operator.namespace not in _BRIDGE and name_of(operator) not in OPERATORS:
+            raise GaudiError(f"A graph uses {operator}, which is not among the allowed operators.")
+
+        values = mapped(self._value, args)
+        result = card.launch(operator, args, kwargs)
+        if operator.namespace not in _BRIDGE:
+            _check_type(operator, args, result)
+        outputs = []
+        if operator._schema.is_mutable:
+            self._check_write(operator, values[0])
+        else:
+            for tensor in tensors_in([result]):
+                older = values[0].older if operator.is_view else None
+                self._values[tensor] = _Value(len(self._start), older, not operator.is_view)
+                outputs.append(len(self._start))
+                self._start.append(None)
+        self._steps.append((operator, values, card.host_options(kwargs), outputs))
+        return result
+
+    def _value(self, tensor: Tensor) -> _Value:
+        # What is neither an input nor a result is part of the graph from now on.
+        return self._values.get(tensor) or self._older(tensor, on_host(tensor))
+
+    def _older(self, tensor: Tensor, kept: Tensor | None) -> _Value:
+        value = self._values[tensor] = _Value(len(self._start), len(self._start))
+        self._start.append(kept)
+        return value
+
+    def _check_write(self, operator: OpOverload, value: _Value) -> None:
+        """The compiler keeps a write in place only if it is the one write, and a direct one."""
+        if value.older is None:
+            return
+        if not value.whole:
+            raise GaudiError(f"{operator} writes a cache or a table through a view.")
+        if value.older in self._written:
+            raise GaudiError(f"{operator} writes a cache or a table twice in one graph.")
+        self._written.add(value.older)
+
+
+def _check_type(operator: OpOverload, args: Sequence[Any], result: Any) -> None:
+    name = name_of(operator)
+    data = next(tensors_in([args[name == "where" :], result]))
+    if data.dtype not in OPERATORS[name]:
+        raise GaudiError(f"A graph uses {operator} on {data.dtype}, which is not allowed.")
+    if any(tensor.dtype == torch.float64 for tensor in tensors_in([result])):
+        raise GaudiError(f"{operator} gives float64, which a card computes as float32.")
+    if name == "index_add" and args[2].dtype != torch.int32:
+        raise GaudiError(f"{operator} needs int32 indices.")
+    used.add((name, data.dtype))
+
+
+def wrap_in_hpu_graph_func(
+    func: Callable,
+    asynchronous: bool = False,
+    disable_tensor_cache: bool = False,
+    dry_run: bool = False,
+    max_graphs: int | None = None,
+) -> Callable:
+    """As the bridge's at its worst: no input is rebound, and all are copied over the first ones."""
+    captured: dict[Hashable, tuple[Tape, list[Tensor]]] = {}
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        key, inputs = _input_hash((args, kwargs)), list(tensors_in((args, kwargs)))
+        if any(tensor.is_cpu for tensor in inputs):
+            raise GaudiError("An HPU graph is given a host tensor.")
+        if key not in captured:
+            captured[key] = Tape(lambda: func(*args, **kwargs), inputs), inputs
+            return captured[key][0].result
+        tape, static = captured[key]
+        _copy(static, inputs)
+        _copy(tape.result, tape.replay(static))
+        return tape.result
+
+    return forward
+
+
+def _copy(destinations: Any, sources: Any) -> None:
+    for pair in zip(tensors_in([destinations]), tensors_in([sources]), strict=True):
+        card.compute(torch.ops.aten.copy_.default, mapped(on_host, pair), {})
+
+
+def _input_hash(value: Any) -> Hashable:
+    """Not a tensor's dtype, and of an ordinary object only its own hash."""
+    if isinstance(value, Tensor):
+        return value.shape, getattr(value, "viewed_by", None)
+    if isinstance(value, dict):
+        return _input_hash(tuple(value.items()))
+    return tuple(map(_input_hash, value)) if isinstance(value, list | tuple) else hash(value)
+
+
+def hpu_backend(module: torch.fx.GraphModule, examples: Sequence[Any], **_: Any) -> Callable:
+    if CARD.lazy:
+        raise GaudiError("torch.compile needs eager mode.")
+    if not all(isinstance(example, Tensor) for example in examples):
+        raise GaudiError("A graph has dynamic shapes.")
+    tape = None
+
+    def run(*inputs: Tensor) -> Any:
+        nonlocal tape
+        if tape is not None:
+            return mapped(card.on_card, tape.replay(inputs))
+        tape = Tape(lambda: module.forward(*inputs), inputs)
+        result, tape.result = tape.result, None
+        return result
+
+    return run

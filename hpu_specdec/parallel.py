@@ -1,0 +1,59 @@
+"""What tensor parallelism needs beyond vLLM's own layers."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from vllm.distributed import get_tp_group
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+
+class ShardedEmbedding(nn.Module):
+    """Stands in for vLLM's, which compiles a function with dynamic shapes as it runs."""
+
+    def __init__(self, shard: VocabParallelEmbedding) -> None:
+        super().__init__()
+        self.shard = shard
+        self.start = shard.shard_indices.org_vocab_start_index
+        self.size = shard.shard_indices.org_vocab_end_index - self.start
+
+    def forward(self, tokens: Tensor) -> Tensor:  # [T] -> [T, H]
+        rows = tokens - self.start
+        mine = (rows >= 0) & (rows < self.size)
+        embeds = F.embedding(torch.where(mine, rows, 0), self.shard.weight)
+        return get_tp_group().all_reduce(torch.where(mine.unsqueeze(1), embeds, 0))
+
+
+class Summed(nn.Module):
+    """A projection of which each rank has some of the inputs."""
+
+    def __init__(self, part: nn.Module) -> None:
+        super().__init__()
+        self.part = part
+
+    def forward(self, inputs: Tensor) -> Tensor:  # [T, in / ranks] -> [T, out]
+        return get_tp_group().all_reduce(self.part(inputs))
+
+
+class Gathered(Summed):
+    """A projection of which each rank has some of the outputs."""
+
+    def forward(self, inputs: Tensor) -> Tensor:  # [T, in] -> [T, out]
+        return get_tp_group().all_gather(self.part(inputs))
+
+
+def keep_outputs(linear: nn.Linear, part: int, parts: int) -> nn.Linear:
+    for name, whole in list(linear.named_parameters()):
+        setattr(linear, name, nn.Parameter(whole.tensor_split(parts)[part].clone()))
+    return linear
+
+
+def keep_inputs(linear: nn.Linear, part: int, parts: int) -> Summed:
+    linear.weight = nn.Parameter(linear.weight.tensor_split(parts, dim=1)[part].contiguous())
+    if linear.bias is not None and part > 0:  # The sum must hold it once.
+        linear.bias = nn.Parameter(torch.zeros_like(linear.bias))
+    return Summed(linear)
+
+
+def agreed(values: Tensor) -> Tensor:  # [B, ...] -> [B, ...]
+    """The first rank's values, on every rank."""
+    return get_tp_group().all_gather(values, dim=0)[: len(values)].clone()

@@ -1,0 +1,232 @@
+"""Each of the simulator's rules is tripped by a function that breaks it."""
+
+import os
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from hpu_specdec.devices import device_class
+from tests.support.devices import LAZY, on_sim, when_compiling, when_lazy
+
+pytestmark = on_sim
+
+
+@pytest.fixture
+def device():
+    device = device_class()()
+    device.capturing = True
+    with torch.inference_mode():
+        yield device
+
+
+@pytest.fixture
+def htorch(device):
+    import habana_frameworks.torch
+
+    return habana_frameworks.torch
+
+
+@pytest.fixture
+def up(device):
+    return lambda values, dtype=None: device.upload(torch.tensor(values, dtype=dtype))
+
+
+def test_host_and_device_tensors_do_not_mix(up):
+    assert (up([1.0, 2.0]) + up([3.0, 4.0])).tolist() == [4, 6]
+    with pytest.raises(RuntimeError, match="mixes host and device"):
+        up([1.0, 2.0]).index_select(0, torch.tensor([0]))
+    with pytest.raises(RuntimeError, match="two devices"):
+        up([1.0, 2.0]) + torch.ones(2)
+
+
+def test_the_card_counts_transfers_that_bypass_the_device(device, up):
+    values = up([1.0])
+    before = device.transfers()
+    assert values.item() == values.tolist()[0] == values.cpu() == torch.ones(1).copy_(values)
+    assert values
+    values.copy_(torch.ones(1))
+    torch.tensor([1], device=values.device)
+    torch.ones(1).to(values.device)
+    after = device.transfers()
+    assert {key: after[key] - before[key] for key in after} == {"host_reads": 5, "uploads": 3}
+
+
+def test_a_copy_to_the_host_lands_late(device, htorch, up):
+    values = up([1.0])
+    careless, careful = values.to("cpu", non_blocking=True), device.read(values)
+    values += 1
+    assert careless.isnan().all()
+    assert (careful().item(), careless.item()) == (1, 2)
+    with (
+        pytest.raises(RuntimeError, match="without waiting"),
+        htorch.hpu.stream(htorch.hpu.Stream()),
+    ):
+        values.cpu()
+
+
+def test_a_replay_runs_no_python(device, up):
+    calls = []
+
+    def double(values):
+        calls.append(1)
+        return values * 2
+
+    # Dynamo would repeat the append for us, so count the runs of the frame itself.
+    graph = device.graph("test", double if LAZY else lambda values: values * 2)
+    assert [graph(up([n])).item() for n in (1.0, 2.0, 3.0)] == [2, 4, 6]
+    assert device.counters.graphs == {"test": 1} and len(calls) == LAZY
+
+
+def test_scalars_are_keyed_by_value(device, up):
+    graph = device.graph("test", lambda values, factor: values * factor)
+    before = device.compilations()
+    assert [graph(up([1.0]), factor).item() for factor in (2, 3, 2, 3)] == [2, 3, 2, 3]
+    assert device.counters.graphs == {"test": 2} and device.compilations() >= before + 2
+
+
+@when_lazy
+def test_a_replay_overwrites_its_outputs_and_its_first_inputs(device, htorch, up):
+    graph = htorch.hpu.wrap_in_hpu_graph_func(lambda values: values * 2)
+    first = up([1.0])
+    doubled = graph(first)
+    assert graph(up([5.0])) is doubled
+    assert (first.item(), doubled.item()) == (5, 10)
+
+    ours, first = device.graph("test", lambda values: values * 2), up([1.0])
+    assert ours(first) is ours(up([5.0])) and first.item() == 1
+
+
+@when_lazy
+def test_tensors_in_ordinary_objects_go_stale(htorch, up):
+    @dataclass(eq=False)
+    class Metadata:
+        values: torch.Tensor
+
+    graph = htorch.hpu.wrap_in_hpu_graph_func(lambda held, pair: held.values + pair[0])
+    metadata = Metadata(up([1.0]))
+    graph(metadata, (up([10.0]),))
+    metadata.values = up([2.0])
+    assert graph(metadata, (up([20.0]),)).item() == 21
+
+
+@when_lazy
+def test_a_view_is_another_signature_and_a_dtype_is_not(htorch, up):
+    calls = []
+    graph = htorch.hpu.wrap_in_hpu_graph_func(lambda values: calls.append(1) or values * 2)
+    graph(up([1]))
+    assert graph(up([1.5])).item() == 2 and len(calls) == 1
+    graph(up([1, 2])[1:])
+    assert len(calls) == 2
+
+
+def test_each_mode_has_only_its_own_capture(htorch, up):
+    assert hasattr(htorch.hpu, "wrap_in_hpu_graph_func") == LAZY
+    if LAZY:
+        with pytest.raises(RuntimeError, match="needs eager mode"):
+            torch.compile(lambda values: values * 2, backend="hpu_backend")(up([1.0]))
+
+
+@when_compiling
+def test_dynamic_shapes_are_refused(up):
+    with pytest.raises(RuntimeError, match="dynamic shapes"):
+        torch.compile(lambda v: v * 2, backend="hpu_backend", dynamic=True)(up([1.0, 2.0, 3.0]))
+
+
+def test_compile_only_gives_garbage(device, up):
+    kept, forgotten = up([1.0]), up([1.0])
+    graph = device.graph("test", lambda values: kept.add_(values) + forgotten.add_(values))
+    with device.compile_only([kept]):
+        assert graph(up([1.0])).cpu().isnan().all()
+        constant = up([3])
+    assert kept.item() == 0 and forgotten.cpu().isnan().all() and constant.item() != 3
+    graph(up([2.0]))
+    assert kept.item() == 2
+
+
+def test_compile_only_ends_after_an_error(device, up):
+    with pytest.raises(KeyError), device.compile_only([]):
+        raise KeyError
+    assert (up([1.0]) * 2).item() == 2
+
+
+def test_int64_is_32_bits_wide_in_lazy_mode(device, up):
+    graph = device.graph("test", lambda values: values * 2**16)
+    results = [(up([2**20]) * 2**16).item(), *(graph(up([2**20])).item() for _ in range(2))]
+    assert results == [0 if LAZY else 2**36] * 3
+
+
+def test_a_negative_index_is_an_error(device, up):
+    with pytest.raises(RuntimeError, match="negative index"):
+        up([1.0, 2.0])[up([-1])]
+    graph = device.graph("test", lambda values, index: values.index_select(0, index))
+    assert graph(up([1.0, 2.0]), up([1])).item() == 2
+    with pytest.raises(RuntimeError, match="negative index"):
+        graph(up([1.0, 2.0]), up([-1]))
+
+
+def test_memory_runs_out(device):
+    free = device.free_memory()
+    assert device.peak_memory(lambda: device.zeros((2**20,), torch.float32)) == 2**22
+    assert device.free_memory() >= free
+    with pytest.raises(RuntimeError, match="are full"):
+        torch.empty(2**31, device=device.torch_device)
+
+
+WRONG_GRAPHS = {
+    "index": (lambda cache, rows: cache[rows], "aten.index.Tensor"),
+    "sort": (lambda cache, rows: cache.sort()[0], "aten.sort"),
+    "random": (lambda cache, rows: torch.rand_like(cache), "aten.rand_like"),
+    "int64 argmax": (lambda cache, rows: rows.argmax(), "on torch.int64"),
+    "float64": (lambda cache, rows: cache.double(), "float64"),
+    "int64 index_add": (lambda cache, rows: cache.index_add(0, rows, cache), "int32 indices"),
+    "read": (lambda cache, rows: cache.cpu(), "between the host and the device"),
+    "two writes": (
+        lambda cache, rows: cache.index_copy_(0, rows, cache * 2).index_copy_(0, rows, cache * 3),
+        "twice in one graph",
+    ),
+    "write through a view": (
+        lambda cache, rows: cache.view(-1).index_copy_(0, rows, rows.float()),
+        "through a view",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WRONG_GRAPHS)
+def test_what_a_graph_may_not_do(device, up, name):
+    function, complaint = WRONG_GRAPHS[name]
+    with pytest.raises(RuntimeError, match=complaint):
+        device.graph("test", function)(up([[1.0], [2.0]]), up([1, 0]))
+
+
+def test_a_graph_may_not_branch_on_the_device(device, up):
+    assert os.environ["VLLM_T_COMPILE_FULLGRAPH"] == "true"
+    with pytest.raises(RuntimeError, match="_local_scalar_dense|Data-dependent branching"):
+        device.graph("test", lambda values: values if values.sum() else -values)(up([1.0]))
+
+
+def test_fused_kernels_check_their_arguments(device, htorch):
+    kernels, norm = htorch.hpex.kernels, htorch.hpex.normalization.FusedRMSNorm.apply
+    sdpa, rotary = kernels.FusedSDPA.apply, kernels.apply_rotary_pos_emb
+
+    def zeros(*shape, dtype=torch.float32):
+        return device.zeros(shape, dtype)
+
+    q, k, mask = zeros(1, 4, 2, 8), zeros(1, 2, 6, 8), zeros(1, 1, 2, 6)
+    assert sdpa(q, k, k, mask).shape == q.shape
+    for complaint, wrong in {
+        "4 dimensions": lambda: sdpa(q[0], k[0], k[0]),
+        r"mask is \[B": lambda: sdpa(q, k, k, mask[0, 0]),
+        "additive": lambda: sdpa(q, k, k, zeros(1, 1, 2, 6, dtype=torch.bool)),
+        "not both": lambda: sdpa(q, k, k, mask, 0.0, True),
+        "without a context": lambda: sdpa(q, k, k, None, 0.0, True),
+        "softmax mode": lambda: sdpa(q, k, k, mask, 0.0, False, 1.0, "fp32"),
+        "sees no key": lambda: sdpa(q, k, k, mask.log()),
+        "keyword": lambda: sdpa(q, k, k, attn_mask=mask),
+        "3 to 5 dimensions": lambda: norm(zeros(2, 8), zeros(8), 1e-5),
+        "gamma": lambda: norm(zeros(1, 2, 8), zeros(1, 8), 1e-5),
+        "tables": lambda: rotary(zeros(2, 4, 8), zeros(2, 1, 4), zeros(2, 1, 4)),
+        "positional-only": lambda: rotary(q[0], q[0], q[0], offset=0),
+    }.items():
+        with pytest.raises((RuntimeError, TypeError), match=complaint):
+            wrong()

@@ -1,0 +1,66 @@
+"""Tensor parallelism. The workers are processes of their own, and each takes a card."""
+
+import pytest
+import torch
+
+from tests.support import edges
+from tests.support.devices import DEVICE, LAZY
+from tests.support.engine import Engine, prompt, speculation
+from tests.support.reference import assert_greedy
+
+# Each start costs much, so the simulator's modes share the two kinds of drafter between them.
+DRAFT_RANKS = [2, 1] if DEVICE != "sim" else [1 if LAZY else 2]
+
+
+@pytest.fixture(scope="module", params=DRAFT_RANKS, ids=lambda n: f"drafter on {n}")
+def engine(target, head_folder, request):
+    config = speculation(head_folder, draft_tensor_parallel_size=request.param)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        patch.setenv("VLLM_DECODE_BS_BUCKET_MIN", "8")
+        patch.setenv("VLLM_DECODE_BLOCK_BUCKET_MIN", "64")
+        engine = Engine(target, config, tensor_parallel_size=2, **edges.TIGHT)
+    yield engine
+    engine.core.model_executor.shutdown()
+
+
+def slot_tables(worker):
+    tables = worker.runner.tables
+    return [worker.hardware.read(table)().tolist() for table in (tables.lengths, tables.outbox)]
+
+
+def spoil_second_drafter(worker):
+    if worker.rank == 1:
+        with torch.inference_mode():
+            worker.runner.drafter.head.norm.weight.neg_()
+
+
+def test_text_and_acceptance(engine, target, head):
+    for tokens in (prompt(1), prompt(45)):
+        [answer] = engine.run([tokens], 30)
+        assert answer.bursts == head.bursts(answer, 3)
+    assert_greedy(target, edges.cache_hits(engine) + edges.draining(engine))
+
+
+def test_the_drafter_is_sharded_or_replicated(engine):
+    ranks = engine.core.vllm_config.speculative_config.draft_tensor_parallel_size
+    heads = engine.llm.collective_rpc(lambda worker: worker.runner.drafter.head.config.heads)
+    assert heads == [4 // ranks] * 2
+
+
+def test_ranks_agree_on_unseeded_requests(engine):
+    answers = [engine.add(prompt(3), 12, temperature=0.6) for _ in range(6)]
+    while engine.busy:
+        engine.step()
+        first, second = engine.llm.collective_rpc(slot_tables)
+        assert first == second
+    assert len({tuple(answer.tokens) for answer in answers}) > 3
+    assert any(burst > 1 for answer in answers for burst in answer.bursts)
+    assert [stats["captures_after_warmup"] for stats in engine.all_stats] == [0, 0]
+
+
+def test_ranks_agree_although_their_drafters_do_not(engine, target):
+    engine.llm.collective_rpc(spoil_second_drafter)
+    assert_greedy(target, engine.run([prompt(8)], 30))
+    first, second = engine.llm.collective_rpc(slot_tables)
+    assert first == second

@@ -1,0 +1,3 @@
+"""Request options that between them reach every variant of the sampler."""
+
+VARIANTS = [{}, {"temperature": 1}]
