@@ -1,4 +1,4 @@
-"""Giving a refused streaming request its HTTP 400."""
+"""Corrections to vLLM's HTTP server, which the platform adds by default."""
 
 import json
 import re
@@ -13,6 +13,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 _ERROR_EVENT = re.compile(rb'^data: (\{"error":.*)', re.MULTILINE)
+_CLOSING_SECONDS = 5
 
 
 @dataclass
@@ -65,6 +66,20 @@ class StreamRefusals:
             await JSONResponse({"error": error}, 400)(scope, receive, send)
         else:
             await release()
+
+
+class ShutdownDeadline:
+    """vLLM may stop its engine without ending the open streams, and then waits for them."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        state = scope["app"].state
+        if scope["type"] == "lifespan" and getattr(state, "engine_client", None) is not None:
+            draining = state.engine_client.vllm_config.shutdown_timeout
+            state.server.config.timeout_graceful_shutdown = draining + _CLOSING_SECONDS
+        await self.app(scope, receive, send)
 
 
 def _starts_stream(message: Message) -> bool:

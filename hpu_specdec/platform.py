@@ -7,6 +7,7 @@ import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from hpu_specdec.devices import device_class
+from hpu_specdec.lifetime import heed_sigterm_while_starting
 from hpu_specdec.middleware import validating
 from hpu_specdec.refusals import check_engine, check_prompt, check_request, check_vllm_version
 
@@ -34,7 +35,10 @@ class HPUPlatform(Platform):
         # Wherever Triton works, vLLM would otherwise change the form of the scheduler's output.
         os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
         if parser is not None and (middleware := parser.get_default("middleware")) is not None:
-            parser.set_defaults(middleware=[*middleware, "hpu_specdec.middleware.StreamRefusals"])
+            ours = [
+                f"hpu_specdec.middleware.{name}" for name in ("StreamRefusals", "ShutdownDeadline")
+            ]
+            parser.set_defaults(middleware=[*middleware, *ours])
         _register_heads()
 
     @classmethod
@@ -50,6 +54,7 @@ class HPUPlatform(Platform):
             return
         cls.pre_register_and_update()
         check_engine(vllm_config)
+        heed_sigterm_while_starting()
 
         device = device_class()
         device.configure(vllm_config)

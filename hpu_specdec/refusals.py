@@ -1,5 +1,6 @@
 """What we cannot serve. Refusing it by name is the alternative to a wrong answer."""
 
+import unicodedata
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from typing import TYPE_CHECKING
@@ -17,25 +18,21 @@ MAX_DRAFTS = 8
 TARGETS = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 METHODS = ("eagle", "eagle3")
 
-# The options that we do not apply, each with the values that ask for nothing.
-_NEUTRAL: dict[str, tuple[object, ...]] = {
-    "top_p": (1,),
-    "top_k": (0, -1),
-    "min_p": (0,),
-    "presence_penalty": (0,),
-    "frequency_penalty": (0,),
-    "repetition_penalty": (1,),
-    "min_tokens": (0,),
-    "logprobs": (None,),
-    "prompt_logprobs": (None,),
-    "logprob_token_ids": (None, []),
-    "structured_outputs": (None,),
-    "logit_bias": (None, {}),
-    "allowed_token_ids": (None,),
-    "bad_words": (None, []),
-    "thinking_token_budget": (None,),
+MAX_LOGPROBS = 128
+# Words are tokenised after they are checked, each with and without a space before it. A token
+# takes at least a byte, and a tokenizer may add a space of its own.
+MAX_BAD_WORD_BYTES = 8192
+MAX_BAD_WORD_TOKENS = 2 * MAX_BAD_WORD_BYTES
+
+NOT_APPLIED = ("logprob_token_ids", "thinking_token_budget")
+# Beyond these, float32 or vLLM's own messages would overflow.
+_RANGES = {
+    "seed": (-(2**63), 2**64 - 1),
+    "top_k": (-1, 2**63 - 1),
+    "repetition_penalty": (1e-6, 1e6),
+    "logprobs": (0, MAX_LOGPROBS),
+    "prompt_logprobs": (0, MAX_LOGPROBS),
 }
-_SET_BY_GENERATION_CONFIG = ("top_p", "top_k", "min_p", "repetition_penalty")
 
 
 def check_vllm_version() -> None:
@@ -52,15 +49,35 @@ def check_engine(config: "VllmConfig") -> None:
 def check_request(params: "SamplingParams") -> None:
     from vllm.exceptions import VLLMValidationError
 
-    for name, neutral in _NEUTRAL.items():
-        if getattr(params, name) not in neutral:
-            message = f"hpu-specdec does not support the sampling option {name}."
-            if name in _SET_BY_GENERATION_CONFIG:
-                message += (
-                    " If the request did not set it, the model's generation_config.json did:"
-                    " start the server with --generation-config vllm."
-                )
-            raise VLLMValidationError(message, parameter=name)
+    for name, complaint in _unsupported_in_request(params):
+        raise VLLMValidationError(f"hpu-specdec {complaint}.", parameter=name)
+
+
+def _unsupported_in_request(params: "SamplingParams") -> Iterator[tuple[str, str]]:
+    for name in NOT_APPLIED:
+        if getattr(params, name) not in (None, []):
+            yield name, f"does not support the sampling option {name}"
+    for name, (low, high) in _RANGES.items():
+        if (value := getattr(params, name)) is not None and not low <= value <= high:
+            yield name, f"takes {name} from {low} to {high}"
+    if not all(0 <= token < 2**31 for token in params.stop_token_ids or ()):
+        yield "stop_token_ids", f"takes stop_token_ids from 0 to {2**31 - 1}"
+    if params.prompt_logprobs is not None and not params.skip_reading_prefix_cache:
+        yield "prompt_logprobs", "cannot give prompt_logprobs for tokens from the prefix cache"
+
+    words = params.bad_words or ()
+    if any(word.isspace() for word in words):
+        yield "bad_words", "takes no bad_words that are only white space"
+    if sum(2 + _most_bytes(word) for word in words) > MAX_BAD_WORD_BYTES:
+        yield (
+            "bad_words",
+            f"takes {MAX_BAD_WORD_BYTES} bytes of bad_words, counting 2 more for each",
+        )
+
+
+def _most_bytes(word: str) -> int:
+    """A tokenizer may normalise its text first."""
+    return max(len(form.encode()) for form in (word, unicodedata.normalize("NFKD", word)))
 
 
 def check_prompt(tokens: Sequence[int], vocab_size: int) -> None:
@@ -138,6 +155,8 @@ def _unsupported_in_model(model: "ModelConfig") -> Iterator[str]:
         )
     if model.enable_prompt_embeds:
         yield "prompt embeddings"
+    if model.logprobs_mode != "raw_logprobs":
+        yield f"--logprobs-mode {model.logprobs_mode}"
     if model.logits_processors:
         yield "custom logits processors"
 
@@ -150,9 +169,7 @@ def _unsupported_in_speculation(speculation: "SpeculativeConfig") -> Iterator[st
     for option in ("parallel_drafting", "max_model_len", "enforce_eager", "attention_backend"):
         if getattr(speculation, option):
             yield f"{option} in the speculative config"
-    if speculation.draft_sample_method != "greedy":
-        yield f"draft_sample_method {speculation.draft_sample_method!r}"
-    if speculation.rejection_sample_method != "standard":
+    if speculation.rejection_sample_method not in ("standard", "synthetic"):
         yield f"rejection_sample_method {speculation.rejection_sample_method!r}"
     if (quantization := speculation.draft_model_config.quantization) is not None:
         yield f"a drafter with quantised weights ({quantization})"

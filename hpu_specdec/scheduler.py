@@ -1,23 +1,88 @@
 """vLLM's schedulers, adjusted to a runner whose state advances on the device."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
+
+
+@dataclass
+class Grammars(GrammarOutput):
+    """With the drafts that the masks were made for. From a -1 on, a mask constrains nothing."""
+
+    drafts: dict[str, list[int]]
 
 
 class HPUScheduler(Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # Drafts are made in the step that verifies them, so they fit in that step's blocks.
-        self.num_lookahead_tokens = 0
+        # Drafts are made in the step that verifies them, so they fit in that step's blocks. But
+        # the synchronous scheduler has to see a grammar's drafts a step ahead.
+        ahead = self.num_spec_tokens and not self.scheduler_config.async_scheduling
+        self.num_lookahead_tokens = 1 + self.num_spec_tokens if ahead else 0
         # A drafter's block depends on no later token, so a hit need not give up its last one.
         self.kv_cache_manager.coordinator.eagle_group_ids.clear()
         # Without a table of k by batch size, vLLM pads a one-token prefill with drafts that
         # nobody made, and then counts them as rejected.
         if self.dynamic_sd_lookup is None:
             self.dynamic_sd_lookup = [self.num_spec_tokens] * (self.max_num_running_reqs + 1)
+
+    def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> Grammars | None:
+        if (masks := super().get_grammar_bitmask(scheduler_output)) is None:
+            return None
+        ids, drafts = (
+            masks.structured_output_request_ids,
+            scheduler_output.scheduled_spec_decode_tokens,
+        )
+        return Grammars(ids, masks.grammar_bitmask, {key: drafts.get(key, []) for key in ids})
+
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
+        scores = model_runner_output.prompt_logprobs_dict
+        for request in self._known(scores):
+            if request.async_tokens_to_discard:  # vLLM would drop the token and trip over these.
+                del scores[request.request_id]
+        # The front end finds a stop string, but would keep the ids and logprobs that follow it.
+        careful = {
+            request.request_id
+            for request in self._known(scheduler_output.scheduled_spec_decode_tokens)
+            if request.sampling_params is not None and request.sampling_params.stop
+        }
+
+        by_client = super().update_from_output(scheduler_output, model_runner_output)
+        for batch in by_client.values() if careful else ():
+            batch.outputs = [
+                piece
+                for output in batch.outputs
+                for piece in (_one_by_one(output) if output.request_id in careful else [output])
+            ]
+        return by_client
+
+    def _update_request_with_output(
+        self, request: Request, new_token_ids: list[int]
+    ) -> tuple[list[int], bool]:
+        # vLLM lets nothing stop before `min_tokens`, not even a complete grammar or a full
+        # context. The sampler holds stop tokens back by itself for as long as it can.
+        params = request.sampling_params
+        assert params is not None
+        least = params.min_tokens
+        if request.use_structured_output or request.num_prompt_tokens + least > self.max_model_len:
+            params.min_tokens = 0
+        try:
+            return super()._update_request_with_output(request, new_token_ids)
+        finally:
+            params.min_tokens = least
+
+    def _known(self, by_id: dict[str, Any]) -> list[Request]:
+        return [self.requests[key] for key in by_id if key in self.requests]
 
     def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
         done = super().reset_prefix_cache(*args, **kwargs)
@@ -49,4 +114,28 @@ class HPUScheduler(Scheduler):
 
 
 class AsyncHPUScheduler(HPUScheduler, AsyncScheduler):
-    pass
+    _steps_in_flight = 0
+
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        output = super().schedule(*args, **kwargs)
+        # The engine fetches drafts only for a step that it holds back, which it can do only
+        # behind another. vLLM does not ask that for a request that sat the other one out.
+        if self._steps_in_flight and output.has_structured_output_requests:
+            drafted = self._known(output.scheduled_spec_decode_tokens)
+            output.pending_structured_output_tokens |= any(r.use_structured_output for r in drafted)
+        self._steps_in_flight += 1
+        return output
+
+    def update_from_output(self, *args: Any, **kwargs: Any) -> dict[int, EngineCoreOutputs]:
+        self._steps_in_flight -= 1
+        return super().update_from_output(*args, **kwargs)
+
+
+def _one_by_one(output: EngineCoreOutput) -> Iterator[EngineCoreOutput]:
+    """A burst as the outputs that plain decoding would have given. The last is the original."""
+    tokens, logprobs = output.new_token_ids, output.new_logprobs
+    for index, token in enumerate(tokens[:-1]):
+        own = logprobs and logprobs.slice_request(index, 1)
+        yield EngineCoreOutput(output.request_id, [token], own)
+    last = logprobs and logprobs.slice_request(len(tokens) - 1, 1)
+    yield replace(output, new_token_ids=tokens[-1:], new_logprobs=last)

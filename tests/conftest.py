@@ -22,7 +22,7 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support.devices import DEVICE  # noqa: E402
 from tests.support.edges import TIGHT  # noqa: E402
 from tests.support.engine import Engine, speculation  # noqa: E402
-from tests.support.models import make_head, save_head, save_target  # noqa: E402
+from tests.support.models import make_head, save_head, save_letters, save_target  # noqa: E402
 
 # scripts/gaudi-ci runs these, once in each mode.
 collect_ignore = [
@@ -33,6 +33,11 @@ collect_ignore = [
 @pytest.fixture(scope="session")
 def target(tmp_path_factory):
     return save_target(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def letters(tmp_path_factory):
+    return save_letters(tmp_path_factory.mktemp("letters"))
 
 
 @pytest.fixture(scope="session")
@@ -51,7 +56,8 @@ def engines(target, head_folder):
     started = {}
 
     def engine(k=3, **options):
-        key = k, *sorted(options.items())
+        options = {"warm": k == 3 and options in ({}, TIGHT)} | options
+        key = repr((k, *sorted(options.items())))
         if key not in started:
             started[key] = Engine(target, speculation(head_folder, k) if k else None, **options)
         assert not started[key].busy

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
-from vllm import EngineArgs
+from vllm import EngineArgs, envs
 
 from hpu_specdec.cli import main
 from hpu_specdec.devices.hpu import environment
@@ -82,8 +82,8 @@ def test_the_recipe_cache(target, tmp_path, monkeypatch):
         )
 
     assert cache() is None
-    monkeypatch.delenv("VLLM_DISABLE_COMPILE_CACHE")
-    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    monkeypatch.setitem(vars(envs), "VLLM_DISABLE_COMPILE_CACHE", False)
+    monkeypatch.setitem(vars(envs), "VLLM_CACHE_ROOT", str(tmp_path))
     folder, delete_on_start, _ = cache().split(",")
     assert os.path.isdir(folder) and folder.startswith(str(tmp_path)) and delete_on_start == "false"
     others = [cache(), cache(lazy=True), cache(dtype="float32"), cache(tensor_parallel_size=2)]

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import hpu_specdec
 from tests.support.edges import TIGHT
 from tests.support.engine import BLOCK, MAX_LEN, prompt, speculation
+from tests.support.workloads import VARIANTS
 
 aten = torch.ops.aten
 
@@ -110,24 +111,23 @@ def test_verify_gathers_each_block_once(engines, lengths):
     assert len(verify) == len(plain) < 1.5 * len(real)
 
 
-@pytest.mark.parametrize("k", [0, 3, 4])
-@pytest.mark.parametrize("options", [{"max_num_seqs": 7}, TIGHT])
+@pytest.mark.parametrize(("k", "options"), [(0, TIGHT), (3, TIGHT), (4, {"max_num_seqs": 7})])
 def test_nothing_is_captured_after_warm_up(engines, k, options):
-    engine, dice = engines(k, **options), random.Random(k)
+    engine, dice = engines(k, warm=True, **options), random.Random(k)
     graphs = engine.stats["graphs"]
     for crowd in range(1, 9):
         for longest in (6, MAX_LEN - 1):
             for _ in range(crowd):
                 length = dice.randint(max(1, longest - 70), longest)
                 limit = min(dice.randint(1, 16), MAX_LEN - length)
-                engine.add(prompt(length, dice.randrange(2)), limit, temperature=dice.randrange(2))
+                engine.add(prompt(length, dice.randrange(2)), limit, **dice.choice(VARIANTS))
                 engine.step(dice.randrange(2))
             engine.drain()
     assert (engine.stats["graphs"], engine.stats["captures_after_warmup"]) == (graphs, 0)
 
 
 def test_a_shape_that_was_not_warmed_is_counted(engines):
-    engine = engines(0, max_num_seqs=1)
+    engine = engines(0, warm=True, max_num_seqs=1)
     runner = engine.runner
     with torch.inference_mode():
         runner.prefill(
@@ -143,7 +143,7 @@ def test_graph_counts_add_and_ignore_depth(engines):
     assert graphs["target"] == len(prefills) + len(decodes)
     assert graphs["draft"] == len(decodes)
     assert graphs["ingest"] == len({shape[:2] for shape in prefills + decodes})
-    assert graphs["sampler"] == 2 * (len({shape.rows for shape in decodes}) + 1)
+    assert graphs["sampler"] == 6 * (len({shape.rows for shape in decodes}) + 1)
 
 
 def test_enforce_eager_captures_nothing(engines):

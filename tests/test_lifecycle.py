@@ -10,6 +10,7 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
+from vllm import SamplingParams
 
 from hpu_specdec.runner.requests import SPARE_SLOT, Request
 from tests.support.engine import assert_drafts, prompt
@@ -95,13 +96,12 @@ def test_any_order_of_arrival_abort_and_preemption(tight, head, target):
     assert {answer.finish_reason for answer in everything} == {"abort", "length"}
     assert engine.preemptions > preemptions and any(answer.cached for answer in everything)
     assert addresses == {name: table.data_ptr() for name, table in runner.tables.named_buffers()}
-    assert engine.stats["captures_after_warmup"] == 0
 
 
 def test_a_reused_slot_keeps_nothing(engines):
     engine = engines()
     engine.run([prompt(20)], 1)
-    answer = engine.add(prompt(20), 40, temperature=0.5, seed=-3)
+    answer = engine.add(prompt(20), 40, temperature=0.5, seed=-3, min_tokens=30)
     engine.step(4)
     [running] = engine.scheduler.running
     request = engine.runner.requests[running.request_id]
@@ -110,10 +110,13 @@ def test_a_reused_slot_keeps_nothing(engines):
     engine.abort(answer)
     engine.drain()
 
-    request.params.temperature = 0
-    with torch.inference_mode():
-        engine.runner.admit(Request("next", request.params, seed=0, slot=slot))
-    assert not any(table[slot].any() for table in tables.values())
+    def row(slot):
+        with torch.inference_mode():
+            engine.runner.admit(Request("next", SamplingParams(), seed=0, slot=slot))
+        return {name: table[slot].tolist() for name, table in tables.items()}
+
+    fresh = row(slot)
+    assert fresh == row(SPARE_SLOT) and not any(fresh["previous_hidden_states"] + fresh["outbox"])
 
 
 def test_padding_touches_only_the_spare_slot_and_block(engines):

@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoConfig
 from vllm import EngineArgs
 from vllm.config import KVTransferConfig
-from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+from vllm.sampling_params import SamplingParams
 
 from hpu_specdec import refusals
 from tests.support.engine import prompt, speculation
@@ -31,6 +31,7 @@ def start(model, **options):
         ({"distributed_executor_backend": "external_launcher"}, "the executor"),
         ({"cpu_offload_gb": 1}, "weight offloading"),
         ({"scheduler_cls": "vllm.v1.core.sched.scheduler.Scheduler"}, "another scheduler"),
+        ({"logprobs_mode": "raw_logits"}, "--logprobs-mode"),
         ({"dtype": "float16"}, "float16"),
         ({"enable_prompt_embeds": True}, "prompt embeddings"),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "'ngram'"),
@@ -49,7 +50,6 @@ def test_engine_options(target, options, name):
         ({"k": 9}, "num_speculative_tokens above 8"),
         ({"parallel_drafting": True}, "parallel_drafting"),
         ({"max_model_len": 64}, "max_model_len in the speculative config"),
-        ({"draft_sample_method": "probabilistic"}, "draft_sample_method"),
         ({"rejection_sample_method": "block"}, "rejection_sample_method"),
     ],
 )
@@ -91,28 +91,22 @@ def test_no_silent_fallback_to_the_cpu(target, monkeypatch):
         start(target)
 
 
-OPTIONS = {
-    "top_p": 0.9,
-    "top_k": 5,
-    "min_p": 0.1,
-    "presence_penalty": 1.0,
-    "frequency_penalty": -1.0,
-    "repetition_penalty": 1.2,
-    "min_tokens": 2,
-    "logprobs": 0,
-    "prompt_logprobs": 0,
-    "logprob_token_ids": [3],
-    "structured_outputs": StructuredOutputsParams(choice=["w4"]),
-    "logit_bias": {3: 1.0},
-    "allowed_token_ids": [3],
-    "bad_words": ["w3"],
-}
-
-
-@pytest.mark.parametrize("name", OPTIONS)
-def test_sampling_options(engines, name):
-    with pytest.raises(ValueError, match=f"does not support the sampling option {name}"):
-        engines(0).add(prompt(3), temperature=1, **{name: OPTIONS[name]})
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"logprob_token_ids": [3]}, "does not support the sampling option logprob_token_ids"),
+        ({"seed": 2**64}, "seed from -9223372036854775808 to 18446744073709551615"),
+        ({"top_k": 2**63}, "top_k from -1 to"),
+        ({"repetition_penalty": 1e-9}, "repetition_penalty from 1e-06 to"),
+        ({"stop_token_ids": [-1]}, "stop_token_ids from 0"),
+        ({"bad_words": ["w3"] * 3000}, "8192 bytes of bad_words"),
+        ({"bad_words": [" "]}, "only white space"),
+        ({"prompt_logprobs": 1, "skip_reading_prefix_cache": False}, "from the prefix cache"),
+    ],
+)
+def test_sampling_options(engines, options, complaint):
+    with pytest.raises(ValueError, match=f"hpu-specdec .*{complaint}"):
+        engines(0).add(prompt(3), temperature=1, **options)
 
 
 @pytest.mark.parametrize("token", [-1, 2**31])
@@ -122,7 +116,11 @@ def test_tokens_outside_the_vocabulary(engines, token):
 
 
 def test_every_sampling_option_is_applied_or_refused():
-    ours = {"temperature", "seed"}
+    ours = {
+        *("temperature", "seed", "top_k", "top_p", "min_p", "logprobs", "prompt_logprobs"),
+        *("presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens"),
+        *("logit_bias", "allowed_token_ids", "bad_words", "structured_outputs"),
+    }
     applied_by_vllm = {
         *("n", "max_tokens", "stop", "stop_token_ids", "ignore_eos", "repetition_detection"),
         *("detokenize", "skip_special_tokens", "spaces_between_special_tokens", "output_kind"),
@@ -130,4 +128,4 @@ def test_every_sampling_option_is_applied_or_refused():
     }
     no_effect_alone = {"flat_logprobs", "skip_clone", "extra_args", "routed_experts_prompt_start"}
     public = {name for name in SamplingParams.__struct_fields__ if not name.startswith("_")}
-    assert public - ours - applied_by_vllm - no_effect_alone == set(refusals._NEUTRAL)
+    assert public - ours - applied_by_vllm - no_effect_alone == set(refusals.NOT_APPLIED)

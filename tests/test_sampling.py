@@ -1,19 +1,17 @@
 """Invariant 6: a token depends on the logits, the seed and the position alone."""
 
 from collections import Counter
-from itertools import product
 
 import pytest
 import torch
 from scipy import stats
-from vllm import SamplingParams
 
 from hpu_specdec.ops import noise
 from hpu_specdec.ops.sampling import sample
 from hpu_specdec.runner.slots import seed_words
 from tests.support.edges import TIGHT
 from tests.support.engine import prompt
-from tests.support.models import VOCAB
+from tests.support.options import processed
 from tests.support.reference import assert_greedy, load_target
 
 SEEDED = [(0.7, 42), (1.0, 43), (0.3, -5), (0.5, 2**63 - 1), (2.0, 0), (0.5, 2**32 - 1)]
@@ -58,25 +56,6 @@ def test_each_seed_and_each_unseeded_request_differs(engines):
     assert len({tuple(answer.tokens) for answer in answers}) == len(seeds)
 
 
-def test_options_that_vllm_applies_itself(engines):
-    """`n`, stop ids and stop strings need nothing of the runner, even inside a burst."""
-    tokens = {"prompt_token_ids": prompt(6)}
-    whole = engines().run([prompt(6)], 20)[0]
-    assert max(whole.bursts) > 1
-    params = [SamplingParams(n=3, seed=1, temperature=0.5)]
-    params += [SamplingParams(temperature=0, stop_token_ids=[t]) for t in whole.tokens]
-    params += [SamplingParams(temperature=0, stop=[f" w{t} "]) for t in whole.tokens]
-    plain, fast = (
-        [
-            [(choice.text, choice.finish_reason) for choice in output.outputs]
-            for output in engines(k).llm.generate([tokens] * len(params), params, use_tqdm=False)
-        ]
-        for k in (0, 3)
-    )
-    assert plain == fast
-    assert len(set(fast[0])) == 3 and fast[3][0][1] == fast[23][0][1] == "stop"
-
-
 def fit(counts, law):
     """The p-value of a chi-square test, with the rare outcomes pooled."""
     expected = law.double() / law.double().sum() * counts.sum()
@@ -88,24 +67,39 @@ def fit(counts, law):
     return stats.chisquare(observed, expected).pvalue
 
 
-def test_verified_tokens_follow_the_targets_law(engines, target):
-    """The second token is the one that a draft competes for."""
-    tokens, temperature, draws = prompt(3), 0.7, 2500
-    every_first = torch.tensor([[*tokens, first] for first in range(VOCAB)])
-    logits = load_target(str(target))(every_first).logits
+@pytest.mark.parametrize(
+    ("options", "bias"),
+    [
+        ({"temperature": 0.7}, {"temperature": 0.8}),
+        ({"temperature": 1.0, "top_k": 4}, {"temperature": 0.8}),
+        ({"temperature": 0.8, "top_p": 0.5}, {"top_p": 0.45}),
+        ({"temperature": 1.2, "top_k": 8, "top_p": 0.7}, {"top_k": 7}),
+    ],
+)
+def test_continuations_follow_the_targets_law(engines, target, options, bias):
+    """Drafts compete for the second token and the third. The biased sampler is the same engine."""
+    tokens, engine, length = prompt(3), engines(max_num_seqs=128), 3 if len(options) > 1 else 2
+    law = {(): 1.0}
+    for _ in range(length):
+        every = load_target(str(target))(torch.tensor([[*tokens, *said] for said in law])).logits
+        law = {
+            (*said, token): before * chance
+            for (said, before), logits in zip(law.items(), every[:, -1], strict=True)
+            for token, chance in enumerate(processed(logits, [], [], options).softmax(0).tolist())
+            if chance
+        }
 
-    def law(temperature):
-        chances = (logits / temperature).softmax(-1)
-        return (chances[0, -2, :, None] * chances[:, -1]).flatten()
+    def p_value(options):
+        answers = [engine.add(tokens, length + 1, seed=n, **options) for n in range(2000)]
+        engine.drain()
+        assert len({answer.bursts[1] for answer in answers}) > 1, "drafts go both ways"
+        seen = Counter(tuple(answer.tokens[:length]) for answer in answers)
+        counts = torch.tensor([seen[said] for said in law])
+        return fit(counts, torch.tensor([*law.values()])), len(answers) - counts.sum()
 
-    engine = engines()
-    answers = [engine.add(tokens, 3, temperature=temperature, seed=n) for n in range(draws)]
-    engine.drain()
-    seen = Counter(tuple(answer.tokens[:2]) for answer in answers)
-    counts = torch.tensor([seen[pair] for pair in product(range(VOCAB), repeat=2)])
-    assert {answer.bursts[1] for answer in answers} == {1, 2}
-    assert fit(counts, law(temperature)) > 1e-3
-    assert fit(counts, law(temperature * 1.15)) < 1e-6, "the test could not see a bias"
+    exact, impossible = p_value(options)
+    assert exact > 1e-3 and impossible == 0
+    assert p_value(options | bias)[0] < 1e-4, "the test could not see a bias"
 
 
 def draws(seeds, positions, vocab):

@@ -117,22 +117,24 @@ def test_streams_equal_whole_answers_and_may_be_dropped(client):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("option", [{"top_p": 0.5}, {"frequency_penalty": 1}])
+@pytest.mark.parametrize("option", [{"repetition_penalty": 1e9}, {"bad_words": [" "]}])
 def test_unsupported_options_get_400(client, option, stream):
     [name] = option
     with pytest.raises(openai.BadRequestError, match=name):
-        complete(client, PROMPTS[0], temperature=1, stream=stream, **option)
+        client.completions.create(model="tiny", prompt="w5", stream=stream, extra_body=option)
     with pytest.raises(openai.BadRequestError, match=name):
         messages = [{"role": "user", "content": "w5"}]
-        client.chat.completions.create(model="tiny", messages=messages, stream=stream, **option)
+        client.chat.completions.create(
+            model="tiny", messages=messages, stream=stream, extra_body=option
+        )
     assert complete(client, PROMPTS[0]).usage.completion_tokens == 30
 
 
 @pytest.mark.parametrize(
     ("route", "body", "name"),
     [
-        ("responses", {"input": "w5", "top_p": 0.5}, "top_p"),
-        ("messages", {"messages": [{"role": "user", "content": "w5"}], "top_k": 2}, "top_k"),
+        ("responses", {"input": "w5", "repetition_penalty": 1e9}, "repetition_penalty"),
+        ("messages", {"messages": [{"role": "user", "content": "w5"}], "top_k": 2**63}, "top_k"),
         ("completions", {"prompt": "w5", "min_p": 0.5}, "min_p"),
     ],
 )

@@ -28,7 +28,7 @@ TEXT = (
 
 @pytest.fixture(scope="module")
 def engine():
-    return Engine(SMOLLM, speculation(DEMO_HEAD), **edges.TIGHT)
+    return Engine(SMOLLM, speculation(DEMO_HEAD), warm=True, **edges.TIGHT)
 
 
 @pytest.mark.parametrize("edge", edges.EDGES)

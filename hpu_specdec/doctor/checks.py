@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpu_specdec.layers import RMSNorm, Rotary
-from hpu_specdec.ops import attention, layout, noise, sampling
+from hpu_specdec.ops import attention, layout, logprobs, noise, rules, sampling, truncation
 from hpu_specdec.ops.layers import rms_norm
 
 _SIZE, _BLOCK, _VOCAB = 64, 16, 500
@@ -126,7 +126,7 @@ def _(kit: Kit, rows: Tensor, values: Tensor) -> Tensor:
 
 @_check("a graph without outputs still writes its table", _rows)
 def _(kit: Kit, rows: Tensor, values: Tensor) -> None:
-    before = kit.table.index_select(0, rows)
+    before = values.new_zeros(values.shape).copy_(kit.table.index_select(0, rows))
     kit.table.index_copy_(0, rows, before + F.pad(values[:, 1:], (0, 1), value=-1))
 
 
@@ -148,7 +148,47 @@ def _(kit: Kit, logits: Tensor) -> Tensor:
     return (tokens >= 0) & (tokens < _VOCAB)
 
 
+def _cutoffs() -> list[Tensor]:
+    by_mass = torch.rand(1) < 0.5
+    limits = torch.rand(8) if by_mass else _ints(50, 8, low=1).float()
+    return [torch.randn(8, _VOCAB) * 3, torch.rand(8) + 0.5, limits, torch.zeros(8), by_mass]
+
+
+@_check("top-k and top-p, which need exact float32", _cutoffs)
+def _(kit: Kit, *arguments: Tensor) -> Tensor:
+    return truncation.truncate(*arguments)
+
+
+def _history() -> list[Tensor]:
+    counts, flags = _ints(3, 2, 8).float(), torch.rand(4, 2, 8) < 0.5
+    return [
+        torch.randn(2, 4, 8),
+        _ints(8, 2, 4),
+        counts,
+        torch.rand(2, 3) + 1,
+        _ints(8, 2, 8),
+        *flags,
+    ]
+
+
+@_check("penalties and bad words, whose tallies repeat indices", _history)
+def _(kit: Kit, logits: Tensor, window: Tensor, counts: Tensor, *rest: Tensor) -> Tensor:
+    penalties, tokens, in_prompt, *flags = rest
+    logits = rules.penalise(logits, window, counts, in_prompt, penalties)
+    return rules.ban_words(logits, window, rules.Words(tokens, *flags))
+
+
+@_check("grammar masks", lambda: [torch.randn(4, 60), _seeds(4)])
+def _(kit: Kit, logits: Tensor, masks: Tensor) -> Tensor:
+    return rules.obey_grammar(logits, masks)
+
+
+@_check("logprobs", lambda: [torch.randn(4, _VOCAB), _ints(_VOCAB, 4)])
+def _(kit: Kit, logits: Tensor, tokens: Tensor) -> Tensor:
+    return logprobs.score(logits, tokens, 5)
+
+
 @_check("acceptance", lambda: [_ints(2, 16, 4), _ints(2, 16, 4), _ints(5, 16)])
 def _(kit: Kit, window: Tensor, sampled: Tensor, counts: Tensor) -> Tensor:
     kept = sampling.count_kept(window, sampled, counts)
-    return torch.stack([kept, layout.pick(sampled, kept)])
+    return torch.stack([kept, layout.pick(sampled, kept), window[:, 0]])

@@ -4,10 +4,10 @@ from torch import nn
 from vllm.config import VllmConfig
 
 from hpu_specdec.devices import Device
-from hpu_specdec.drafters.base import Drafter, DraftStart
+from hpu_specdec.drafters.base import Drafter, DraftStart, Noise
 from hpu_specdec.drafters.eagle import EagleDrafter
 
-__all__ = ["DraftStart", "Drafter", "load_drafter"]
+__all__ = ["DraftStart", "Drafter", "Noise", "load_drafter"]
 
 _BY_METHOD: dict[str | None, type[Drafter]] = {"eagle": EagleDrafter, "eagle3": EagleDrafter}
 

@@ -21,6 +21,13 @@ class DraftStart(NamedTuple):
     first_blocks: Tensor  # [B] index in the pass's blocks of each row's first
 
 
+class Noise(NamedTuple):
+    """What the target will sample with. A draft drawn with the same noise is likelier to match."""
+
+    temperatures: Tensor  # [B]
+    seeds: Tensor  # [B, 2]
+
+
 class Drafter(ABC):
     taps: tuple[int, ...]  # target layers whose inputs are the features; none for its final state
     feature_size: int  # F
@@ -35,6 +42,7 @@ class Drafter(ABC):
         start: DraftStart,
         blocks: Tensor,  # [3, N] as in `Batch`
         count: int,
+        noise: Noise | None,
     ) -> Tensor:  # [B, W]
         """The window, with `count` guesses after its first token. All must be valid token ids."""
 

@@ -14,10 +14,11 @@ from vllm.config import VllmConfig
 
 from hpu_specdec.attention import PagedAttention, cache_spec
 from hpu_specdec.devices import Device
-from hpu_specdec.drafters.base import Drafter, DraftStart
+from hpu_specdec.drafters.base import Drafter, DraftStart, Noise
 from hpu_specdec.drafters.eagle_checkpoint import load_head
 from hpu_specdec.drafters.eagle_head import Attend
 from hpu_specdec.ops.layout import Layout, hide_first_key, locate
+from hpu_specdec.ops.sampling import greedy, sample
 
 
 class EagleDrafter(Drafter):
@@ -45,9 +46,15 @@ class EagleDrafter(Drafter):
         self._draft = device.graph("draft", self._draft_one, self.head, *self._caches)
         self._ingest = device.graph("ingest", self._write_rows, self.head, *self._caches)
 
-    def propose(self, start: DraftStart, blocks: Tensor, count: int) -> Tensor:  # [3, N] -> [B, W]
+    def propose(
+        self,
+        start: DraftStart,
+        blocks: Tensor,  # [3, N]
+        count: int,
+        noise: Noise | None,
+    ) -> Tensor:  # [B, W]
         window, hidden = start.window, self._fuse(start.features)
-        place = (start.positions, start.counts, start.first_blocks, blocks)
+        place = (start.positions, start.counts, start.first_blocks, blocks, noise)
         for step in self._steps[:count]:
             # Copied, since the next replay overwrites them.
             window, hidden = map(torch.clone, self._draft(window, hidden, step, *place))
@@ -69,13 +76,16 @@ class EagleDrafter(Drafter):
         counts: Tensor,  # [B]
         first_blocks: Tensor,  # [B]
         blocks: Tensor,  # [3, N]
+        noise: Noise | None,
     ) -> tuple[Tensor, Tensor]:  # [B, W], [B, H]
         starts, wanted = positions + step, counts - step
         layout = locate(starts, wanted, positions, first_blocks, blocks, 1, self._block_size)
         tokens = window.index_select(1, step).flatten()
         final, hidden = self.head(tokens, hidden, layout.positions, self._attends(layout))
         columns = torch.arange(window.shape[1], dtype=torch.int32, device=window.device)
-        drafts = self.head.best_tokens(final).unsqueeze(1)
+        logits, offsets = self.head.lm_head(final), self.head.d2t
+        best = greedy(logits) if noise is None else sample(logits, *noise, starts, offsets)
+        drafts = (best + offsets.index_select(0, best)).unsqueeze(1)
         return torch.where(columns == step + 1, drafts, window), hidden
 
     def _write_rows(

@@ -14,7 +14,6 @@ from vllm.model_executor.layers.rotary_embedding import get_rope
 from hpu_specdec.drafters.eagle_config import EagleConfig
 from hpu_specdec.layers import RMSNorm, Rotary
 from hpu_specdec.ops.layers import rms_norm
-from hpu_specdec.ops.sampling import greedy
 
 # Queries [T, Hq * D], keys and values [T, Hkv * D] -> [T, Hq * D]
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -169,10 +168,6 @@ class EagleHead(nn.Module):
         assert isinstance(last, DraftLayer)
         inputs, _ = last.enter(*self._through(tokens, hidden, positions, attends))
         return last.self_attn.keys_values(inputs, positions)
-
-    def best_tokens(self, final: Tensor) -> Tensor:  # [T, H] -> [T] in the target's vocabulary
-        best = greedy(self.lm_head(final))
-        return best + self.d2t.index_select(0, best)
 
     def _through(
         self,

@@ -8,4 +8,5 @@ Shapes are written with these letters throughout the package:
     N  KV blocks of the whole pass     Hq   query heads
     S  tokens in a block               Hkv  key/value heads
     P  blocks in the cache             D    size of a head
+                                       M    tokens in all of a request's bad words
 """

@@ -18,7 +18,8 @@ def write_cache(
     rows: Tensor,  # [T * Hkv]
     values: Tensor,  # [T, Hkv * D]
 ) -> None:
-    cache.index_copy_(0, rows, values.reshape(-1, cache.shape[1]))
+    # Masking multiplies by zero, so a NaN would spread to whoever lists the block next.
+    cache.index_copy_(0, rows, values.nan_to_num(0.0, 0.0, 0.0).reshape(-1, cache.shape[1]))
 
 
 def gather_blocks(

@@ -68,7 +68,7 @@ def pick(
     values: Tensor,  # [B, W, ...]
     counts: Tensor,  # [B]
 ) -> Tensor:  # [B, ...]
-    """The last of the first `counts` values in each row; the first one where the count is 0."""
+    """The last of the first `counts` values in each row, or else the nearest that there is."""
     rows, width = values.shape[:2]
     row_starts = torch.arange(rows, dtype=torch.int32, device=values.device) * width
-    return values.flatten(0, 1).index_select(0, row_starts + (counts - 1).clamp_min(0))
+    return values.flatten(0, 1).index_select(0, row_starts + (counts - 1).clamp(0, width - 1))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hpu_specdec.ops.noise import gumbel
+from hpu_specdec.ops.noise import gumbel, uniform
 
 
 def greedy(logits: Tensor) -> Tensor:  # [T, V] -> [T] int32
@@ -15,9 +15,11 @@ def sample(
     temperatures: Tensor,  # [T], 0 for greedy
     seeds: Tensor,  # [T, 2] int32
     positions: Tensor,  # [T] int32
+    offsets: Tensor | None = None,  # [V] from a drafter's ids to the target's, which key the noise
 ) -> Tensor:  # [T] int32
     """Draw from softmax(logits / temperature) by the Gumbel-max trick."""
     tokens = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
+    tokens = tokens if offsets is None else tokens + offsets
     # Scaling the noise, not the logits, makes temperature 0 greedy without a special case.
     return greedy(gumbel(seeds, positions, tokens).mul_(temperatures.unsqueeze(1)).add_(logits))
 
@@ -32,3 +34,19 @@ def count_kept(
     steps = torch.arange(1, width, dtype=torch.int32, device=window.device)
     first_miss = torch.where(window[:, 1:] == sampled[:, :-1], width, steps).amin(1)
     return torch.minimum(first_miss, counts)
+
+
+def keep_at_rates(
+    window: Tensor,  # [B, W]
+    sampled: Tensor,  # [B, W]
+    counts: Tensor,  # [B]
+    rates: Tensor,  # [W - 1] the chance that each draft and all before it are accepted
+    seeds: Tensor,  # [B, 2] int32
+    positions: Tensor,  # [B] int32
+) -> tuple[Tensor, Tensor]:  # [B, W] the tokens, [B] how many stand
+    """Accept drafts by chance, right or wrong. This changes the text, and is for load tests."""
+    draws = uniform(seeds, positions, positions.new_full((1,), -1))  # No token has this noise.
+    kept = torch.minimum(1 + (draws < rates).sum(1, dtype=torch.int32), counts)
+    steps = torch.arange(1, window.shape[1] + 1, dtype=torch.int32, device=window.device)
+    drafts = torch.cat([window[:, 1:], window[:, :1]], dim=1)
+    return torch.where(steps < kept.unsqueeze(1), drafts, sampled), kept

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ from vllm.utils.math_utils import cdiv
 from hpu_specdec.devices import Device
 from hpu_specdec.ops.layout import SPARE_BLOCK
 from hpu_specdec.runner.buckets import Buckets, Shape
+from hpu_specdec.runner.needs import Needs
 from hpu_specdec.runner.requests import SPARE_SLOT, Request
 
 # A padding block starts here, after every query, so nothing attends to it.
@@ -24,6 +27,9 @@ class Row(NamedTuple):
     request: Request
     start: int  # exact in a prefill, an upper bound in a decode
     count: int  # type: ignore[assignment]
+    # Under a grammar: a mask for each position that samples, and the drafts that they assume.
+    masks: np.ndarray | None = None
+    drafts: Sequence[int] = ()
 
     @property
     def end(self) -> int:
@@ -42,6 +48,7 @@ class Batch:
     members: Sequence[Row]  # without the padding
     rows: Tensor  # [3, B] slot, number of real tokens, index in `blocks` of the row's first
     blocks: Tensor  # [3, N] cache block, owning row, position of the block's first token
+    needs: Needs  # of any member; without members everything, so that warm-up reaches it
 
 
 class Batcher:
@@ -54,7 +61,7 @@ class Batcher:
     def prefills(self, chunk: Row) -> Iterator[Batch]:
         widest = self.prefill_buckets.largest.width
         for start in range(chunk.start, chunk.end, widest):
-            piece = Row(chunk.request, start, min(widest, chunk.end - start))
+            piece = chunk._replace(start=start, count=min(widest, chunk.end - start))
             yield self._fitted(self.prefill_buckets, [piece])
 
     def decodes(self, rows: Sequence[Row]) -> Iterator[Batch]:
@@ -62,7 +69,7 @@ class Batcher:
         group: list[Row] = []
         blocks = 0
         for row in rows:
-            needed = self._blocks(row)
+            needed = self.blocks_of(row)
             if len(group) == largest.rows or blocks + needed > largest.blocks:
                 yield self._fitted(self.decode_buckets, group)
                 group, blocks = [], 0
@@ -78,7 +85,7 @@ class Batcher:
         rows[0], blocks[0], blocks[2] = SPARE_SLOT, SPARE_BLOCK, _NEVER
         listed = 0
         for index, row in enumerate(members):
-            needed = self._blocks(row)
+            needed = self.blocks_of(row)
             rows[:, index] = row.request.slot, row.count, listed
             own = blocks[:, listed : listed + needed]
             own[0] = row.request.blocks[:needed]
@@ -87,16 +94,15 @@ class Batcher:
             listed += needed
         if not members:
             blocks[2, 0] = 0  # Fused kernels may give NaN for a query that sees no key.
-        upload = self._device.upload
-        return Batch(
-            shape, members, upload(torch.from_numpy(rows)), upload(torch.from_numpy(blocks))
-        )
+        uploaded = (self._device.upload(torch.from_numpy(table)) for table in (rows, blocks))
+        needs = reduce(or_, {row.request.needs for row in members} or {~Needs.NOTHING})
+        return Batch(shape, members, next(uploaded), next(uploaded), needs)
 
-    def _blocks(self, row: Row) -> int:
+    def blocks_of(self, row: Row) -> int:
         return cdiv(row.end, self._block_size)
 
     def _fitted(self, buckets: Buckets, members: Sequence[Row]) -> Batch:
         width = max(row.count for row in members)
-        shape = buckets.fit(len(members), width, sum(map(self._blocks, members)))
+        shape = buckets.fit(len(members), width, sum(map(self.blocks_of, members)))
         assert shape is not None, "the buckets cover every pass"
         return self.build(shape, members)

@@ -1,5 +1,7 @@
 """Plain decoding on static shapes."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from vllm import SamplingParams
@@ -9,13 +11,19 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from hpu_specdec.attention import PagedAttention
 from hpu_specdec.devices import Device
 from hpu_specdec.ops.layout import Layout, locate, pick
+from hpu_specdec.refusals import MAX_LOGPROBS
 from hpu_specdec.runner.batches import Batch, Batcher, Row
 from hpu_specdec.runner.buckets import decode_buckets, prefill_buckets
+from hpu_specdec.runner.grammar import constrained
+from hpu_specdec.runner.logprobs import Logprobs
+from hpu_specdec.runner.monitor import Monitor
+from hpu_specdec.runner.needs import Needs
 from hpu_specdec.runner.output import StepOutput
 from hpu_specdec.runner.requests import Request, Requests
 from hpu_specdec.runner.sampler import Sampler
-from hpu_specdec.runner.slots import SlotTables, seed_words
+from hpu_specdec.runner.slots import SlotTables
 from hpu_specdec.runner.target import States, Target
+from hpu_specdec.scheduler import Grammars
 
 
 class HPUModelRunner:
@@ -34,13 +42,18 @@ class HPUModelRunner:
         self.block_size = config.cache_config.block_size
         self.width = 1 + config.num_speculative_tokens
         self.steps = 0
+        self.rows: list[Row] = []  # of the step that is scheduled and has not yet run
 
         max_running = config.scheduler_config.max_num_seqs
         seed = f"{config.model_config.seed}/{config.parallel_config.data_parallel_index}"
         self.requests = Requests(max_running, seed)
         self.tables = SlotTables(1 + max_running, self.width, device)
         self.target = Target(config, device)
-        self.sample = Sampler(self.target.model, self.tables, device)
+        vocab_size, asked = config.model_config.get_vocab_size(), config.model_config.max_logprobs
+        self.sampler = Sampler(self.target.model, self.tables, vocab_size, device)
+        best = min(asked if asked > 0 else MAX_LOGPROBS, MAX_LOGPROBS, vocab_size)
+        self.logprobs = Logprobs(self.tables, self.sampler.head, best, device)
+        self.monitor = Monitor(config, device)
         self.choose_buckets()
 
         self._reset = device.graph("slots", self.tables.reset, self.tables)
@@ -54,6 +67,13 @@ class HPUModelRunner:
         """Every layer that has a KV cache, by name."""
         return self.target.attention
 
+    def state(self) -> Iterator[Tensor]:
+        """Every tensor that a pass may write."""
+        for layer in self.attention.values():
+            yield from (layer.keys, layer.values)
+        for tables in (self.tables, self.sampler.rules, self.logprobs):
+            yield from tables.buffers(recurse=False)
+
     def choose_buckets(self) -> None:
         limits, scheduling = self.device.limits, self.config.scheduler_config
         max_tokens = scheduling.max_num_batched_tokens
@@ -66,15 +86,17 @@ class HPUModelRunner:
             self.device,
         )
 
-    def execute_model(self, scheduled: SchedulerOutput) -> StepOutput | None:
-        """Queue a step's work on the device. None if the step has none."""
+    def schedule(self, scheduled: SchedulerOutput) -> None:
+        """Take in a step. It runs once the scheduler has sent its grammars' masks too."""
         for request in self.requests.update(scheduled):
             self.admit(request)
         counts = scheduled.num_scheduled_tokens
-        rows = [self._row(self.requests[request_id], counts[request_id]) for request_id in counts]
-        if not rows:
-            return None
+        self.rows = [self._row(self.requests[key], count) for key, count in counts.items()]
 
+    def step(self, grammars: Grammars | None) -> StepOutput:
+        """Queue the scheduled step's work on the device."""
+        rows = self.rows if grammars is None else list(constrained(self.rows, grammars))
+        self.rows = []
         # A prefill may hit blocks that rows scheduled before it fill in this very step.
         for batch in self.batcher.decodes([row for row in rows if not row.request.prefilling]):
             self.decode(batch)
@@ -83,7 +105,10 @@ class HPUModelRunner:
                 self.prefill(batch)
 
         self.steps += 1
-        return StepOutput(rows, self.device.read(self.tables.outbox))
+        self.monitor.log_when_due()
+        scored = any(row.request.params.logprobs is not None for row in rows)
+        outbox = self.logprobs.with_outbox() if scored else self.tables.outbox
+        return StepOutput(rows, self.device.read(outbox), self.monitor)
 
     def _row(self, request: Request, count: int) -> Row:
         if not request.prefilling:
@@ -99,19 +124,18 @@ class HPUModelRunner:
 
     def admit(self, request: Request | None = None) -> None:
         """Reset a request's slot, or without a request the spare one."""
-        request = request or Request("", SamplingParams(), seed=0)
-        numbers = [request.slot, self._first_position(request), request.cached]
-        numbers += seed_words(request.seed)
-        self._reset(
-            self.device.upload(torch.tensor(numbers, dtype=torch.int32)),
-            self.device.upload(torch.tensor([request.params.temperature], dtype=torch.float32)),
-        )
+        request = request or Request("", SamplingParams(), seed=0, needs=~Needs.NOTHING)
+        description = self.tables.describe(request, self._first_position(request))
+        self._reset(*map(self.device.upload, description))
+        self.sampler.admit(request)
 
     def decode(self, batch: Batch) -> None:
         tokens, counts = self._last_tokens(batch.rows)
         layout = self._lay_out(batch.rows, batch.blocks, 1)
         states = self.target.forward(tokens, layout)
-        sampled = self.sample(states.final, layout.positions, batch)
+        logits = self.sampler.logits(states.final, batch)
+        sampled = self.sampler(logits, tokens, layout.positions, batch)
+        self.record(batch, logits, sampled, counts)
         self.finish(batch, tokens, layout, states, counts, sampled)
 
     def prefill(self, batch: Batch) -> None:
@@ -122,12 +146,27 @@ class HPUModelRunner:
         tokens = self.device.upload(torch.tensor([chunk + padding], dtype=torch.int32))
         layout = self._lay_out(batch.rows, batch.blocks, batch.shape.width)
         states = self.target.forward(tokens, layout)
+        self.logprobs.of_prompt(states.final, batch)
         final, position, counts, sampled = self._chunk_end(
             batch.rows, states.final, layout.positions
         )
         if all(row.samples for row in batch.members):
-            sampled = self.sample(final, position, batch)
+            logits = self.sampler.logits(final, batch)
+            sampled = self.sampler(logits, sampled, position, batch)
+            self.record(batch, logits, sampled, counts)
         self.finish(batch, tokens, layout, states, counts, sampled)
+
+    def record(
+        self,
+        batch: Batch,
+        logits: Tensor,  # [B * w, V]
+        sampled: Tensor,  # [B, w]
+        kept: Tensor,  # [B] how many of those stand
+    ) -> None:
+        """Note what a pass sampled, for the requests that have penalties or want logprobs."""
+        self.sampler.remember(sampled, kept, batch)
+        if Needs.LOGPROBS in batch.needs:
+            self.logprobs.post(batch.rows, logits, sampled)
 
     def finish(
         self,
@@ -140,6 +179,13 @@ class HPUModelRunner:
     ) -> None:
         """End a pass. Subclasses that want the target's states take them here."""
         self._advance(batch.rows, computed, sampled)
+        if batch.members:
+            self.monitor.count_pass(
+                tokens=sum(row.count for row in batch.members),
+                padded_tokens=batch.shape.rows * batch.shape.width,
+                blocks=sum(map(self.batcher.blocks_of, batch.members)),
+                padded_blocks=batch.shape.blocks,
+            )
 
     # What follows runs inside graphs.
 

@@ -6,24 +6,49 @@ from torch import Tensor
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from hpu_specdec.runner.batches import Row
+from hpu_specdec.runner.logprobs import unpack
+from hpu_specdec.runner.monitor import Monitor
 from hpu_specdec.runner.slots import NO_TOKEN
 
 
 class StepOutput(AsyncModelRunnerOutput):
     """The engine schedules the next step before it asks for this."""
 
-    def __init__(self, rows: Sequence[Row], outbox: Callable[[], Tensor]) -> None:
-        # Taken now, because the next step may give a slot to someone else.
-        self._slots = {row.request.id: row.request.slot if row.samples else None for row in rows}
+    def __init__(self, rows: Sequence[Row], outbox: Callable[[], Tensor], monitor: Monitor) -> None:
+        """`outbox` gives [slots, W], or if any row wants logprobs, those too on a third axis."""
+        self._rows = rows
         self._outbox = outbox
+        self._monitor = monitor
+        # Taken now, because the next step may preempt a request and give its slot away.
+        self._slots = [row.request.slot for row in rows]
+        self._samples = [row.samples for row in rows]
+        self._drafts = [0 if row.request.prefilling else row.count - 1 for row in rows]
+        self._prompt_scores = [
+            (row.request, scores)
+            for row in rows
+            if row.samples and (scores := row.request.take_prompt_scores())
+        ]
 
     def get_output(self) -> ModelRunnerOutput:
-        outbox = self._outbox().numpy()
-        return ModelRunnerOutput(
-            req_ids=list(self._slots),
-            req_id_to_index={request_id: index for index, request_id in enumerate(self._slots)},
-            sampled_token_ids=[
-                [] if slot is None else [t for t in outbox[slot].tolist() if t != NO_TOKEN]
-                for slot in self._slots.values()
-            ],
+        requests = [row.request for row in self._rows]
+        output = ModelRunnerOutput(
+            req_ids=[request.id for request in requests],
+            req_id_to_index={request.id: index for index, request in enumerate(requests)},
         )
+        outbox = self._outbox()
+        if outbox.dim() == 3:
+            best = max(request.params.logprobs or 0 for request in requests)
+            scores = unpack([outbox[slot, :, 1:] for slot in self._slots], best)
+            output.logprobs = scores.tolists([*range(0, len(scores.logprobs), outbox.shape[1])])
+            outbox = outbox[:, :, 0].int()
+        for request, reads in self._prompt_scores:
+            scores = unpack([read() for read in reads], request.params.prompt_logprobs or 0)
+            output.prompt_logprobs_dict[request.id] = scores
+
+        posted = outbox.numpy()[self._slots].tolist()
+        output.sampled_token_ids = [
+            [token for token in tokens if token != NO_TOKEN] if samples else []
+            for tokens, samples in zip(posted, self._samples, strict=True)
+        ]
+        self._monitor.count_drafts(requests, self._drafts, output.sampled_token_ids)
+        return output

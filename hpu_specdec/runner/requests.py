@@ -1,10 +1,14 @@
 """The host's record of requests: who has which slot and which blocks."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from torch import Tensor
 from vllm import SamplingParams
 from vllm.v1.core.sched.output import SchedulerOutput
+
+from hpu_specdec.runner.needs import Needs, needs_of
 
 # Padding rows use this slot.
 SPARE_SLOT = 0
@@ -15,6 +19,8 @@ class Request:
     id: str
     params: SamplingParams
     seed: int
+    needs: Needs = Needs.NOTHING
+    prompt_length: int = 0
     slot: int = SPARE_SLOT
     # What must be prefilled: the prompt, and after a preemption the output so far as well.
     prefix: list[int] = field(default_factory=list)
@@ -22,10 +28,16 @@ class Request:
     cached: int = 0  # of the prefix, found in the cache on admission
     # Exact during prefill. After it, an upper bound that counts drafts in flight as accepted.
     computed: int = 0
+    # While its prompt is being scored, the reads that are under way.
+    prompt_scores: list[Callable[[], Tensor]] | None = None
 
     @property
     def prefilling(self) -> bool:
         return self.computed < len(self.prefix)
+
+    def take_prompt_scores(self) -> list[Callable[[], Tensor]] | None:
+        scores, self.prompt_scores = self.prompt_scores, None
+        return scores
 
 
 class Requests:
@@ -45,9 +57,10 @@ class Requests:
 
     def update(self, scheduled: SchedulerOutput) -> list[Request]:
         """Apply one step's changes, and return the requests that were given a slot."""
-        for request_id in scheduled.preempted_req_ids or ():
+        # Sorted, so that ranks give out the same slots whatever their hash seeds.
+        for request_id in sorted(scheduled.preempted_req_ids or ()):
             self._release(self._by_id.get(request_id))
-        for request_id in scheduled.finished_req_ids:
+        for request_id in sorted(scheduled.finished_req_ids):
             self._release(self._by_id.pop(request_id, None))
 
         admitted = []
@@ -57,7 +70,9 @@ class Requests:
             params = new.sampling_params
             assert params is not None and new.prompt_token_ids is not None
             seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-            request = self._by_id[new.req_id] = Request(new.req_id, params, seed)
+            request = self._by_id[new.req_id] = Request(
+                new.req_id, params, seed, needs_of(params), len(new.prompt_token_ids)
+            )
             request.blocks, request.computed = list(new.block_ids[0]), new.num_computed_tokens
             admitted.append(self._admit(request, new.prompt_token_ids))
 
@@ -76,6 +91,9 @@ class Requests:
     def _admit(self, request: Request, prefix: list[int]) -> Request:
         request.slot, request.prefix = self.free_slots.pop(), list(prefix)
         request.cached = request.computed
+        # Once it has output, its prompt's scores have gone out with the first token.
+        scored = request.params.prompt_logprobs is not None and len(prefix) == request.prompt_length
+        request.prompt_scores = [] if scored else None
         return request
 
     def _release(self, request: Request | None) -> None:

@@ -10,13 +10,15 @@ from vllm.v1.outputs import DraftTokenIds
 
 from hpu_specdec.attention import PagedAttention
 from hpu_specdec.devices import Device
-from hpu_specdec.drafters import DraftStart, load_drafter
+from hpu_specdec.drafters import DraftStart, Noise, load_drafter
 from hpu_specdec.ops.layout import Layout, pick
-from hpu_specdec.ops.sampling import count_kept
+from hpu_specdec.ops.sampling import count_kept, keep_at_rates
 from hpu_specdec.parallel import agreed
-from hpu_specdec.runner.batches import Batch
+from hpu_specdec.runner.batches import Batch, Row
+from hpu_specdec.runner.grammar import imposed_drafts
 from hpu_specdec.runner.model_runner import HPUModelRunner
-from hpu_specdec.runner.output import StepOutput
+from hpu_specdec.runner.needs import Needs
+from hpu_specdec.runner.slots import NO_TOKEN
 from hpu_specdec.runner.target import States
 
 
@@ -40,40 +42,82 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         )
         # As one of the slot tables, it is reset with them.
         self.tables.register_buffer("previous_hidden_states", self.previous_hidden_states)
-        self._next_drafts: dict[str, int] = {}
+        self._latest: list[Row] = []
+        self._next_drafts = 0
+
+        speculation = config.speculative_config
+        assert speculation is not None
+        self._ranks = config.parallel_config.tensor_parallel_size
+        self._shares_noise = speculation.draft_sample_method == "probabilistic"
+        rates = speculation.synthetic_acceptance_rates
+        self._rates = None if rates is None else device.upload(torch.tensor(rates).float())
 
         self._draft_start = device.graph("glue", self._gather_draft_start, self.tables)
+        self._noise = device.graph("glue", self._gather_noise, self.tables)
+        self._impose = device.graph("glue", _impose)
         self._agreed = device.graph("glue", agreed)
         self._accept = device.graph("accept", _accept)
+        self._feign = device.graph("accept", self._accept_at_rates, self.tables)
         self._hand_over = device.graph("slots", self._swap_live_rows, self.tables)
 
     @property
     def attention(self) -> dict[str, PagedAttention]:
         return super().attention | self.drafter.attention
 
-    def execute_model(self, scheduled: SchedulerOutput) -> StepOutput | None:
-        self._next_drafts = dict.fromkeys(
-            scheduled.num_scheduled_tokens, scheduled.num_spec_tokens_to_schedule
-        )
-        return super().execute_model(scheduled)
+    def schedule(self, scheduled: SchedulerOutput) -> None:
+        super().schedule(scheduled)
+        self._latest, self._next_drafts = self.rows, scheduled.num_spec_tokens_to_schedule
 
-    def draft_placeholders(self) -> DraftTokenIds:
-        """The synchronous scheduler asks for drafts, but needs only to know how many."""
-        drafts = self._next_drafts
-        return DraftTokenIds(list(drafts), [[-1] * count for count in drafts.values()])
+    def drafts_for_scheduler(self) -> DraftTokenIds:
+        """Only a grammar needs to see its drafts, and only that costs a read.
+
+        The asynchronous scheduler asks about the step that it has just sent. The other asks
+        about the next, and learns from placeholders how many drafts each request will have.
+        """
+        rows = self.rows or [self._next_row(row) for row in self._latest if row.samples]
+        drafts = {} if self.rows else {row.request.id: [-1] * self._next_drafts for row in rows}
+        seen = [row for row in rows if Needs.GRAMMAR in row.request.needs and row.count > 1]
+        seen = [row for row in seen if row.start >= len(row.request.prefix)]
+        reads = [(b, self.device.read(self._propose(b))) for b in self.batcher.decodes(seen)]
+        for batch, read in reads:
+            for row, window in zip(batch.members, read().tolist(), strict=False):
+                drafts[row.request.id] = window[1 : row.count]
+        return DraftTokenIds(list(drafts), list(drafts.values()))
+
+    def _next_row(self, row: Row) -> Row:
+        room = min(
+            len(row.request.blocks) * self.block_size, self.config.model_config.max_model_len
+        )
+        return Row(row.request, row.end, min(1 + self._next_drafts, room - row.end))
 
     def decode(self, batch: Batch) -> None:
-        longest = max((row.count for row in batch.members), default=self.width)
-        window = self.drafter.propose(self._draft_start(batch.rows), batch.blocks, longest - 1)
-        if self.config.parallel_config.tensor_parallel_size > 1:
-            # Ranks that rounded a draft differently would accept different numbers of tokens.
-            window = self._agreed(window)
+        window = self._propose(batch)
+        if Needs.GRAMMAR in batch.needs:
+            window = self._impose(window, self.device.upload(imposed_drafts(batch)))
 
         layout = self._lay_out(batch.rows, batch.blocks, self.width)
         states = self.target.forward(window, layout)
-        sampled = self.sample(states.final, layout.positions, batch)
-        kept = self._accept(window, sampled, batch.rows)
+        logits = self.sampler.logits(states.final, batch)
+        sampled = self.sampler(logits, window, layout.positions, batch)
+        if self._rates is None:
+            kept = self._accept(window, sampled, batch.rows)
+        else:
+            sampled, kept = self._feign(window, sampled, batch.rows, self._rates)
+        self.record(batch, logits, sampled, kept)
         self.finish(batch, window, layout, states, kept, sampled)
+
+    def _propose(self, batch: Batch) -> Tensor:  # [B, W]
+        # A row with masks has had its drafts made already.
+        free = [row.count - 1 for row in batch.members if row.masks is None]
+        count = max(free, default=0 if batch.members else self.width - 1)
+        start, noise = self._draft_start(batch.rows), None
+        if self._shares_noise and Needs.NOISE in batch.needs:
+            if not batch.members:  # Warm-up must reach both variants.
+                self.drafter.propose(start, batch.blocks, count, None)
+            noise = self._noise(batch.rows)
+        window = self.drafter.propose(start, batch.blocks, count, noise)
+        # Ranks that rounded a draft differently would accept different numbers of tokens.
+        return self._agreed(window) if self._ranks > 1 else window
 
     def finish(
         self,
@@ -102,6 +146,21 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
             first_blocks=first_blocks.clone(),
         )
 
+    def _gather_noise(self, rows: Tensor) -> Noise:  # [3, B]
+        tables = (self.tables.temperatures, self.tables.seeds)
+        return Noise(*(table.index_select(0, rows[0]) for table in tables))
+
+    def _accept_at_rates(
+        self,
+        window: Tensor,  # [B, W]
+        sampled: Tensor,  # [B, W]
+        rows: Tensor,  # [3, B]
+        rates: Tensor,  # [W - 1]
+    ) -> tuple[Tensor, Tensor]:  # [B, W], [B]
+        seeds = self.tables.seeds.index_select(0, rows[0])
+        positions = self.tables.lengths.index_select(0, rows[0])
+        return keep_at_rates(window, sampled, rows[1], rates, seeds, positions)
+
     def _swap_live_rows(
         self,
         rows: Tensor,  # [3, B]
@@ -113,6 +172,10 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         previous = self.previous_hidden_states.index_select(0, slots).unsqueeze(1)
         self.previous_hidden_states.index_copy_(0, slots, pick(by_row, computed))
         return torch.cat([previous, by_row[:, :-1]], dim=1).flatten(0, 1)
+
+
+def _impose(window: Tensor, drafts: Tensor) -> Tensor:  # [B, W] each
+    return torch.where(drafts == NO_TOKEN, window, drafts)
 
 
 def _accept(window: Tensor, sampled: Tensor, rows: Tensor) -> Tensor:  # [B, W] twice, [3, B]

@@ -31,9 +31,9 @@ def capture_graphs(runner: HPUModelRunner) -> None:
     # Largest first, so that smaller shapes reuse its memory.
     work = [(run, shape) for run, buckets in _passes(runner) for shape in buckets.shapes[::-1]]
     quiet = not (runner.config.load_config.use_tqdm_on_load and is_global_first_rank())
-    caches = [cache for layer in runner.attention.values() for cache in (layer.keys, layer.values)]
-    with runner.device.compile_only([*caches, *runner.tables.buffers()]):
+    with runner.device.compile_only(runner.state()):
         runner.admit()
-        runner.device.read(runner.tables.outbox)()
+        for outbox in (runner.tables.outbox, runner.logprobs.with_outbox()):
+            runner.device.read(outbox)()
         for run, shape in tqdm(work, desc="Capturing graphs", unit="bucket", disable=quiet):
             run(runner.batcher.build(shape))

@@ -15,7 +15,7 @@ from vllm.distributed import (
 )
 from vllm.utils.math_utils import cdiv
 from vllm.utils.torch_utils import set_random_seed
-from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
@@ -23,12 +23,13 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 from hpu_specdec import logger
 from hpu_specdec.devices import device_class
 from hpu_specdec.environment import flag
+from hpu_specdec.lifetime import end_with_parent
 from hpu_specdec.runner.ladders import ignored_settings
-from hpu_specdec.runner.lifetime import end_with_parent
 from hpu_specdec.runner.model_runner import HPUModelRunner
 from hpu_specdec.runner.output import StepOutput
 from hpu_specdec.runner.spec_decode_runner import HPUSpecDecodeModelRunner
 from hpu_specdec.runner.warmup import capture_graphs, working_memory
+from hpu_specdec.scheduler import Grammars
 
 
 class HPUWorker(WorkerBase):
@@ -39,9 +40,7 @@ class HPUWorker(WorkerBase):
         warnings.filterwarnings("ignore", r"index_reduce\(\) is in beta")
         end_with_parent()
         self.hardware = device_class()(self._card())
-        self._output: StepOutput | None = None
         self._skip_warm_up = flag("VLLM_SKIP_WARMUP")
-        self._warmed_graphs = self._warmed_compilations = 0
         self._working_memory = 0
 
     def _card(self) -> int | None:
@@ -98,7 +97,8 @@ class HPUWorker(WorkerBase):
         if (asked := self.cache_config.kv_cache_memory_bytes) is not None:
             return asked
         share = int(self.hardware.free_memory() * self.cache_config.gpu_memory_utilization)
-        self._working_memory = working_memory(self.runner)
+        if self.cache_config.num_gpu_blocks_override is None:  # Else vLLM ignores the answer.
+            self._working_memory = working_memory(self.runner)
 
         tokens = max(self.hardware.limits.max_cache_tokens, self.model_config.max_model_len)
         block_bytes = sum(spec.page_size_bytes for spec in self.get_kv_cache_spec().values())
@@ -120,25 +120,24 @@ class HPUWorker(WorkerBase):
         if self.hardware.capturing and not self._skip_warm_up:
             capture_graphs(self.runner)
             graphs = self.hardware.counters.graphs
-            self._warmed_graphs = graphs.total()
-            logger.info("Captured %d graphs: %s", self._warmed_graphs, dict(graphs))
-        self._warmed_compilations = self.hardware.compilations()
+            logger.info("Captured %d graphs: %s", graphs.total(), dict(graphs))
+        self.runner.monitor.ready()
         return CompilationTimes(language_model=time.perf_counter() - began, encoder=0.0)
 
     @torch.inference_mode()
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
-        self._output = self.runner.execute_model(scheduler_output)
-        # None tells the engine to collect the result through `sample_tokens`.
-        return EMPTY_MODEL_RUNNER_OUTPUT if self._output is None else None
+        self.runner.schedule(scheduler_output)
+        # None tells the engine to go on with `sample_tokens`.
+        return None if self.runner.rows else EMPTY_MODEL_RUNNER_OUTPUT
 
-    def sample_tokens(self, grammar_output: GrammarOutput | None) -> StepOutput:
-        output, self._output = self._output, None
-        assert output is not None, "sample_tokens follows an execute_model that succeeded"
-        return output
+    @torch.inference_mode()
+    def sample_tokens(self, grammar_output: Grammars | None) -> StepOutput:
+        return self.runner.step(grammar_output)
 
+    @torch.inference_mode()
     def take_draft_token_ids(self) -> DraftTokenIds:
         assert isinstance(self.runner, HPUSpecDecodeModelRunner)
-        return self.runner.draft_placeholders()
+        return self.runner.drafts_for_scheduler()
 
     def reset_encoder_cache(self) -> None:
         """There is none, but vLLM asks whenever it resets its caches."""
@@ -149,13 +148,12 @@ class HPUWorker(WorkerBase):
             runner.target.model.to("meta")  # vLLM keeps references to it.
 
     def hpu_specdec_stats(self) -> dict[str, Any]:
-        counters = self.hardware.counters
         return {
             "steps": self.runner.steps,
             **self.hardware.transfers(),
-            "graphs": counters.graphs.total(),
-            "graphs_by_family": dict(counters.graphs),
-            "captures_after_warmup": counters.graphs.total() - self._warmed_graphs,
-            "compilations_after_warmup": self.hardware.compilations() - self._warmed_compilations,
+            **self.runner.monitor.figures(),
+            "slots_in_use": self.scheduler_config.max_num_seqs
+            - len(self.runner.requests.free_slots),
+            "graphs_by_family": dict(self.hardware.counters.graphs),
             "working_memory_bytes": self._working_memory,
         }

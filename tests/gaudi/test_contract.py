@@ -10,15 +10,15 @@ from hpu_specdec.devices import device_class
 from hpu_specdec.devices.hpu.operators import OPERATORS
 from hpu_specdec.doctor.report import doctor
 from hpu_specdec.runner.buckets import decode_buckets, prefill_buckets
-from tests.support.devices import on_sim, when_compiling
+from tests.support.devices import on_sim, when_compiling, when_lazy
 from tests.support.engine import BLOCK, MAX_LEN, Engine, prompt, speculation
 from tests.support.models import save_target
 from tests.support.reference import assert_greedy
-from tests.support.workloads import VARIANTS
+from tests.support.workloads import EVERY_OPTION, VARIANTS
 
 
 @pytest.mark.parametrize("batch", [1, 8])
-@pytest.mark.parametrize("variant", [{}, VARIANTS[-1]], ids=["greedy", "every option"])
+@pytest.mark.parametrize("variant", [{}, EVERY_OPTION], ids=["greedy", "every option"])
 def test_one_read_and_two_uploads_a_step(engines, batch, variant, monkeypatch):
     engine = engines()
     monkeypatch.setattr(engine, "watching", False)
@@ -66,7 +66,7 @@ def test_nothing_compiles_after_ready(target, head_folder, monkeypatch):
     """In an engine of its own, with several sizes of context and of chunk."""
     monkeypatch.setenv("VLLM_DECODE_BLOCK_BUCKET_MIN", "16")
     monkeypatch.setenv("VLLM_PROMPT_QUERY_BUCKET_MIN", "64")
-    engine, dice = Engine(target, speculation(head_folder), max_num_seqs=7), random.Random(0)
+    engine, dice = Engine(target, speculation(head_folder), True, max_num_seqs=7), random.Random(0)
     engine.watching = False
     batcher, seen, greedy = engine.runner.batcher, set(), []
     build = batcher.build
@@ -100,7 +100,7 @@ def test_traces_do_not_grow_with_depth(tmp_path):
         folder = save_target(
             tmp_path / str(depth), num_hidden_layers=depth, intermediate_size=depth
         )
-        engine = Engine(folder, max_num_seqs=1)
+        engine = Engine(folder, warm=True, max_num_seqs=1)
         assert_greedy(folder, engine.run([prompt(9)], 4))
         return engine.stats["graphs_by_family"]["target"]
 
@@ -115,7 +115,6 @@ def test_sizing_and_shutdown(target, monkeypatch):
     before = card.CARD.allocated
     monkeypatch.setattr(card, "MEMORY", before + 2**26)
     monkeypatch.setenv("VLLM_GRAPH_RESERVED_MEM", "0.5")
-    monkeypatch.setenv("VLLM_SKIP_WARMUP", "true")
     engine = Engine(target, num_gpu_blocks_override=None, gpu_memory_utilization=0.5)
     assert 0.5 * 2**24 < card.CARD.allocated - before < 2**24 + 2**22
     assert engine.stats["graphs"] == 0 < engine.stats["working_memory_bytes"]
@@ -129,7 +128,12 @@ def test_sizing_and_shutdown(target, monkeypatch):
     assert card.CARD.allocated - before < 2**21
 
 
+def test_the_doctor_passes(capsys):
+    assert doctor(), capsys.readouterr().out
+
+
 @on_sim
+@when_lazy
 def test_the_doctor_tries_every_operator(capsys):
     from hpu_specdec.devices.sim.graphs import used
 

@@ -201,7 +201,7 @@ def test_what_a_graph_may_not_do(device, up, name):
 
 def test_a_graph_may_not_branch_on_the_device(device, up):
     assert os.environ["VLLM_T_COMPILE_FULLGRAPH"] == "true"
-    with pytest.raises(RuntimeError, match="_local_scalar_dense|Data-dependent branching"):
+    with pytest.raises(RuntimeError, match=r"_local_scalar_dense|Data-dependent branching"):
         device.graph("test", lambda values: values if values.sum() else -values)(up([1.0]))
 
 

@@ -7,9 +7,10 @@ from tests.support import edges
 from tests.support.devices import DEVICE, LAZY
 from tests.support.engine import Engine, prompt, speculation
 from tests.support.reference import assert_greedy
+from tests.support.workloads import VARIANTS
 
-# Each start costs much, so the simulator's modes share the two kinds of drafter between them.
-DRAFT_RANKS = [2, 1] if DEVICE != "sim" else [1 if LAZY else 2]
+# Each start costs much, so the modes share the two kinds of drafter between them.
+DRAFT_RANKS = [2, 1] if DEVICE == "hpu" else [1 if LAZY else 2]
 
 
 @pytest.fixture(scope="module", params=DRAFT_RANKS, ids=lambda n: f"drafter on {n}")
@@ -19,7 +20,7 @@ def engine(target, head_folder, request):
         patch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         patch.setenv("VLLM_DECODE_BS_BUCKET_MIN", "8")
         patch.setenv("VLLM_DECODE_BLOCK_BUCKET_MIN", "64")
-        engine = Engine(target, config, tensor_parallel_size=2, **edges.TIGHT)
+        engine = Engine(target, config, warm=True, tensor_parallel_size=2, **edges.TIGHT)
     yield engine
     engine.core.model_executor.shutdown()
 
@@ -56,6 +57,12 @@ def test_ranks_agree_on_unseeded_requests(engine):
         assert first == second
     assert len({tuple(answer.tokens) for answer in answers}) > 3
     assert any(burst > 1 for answer in answers for burst in answer.bursts)
+
+
+def test_no_rank_compiles_for_any_sampler_variant(engine):
+    for seed, variant in enumerate(VARIANTS):
+        engine.add(prompt(20, seed), 6, **variant)
+    engine.drain()
     assert [stats["captures_after_warmup"] for stats in engine.all_stats] == [0, 0]
 
 

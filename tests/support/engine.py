@@ -1,9 +1,11 @@
 """A real vLLM engine in the test's own process, driven a step at a time."""
 
+import os
 import random
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
+from unittest.mock import patch
 
 from vllm import LLM, SamplingParams
 
@@ -26,6 +28,7 @@ class Answer:
     verifies: list = field(default_factory=list)
     cached: int = 0
     finish_reason: str | None = None
+    output: object = None  # vLLM's latest
 
 
 def prompt(length, seed=0, vocab=VOCAB):
@@ -37,7 +40,8 @@ def speculation(folder, k=3, method="eagle3", **options):
 
 
 class Engine:
-    def __init__(self, target, speculative_config=None, **options):
+    def __init__(self, target, speculative_config=None, warm=False, **options):
+        """Unless `warm`, graphs are captured at first use, which spares those never used."""
         defaults = {
             "dtype": "float32",
             "max_model_len": MAX_LEN,
@@ -46,7 +50,8 @@ class Engine:
             "num_gpu_blocks_override": 256,
             "use_tqdm_on_load": False,
         }
-        self.llm = LLM(str(target), speculative_config=speculative_config, **defaults | options)
+        with patch.dict(os.environ, VLLM_SKIP_WARMUP=str(not warm)):
+            self.llm = LLM(str(target), speculative_config=speculative_config, **defaults | options)
         self.target = target
         self.k = (speculative_config or {}).get("num_speculative_tokens", 0)
         self.core = self.llm.llm_engine.engine_core.engine_core
@@ -62,16 +67,17 @@ class Engine:
 
     def _watch(self):
         """Note preemptions, and the drafts that are really proposed."""
-        runner, execute, decode = self.runner, self.runner.execute_model, self.runner.decode
+        runner, schedule, decode = self.runner, self.runner.schedule, self.runner.decode
         members = []
 
-        def watched_execute(scheduled):
+        def watched_schedule(scheduled):
             self.preemptions += len(scheduled.preempted_req_ids)
-            return execute(scheduled)
+            return schedule(scheduled)
 
         def watched_decode(batch):
             members[:] = batch.members
             decode(batch)
+            members.clear()
 
         def watched_propose(start, *rest):
             window = propose(start, *rest)
@@ -83,7 +89,7 @@ class Engine:
                         answer.verifies.append(Verify(positions[index] + 1, own))
             return window
 
-        runner.execute_model, runner.decode = watched_execute, watched_decode
+        runner.schedule, runner.decode = watched_schedule, watched_decode
         if self.k:
             propose, runner.drafter.propose = runner.drafter.propose, watched_propose
 
@@ -124,6 +130,7 @@ class Engine:
                 answer, completion = self.answers[output.request_id], output.outputs[0]
                 answer.bursts.append(len(completion.token_ids) - len(answer.tokens))
                 answer.tokens = list(completion.token_ids)
+                answer.output = output
                 answer.cached = output.num_cached_tokens
                 answer.finish_reason = completion.finish_reason
 

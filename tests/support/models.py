@@ -59,6 +59,21 @@ def save_target(folder, model_type="llama", **options):
     return folder
 
 
+def save_letters(folder):
+    """Another tokenizer for the tiny target, with a token for each character. It can spell JSON."""
+    names = ["<unk>", "<eos>", "<a>", "<b>", "<c>", *map(chr, range(32, 127))]
+    letters = Tokenizer(
+        models.BPE({name: n for n, name in enumerate(names)}, [], unk_token="<unk>")
+    )
+    letters.decoder = decoders.Fuse()
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=letters, chat_template=TEMPLATE, eos_token=names[EOS]
+    )
+    tokenizer.add_special_tokens({"additional_special_tokens": [names[0], *names[2:5]]})
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 def _shapes(method, config, own):
     size, mlp = config["hidden_size"], config["intermediate_size"]
     q, kv = (

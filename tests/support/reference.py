@@ -132,7 +132,7 @@ class Head:
         logits = F.linear(final, self.tensors.get("lm_head.weight", target.lm_head.weight))
         return logits, final if self.config.get("norm_output") else hidden
 
-    def drafter(self, tokens):
+    def drafter(self, tokens, noise=lambda position: 0):
         """A function from (n, k) to the k drafts that follow the first n of `tokens`."""
         fused = self.fuse(run_target(self.target, torch.tensor([tokens]), self.taps)[0])
 
@@ -140,7 +140,10 @@ class Head:
             inputs, hidden = tokens[1:known], fused[:, : known - 1]
             for _ in range(count):
                 logits, out = self.forward(torch.tensor([inputs]), hidden)
-                inputs = [*inputs, int(self.token_ids[logits[0, -1].argmax()])]
+                inputs = [
+                    *inputs,
+                    int(self.token_ids[(logits[0, -1] + noise(len(inputs))).argmax()]),
+                ]
                 hidden = torch.cat([hidden, out[:, -1:]], 1)
             return inputs[known - 1 :]
 

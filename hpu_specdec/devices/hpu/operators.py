@@ -25,13 +25,13 @@ OPERATORS: dict[str, frozenset[torch.dtype]] = {
     for dtypes, names in [
         (_ANY, " ".join(VIEWS)),
         (_ANY, "_to_copy arange cat clone index_select scalar_tensor"),
-        (_DATA, "index_copy new_zeros"),
+        (_DATA, "copy index_copy new_zeros"),
         (_INDICES, "add mul where"),
-        (_NUMBERS, "amax amin argmax clamp_max clamp_min eq floor_divide ge le lt minimum"),
+        (_NUMBERS, "amax amin argmax clamp clamp_max clamp_min eq floor_divide ge le lt minimum"),
         (_NUMBERS, "constant_pad_nd index_add new_full remainder stack sub sum"),
         (_FLOATS, "div embedding exp index_reduce linear log log1p matmul mean nan_to_num neg"),
-        (_FLOATS, "rsqrt silu"),
-        (_BITS, "bitwise_and bitwise_right_shift bitwise_xor"),
+        (_FLOATS, "_log_softmax gather gt rsqrt scatter_add silu topk"),
+        (_BITS, "bitwise_and bitwise_or bitwise_right_shift bitwise_xor"),
     ]
     for name in names.split()
 }

@@ -1,0 +1,20 @@
+"""Log-probabilities, packed with their token ids so that one read brings them all."""
+
+import torch
+from torch import Tensor
+
+# What vLLM's API gives for a token that cannot occur.
+_IMPOSSIBLE = -9999.0
+
+
+def score(
+    logits: Tensor,  # [T, V] float32
+    tokens: Tensor,  # [T]
+    count: int,
+) -> Tensor:  # [T, 2 * count + 3] float32, which holds any id below 2**24 exactly
+    """The ids of each token and of the `count` best, their log-probabilities, the token's rank."""
+    logprobs = logits.log_softmax(1).nan_to_num(_IMPOSSIBLE, _IMPOSSIBLE, _IMPOSSIBLE)
+    own = logprobs.gather(1, tokens.long().unsqueeze(1))
+    best, ids = logprobs.topk(count, dim=1)
+    ranks = (logprobs >= own).float().sum(1, keepdim=True)
+    return torch.cat([tokens.float().unsqueeze(1), ids.int().float(), own, best, ranks], 1)

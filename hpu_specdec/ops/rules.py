@@ -1,0 +1,77 @@
+"""Penalties and bans. At each position of a window, the drafts before it count as history."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Finite, so that a row always has a best token, and so that a grammar's -inf outranks it.
+BANNED = -1e30
+
+
+class Words(NamedTuple):
+    """Each row's bad words, their tokens laid end to end."""
+
+    tokens: Tensor  # [B, M] int32
+    firsts: Tensor  # [B, M] bool: this token starts a word
+    lasts: Tensor  # [B, M] bool: this token ends one
+    due: Tensor  # [B, M] bool: the output so far ends with what precedes this token in its word
+
+
+def tally(
+    tokens: Tensor,  # [B, W]
+    counted: Tensor,  # [B or 1, N, W] bool
+    vocab_size: int,
+) -> Tensor:  # [B, N, V] float32
+    """How often each token occurs, in N selections from each row."""
+    shape = (len(tokens), counted.shape[1], tokens.shape[1])
+    ones = counted.float().expand(shape)
+    index = tokens.long().unsqueeze(1).expand(shape)
+    return ones.new_zeros(*shape[:2], vocab_size).scatter_add_(2, index, ones)
+
+
+def penalise(
+    logits: Tensor,  # [B, W, V]
+    window: Tensor,  # [B, W] the last token of the output, then the drafts
+    counts: Tensor,  # [B, V] of the output
+    in_prompt: Tensor,  # [B, V] bool
+    penalties: Tensor,  # [B, 3] repetition, frequency, presence
+) -> Tensor:  # [B, W, V]
+    steps = torch.arange(window.shape[1], dtype=torch.int32, device=window.device)
+    drafted = (steps >= 1) & (steps <= steps.view(1, -1, 1))
+    counts = counts.unsqueeze(1) + tally(window, drafted, logits.shape[2])
+    repetition, frequency, presence = penalties.view(-1, 3, 1, 1).unbind(1)
+
+    said = counts > 0
+    damped = torch.where(logits > 0, logits / repetition, logits * repetition)
+    logits = torch.where(said | in_prompt.unsqueeze(1), damped, logits)
+    return logits - frequency * counts - torch.where(said, presence, 0.0)
+
+
+def follow(words: Words, tokens: Tensor) -> Words:  # [B, 1]
+    """Take one more token of output. This is the shift-and search, for all the words at once."""
+    matched = words.due & (words.tokens == tokens)
+    return words._replace(due=words.firsts | torch.cat([words.firsts[:, :1], matched[:, :-1]], 1))
+
+
+def ban_words(
+    logits: Tensor,  # [B, W, V]
+    window: Tensor,  # [B, W]
+    words: Words,
+) -> Tensor:  # [B, W, V]
+    """Ban each token that would complete a word."""
+    completing = []
+    for step, tokens in enumerate(window.split(1, dim=1)):
+        words = follow(words, tokens) if step else words
+        completing.append((words.due & words.lasts).unsqueeze(1))
+    banned = tally(words.tokens, torch.cat(completing, 1), logits.shape[2]) > 0
+    return torch.where(banned, BANNED, logits)
+
+
+def obey_grammar(
+    logits: Tensor,  # [T, V]
+    masks: Tensor,  # [T, ceil(V / 32)] int32, a bit for each token that is allowed
+) -> Tensor:  # [T, V]
+    places = torch.arange(32, dtype=torch.int32, device=logits.device)
+    bits = torch.bitwise_right_shift(masks.unsqueeze(2), places) & 1
+    return torch.where(bits.flatten(1)[:, : logits.shape[1]] == 1, logits, float("-inf"))

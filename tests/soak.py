@@ -1,0 +1,191 @@
+"""Soak a live server with mixed requests, dropped streams, preemption and invalid requests.
+
+Every greedy or seeded answer must equal its solo run. Afterwards nothing may be left over.
+"""
+
+import argparse
+import json
+import random
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+from tqdm import tqdm
+
+from hpu_specdec import DEMO_HEAD
+from hpu_specdec.demo import TARGET
+from hpu_specdec.server import launch
+from tests.support.workloads import SCHEMA
+
+CLIENTS, MAX_GROWTH = 12, 1.03
+# Twelve blocks for eight requests of up to eight blocks each.
+SIZES = "--dtype float32 --max-model-len 128 --block-size 16 --max-num-seqs 8"
+SIZES += " --max-num-batched-tokens 48 --num-gpu-blocks-override 13"
+SETTINGS = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_PLUGINS": "hpu_specdec"}
+
+OPTIONS = [
+    {"top_k": 5},
+    {"top_p": 0.7},
+    {"frequency_penalty": 1.0},
+    {"presence_penalty": -0.5},
+    {"repetition_penalty": 1.3},
+    {"min_tokens": 2, "stop_token_ids": list(range(40, 60))},
+    {"stop": ["e", "7"]},
+    {"bad_words": ["th", "a"]},
+    {"logprobs": 3},
+    {"prompt_logprobs": 1},
+    {"n": 2, "temperature": 0.9},
+]
+GRAMMARS = [{"json": SCHEMA}, {"regex": "[a-z0-9]{12}"}, {"choice": ["yes", "no", "perhaps"]}]
+INVALID = [
+    {"prompt": [10**9]},
+    {"prompt": [-1]},
+    {"prompt": []},
+    {"prompt": [5] * 200},
+    {"temperature": 100},
+    {"temperature": 1, "top_p": 0},
+    {"temperature": 1, "top_k": 2**70},
+    {"temperature": 1, "min_p": 0.5},
+    {"seed": 2**70},
+    {"logit_bias": {"5": 1}},
+    {"logprobs": 10**4},
+    {"repetition_penalty": 1e300},
+    {"bad_words": [" "]},
+    {"bad_words": [f"word{n}" for n in range(5000)]},
+    {"stop_token_ids": [2**70]},
+    {"allowed_token_ids": [10**9]},
+    {"structured_outputs": {"regex": "("}},
+]
+
+
+def valid_request(dice):
+    stem = random.Random(dice.randrange(4)).choices(range(5, 95), k=80)
+    body = {
+        "prompt": stem[: dice.randint(1, 80)],
+        "max_tokens": dice.randint(2, 40),
+        "temperature": dice.choice([0, 0.7, 1]),
+        "seed": dice.getrandbits(64) - 2**63,
+    }
+    for option in dice.sample(OPTIONS, dice.randrange(4)):
+        body |= option
+    extra = [{"structured_outputs": dice.choice(GRAMMARS)}, {"allowed_token_ids": stem[:9]}, {}, {}]
+    return body | dice.choice(extra)
+
+
+class Client:
+    def __init__(self, server):
+        self.http = httpx.Client(base_url=server.url, timeout=600, trust_env=False)
+        self._server = psutil.Process(server.process.pid)
+
+    def ask(self, body, stream=False, drop=False):
+        """The status, and for each choice its tokens, its number of logprobs and its end."""
+        body = body | {"stream": stream, "return_token_ids": True}
+        with self.http.stream("POST", "/v1/completions", json=body) as reply:
+            if reply.status_code != 200:
+                return reply.status_code, None
+            choices = {}
+            for line in reply.iter_lines():
+                if drop:
+                    return 200, None
+                if line and line != "data: [DONE]":
+                    event = json.loads(line.removeprefix("data: "))
+                    if "error" in event:
+                        return event["error"]["code"], None
+                    for choice in event["choices"]:
+                        tokens, scores, _ = choices.get(choice["index"], ([], 0, None))
+                        scores += len((choice["logprobs"] or {}).get("tokens", ()))
+                        tokens = tokens + choice["token_ids"]
+                        choices[choice["index"]] = tokens, scores, choice["finish_reason"]
+        return 200, choices
+
+    def memory(self):
+        return sum(p.memory_info().rss for p in [self._server, *self._server.children(True)])
+
+    def metrics(self):
+        text = self.http.get("/metrics").text + self.http.get("/hpu_specdec/metrics").text
+        families = text_string_to_metric_families(text)
+        return {sample.name: sample.value for family in families for sample in family.samples}
+
+    def slots_in_use(self):
+        reply = self.http.post("/collective_rpc", json={"method": "hpu_specdec_stats"})
+        return reply.json()["results"][0]["slots_in_use"]
+
+
+def soak(server, count, seed=0):
+    """The figures, and what went wrong."""
+    dice, client = random.Random(seed), Client(server)
+    pool = [valid_request(dice) for _ in range(max(20, count // 5))]
+    solo = [client.ask(body) for body in tqdm(pool, "Alone", disable=None)]
+    faults = [f"alone, {b} gave {s}" for b, (s, _) in zip(pool, solo, strict=True) if s != 200]
+
+    def send(number):
+        own = random.Random(f"{seed}/{number}")
+        index, stream = own.randrange(len(pool)), own.random() < 0.5
+        kind = own.choices(["compared", "dropped", "unseeded", "invalid"], [6, 1.5, 1, 1.5])[0]
+        body, expected = pool[index], solo[index] if kind == "compared" else (200,)
+        if kind == "invalid":
+            body, expected = {"prompt": [5], "temperature": 0} | own.choice(INVALID), (400,)
+        elif kind == "unseeded":
+            body = body | {"seed": None, "temperature": 1}
+        if kind != "invalid" and "prompt_logprobs" in body:  # vLLM does not stream those.
+            kind, stream = kind.replace("dropped", "unseeded"), False
+        found = client.ask(body, stream or kind == "dropped", kind == "dropped")
+        if found[: len(expected)] != expected:
+            faults.append(f"{str(body)[:600]} gave {found}, not {expected}")
+        return kind
+
+    kinds, memory = Counter(), []
+    with ThreadPoolExecutor(CLIENTS) as clients:
+        for kind in tqdm(clients.map(send, range(count)), "Together", count, disable=None):
+            kinds[kind] += 1
+            if kinds.total() in (count // 4, count):
+                memory.append(client.memory())
+    # Behind this one, the engine has heard of every dropped stream.
+    client.ask({"prompt": [5], "max_tokens": 60, "ignore_eos": True})
+
+    metrics = client.metrics()
+    figures = {
+        **kinds,
+        "preemptions": metrics["vllm:num_preemptions_total"],
+        "accepted drafts": metrics["vllm:spec_decode_num_accepted_tokens_total"],
+        "memory at the end, against a quarter in": round(memory[1] / memory[0], 4),
+    }
+    left_over = {
+        "captures after ready": metrics["hpu_specdec:captures_after_warmup_total"],
+        "share of blocks in use": metrics["vllm:kv_cache_usage_perc"],
+        "slots in use": client.slots_in_use(),
+    }
+    faults += [f"no {name}" for name, value in figures.items() if not value]
+    faults += [f"{name}: {value}" for name, value in left_over.items() if value]
+    faults += ["memory grew"] * (memory[1] > MAX_GROWTH * memory[0])
+    return figures | left_over, faults
+
+
+def server_arguments(head, method="eagle3"):
+    speculation = {"method": method, "model": str(head), "num_speculative_tokens": 3}
+    return [*SIZES.split(), "--speculative-config", json.dumps(speculation)]
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        "scripts/soak", description=__doc__, epilog="Other arguments go to vllm serve."
+    )
+    parser.add_argument("--target", default=TARGET)
+    parser.add_argument("--head", default=DEMO_HEAD)
+    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--seed", type=int, default=0)
+    options, rest = parser.parse_known_args()
+    if options.requests < 40:
+        parser.error("--requests must be at least 40")
+    with launch(options.target, server_arguments(options.head) + rest, **SETTINGS) as server:
+        server.wait_until(server.healthy)
+        figures, faults = soak(server, options.requests, options.seed)
+    print(json.dumps(figures, indent=2), *faults, f"{len(faults)} faults", sep="\n")
+    return bool(faults)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,226 @@
+"""Each sampling option is right at every position of a window, and costs other rows nothing."""
+
+import pytest
+import torch
+from vllm import SamplingParams
+
+from tests.support.edges import TIGHT
+from tests.support.engine import prompt
+from tests.support.models import VOCAB
+from tests.support.options import assert_follows
+from tests.support.reference import assert_greedy, load_target
+
+
+def words(tokens, length):
+    return [" ".join(f"w{t}" for t in tokens[n : n + length]) for n in range(0, 36, 5)]
+
+
+@pytest.fixture(scope="module")
+def requests(engines):
+    """Prompts with options that are aimed at what the target would otherwise say."""
+    prompts = [prompt(20 + n) for n in range(12)]
+    free = [answer.tokens for answer in engines(0).run(prompts, 44)]
+    few = list(range(30, 44))
+    options = [
+        {"frequency_penalty": 1.5},
+        {"presence_penalty": -2.0},
+        {"repetition_penalty": 1.3},
+        {"frequency_penalty": -0.7, "presence_penalty": 1.0, "repetition_penalty": 0.8},
+        {"min_tokens": 14, "stop_token_ids": free[4][1:30:2]},
+        {"bad_words": words(free[5], 1)[:2] + words(free[5], 2)},
+        {"bad_words": words(free[6], 4) + words(free[6][9:], 3)[:4]},
+        {"allowed_token_ids": few, "frequency_penalty": 0.5},
+        {"temperature": 1.0, "seed": 1, "top_k": 3},
+        {"temperature": 0.7, "seed": 2, "top_p": 0.6},
+        {"temperature": 1.5, "seed": 3, "top_k": 12, "top_p": 0.7, "repetition_penalty": 1.5},
+        {"temperature": 1.0, "seed": 4, "allowed_token_ids": few[:3], "bad_words": ["w30 w30 w31"]},
+    ]
+    return list(zip(prompts, options, free, strict=True))
+
+
+def run_together(engine, target, requests):
+    plain = engine.add(prompt(7), 44)
+    answers = [engine.add(tokens, 44, **options) for tokens, options, _ in requests]
+    engine.drain()
+    assert_greedy(target, [plain])
+    for answer, (_, options, free) in zip(answers, requests, strict=True):
+        assert_follows(target, answer, options)
+        assert answer.tokens != free[: len(answer.tokens)], f"{options} change nothing here"
+    assert answers[4].finish_reason == "stop" and len(answers[4].tokens) > 14
+    return answers
+
+
+@pytest.mark.parametrize("k", range(9))
+def test_for_every_k(engines, target, requests, k):
+    answers = run_together(engines(k, max_num_seqs=2), target, requests)
+    assert not k or all(max(answer.bursts) > 1 for answer in answers[:7])
+
+
+def test_in_a_crowd_that_is_preempted(tight, target, requests):
+    before = tight.preemptions
+    run_together(tight, target, requests)
+    assert tight.preemptions > before
+
+
+def test_alone_and_resumed_after_every_step(tight, target, requests):
+    """A resumed request's counts and half-said words are rebuilt from its output."""
+    for tokens, options, _ in requests:
+        answer = tight.add(tokens, 16, **options)
+        while tight.busy:
+            tight.step(3)
+            tight.llm.reset_prefix_cache(reset_running_requests=True)
+        tight.drain()
+        assert_follows(target, answer, options)
+
+
+@pytest.mark.parametrize("least", range(1, 9))
+def test_min_tokens_ends_at_each_offset_of_a_burst(engines, target, least):
+    [free] = engines().run([prompt(33)], 12)
+    assert max(free.bursts) > 2
+    options = {"min_tokens": least, "stop_token_ids": [free.tokens[least]]}
+    for options["min_tokens"] in (least, least + 1):
+        assert_follows(target, engines().run([prompt(33)], 12, **options)[0], options)
+
+
+def test_min_tokens_beyond_the_context(tight):
+    [answer] = tight.run([prompt(120)], 50, min_tokens=50)
+    assert (len(answer.tokens), answer.finish_reason) == (8, "length")
+
+
+def test_min_p_and_logit_bias_work_only_without_speculation(engines, target):
+    engine = engines(0)
+    assert_greedy(target, engine.run([prompt(5)], temperature=1, min_p=1.0))
+    assert engine.run([prompt(5)], 9, logit_bias={7: 100})[0].tokens == [7] * 9
+    options = {"temperature": 1.2, "seed": 1, "min_p": 0.1, "top_p": 0.8, "logit_bias": {9: 3.0}}
+    assert_follows(target, engine.run([prompt(5)], 60, **options)[0], options)
+    for option in ({"min_p": 0.1}, {"logit_bias": {7: 1.0}}):
+        with pytest.raises(ValueError, match="not yet supported with speculative"):
+            engines().add(prompt(5), temperature=1, **option)
+
+
+def test_a_greedy_batch_runs_no_other_stage(engines, monkeypatch):
+    engine = engines()
+    engine.run([prompt(5)], temperature=1, top_p=0.5, repetition_penalty=2, logprobs=1)
+    for stage in ("_obey", "_enforce", "_truncate", "_remember", "_reset"):
+        monkeypatch.setattr(engine.runner.sampler, stage, None)
+    monkeypatch.setattr(engine.runner.logprobs, "post", None)
+    choose, noisy = engine.runner.sampler._choose, set()
+    monkeypatch.setattr(engine.runner.sampler, "_choose", lambda *a: noisy.add(a[3]) or choose(*a))
+    engine.run([prompt(5), prompt(6)])
+    assert noisy == {False}
+
+
+def assert_scores(found, tokens, logprobs, best):
+    assert len(found) == len(tokens)
+    for entry, token, expected in zip(found, tokens, logprobs, strict=False):
+        assert set(entry) == {token, *expected.topk(best).indices.tolist()}
+        for listed, score in entry.items():
+            assert score.logprob == pytest.approx(float(expected[listed]), abs=1e-3)
+            assert score.rank == (expected >= expected[listed]).sum()
+
+
+@pytest.mark.parametrize("k", [0, 3])
+@pytest.mark.parametrize("asynchronous", [True, False])
+def test_logprobs(engines, target, k, asynchronous):
+    """In a mix, on chunked prompts, through preemption and a reset of the cache."""
+    engine = engines(k, **TIGHT, **({} if asynchronous else {"async_scheduling": False}))
+    mix = [
+        (20, None, 1),
+        (65, 0, 1),
+        (33, 5, 0),
+        (1, 20, 3),
+        (32, 1, None),
+        (70, None, 20),
+        (2, 2, 2),
+    ]
+    answers = [
+        engine.add(prompt(n), 40, logprobs=best, prompt_logprobs=before, temperature=n % 2, top_k=4)
+        for n, best, before in mix
+    ]
+    preemptions = engine.preemptions
+    engine.step()
+    engine.llm.reset_prefix_cache(reset_running_requests=True)
+    engine.drain()
+    assert engine.preemptions > preemptions + 2
+
+    for answer, (length, best, before) in zip(answers, mix, strict=True):
+        tokens = torch.tensor([answer.prompt + answer.tokens])
+        expected = load_target(str(target))(tokens).logits[0].log_softmax(1)
+        of_prompt, of_answer = answer.output.prompt_logprobs, answer.output.outputs[0].logprobs
+        assert (of_prompt is None, of_answer is None) == (before is None, best is None)
+        if before is not None:
+            assert of_prompt[0] is None
+            assert_scores(of_prompt[1:], answer.prompt[1:], expected, before)
+        if best is not None:
+            assert_scores(of_answer, answer.tokens, expected[length - 1 :], best)
+        assert max(answer.bursts) > 1 or not k
+
+
+def test_a_stop_inside_a_burst_cuts_ids_and_logprobs_too(engines):
+    tokens = {"prompt_token_ids": prompt(33)}
+    [whole] = engines().run([prompt(33)], 20)
+    assert max(whole.bursts) > 2
+    asked = [{"stop_token_ids": [t]} for t in whole.tokens]
+    asked += [{"stop": [f" w{t} "]} for t in whole.tokens]
+    params = [SamplingParams(temperature=0, logprobs=2, max_tokens=24, **stop) for stop in asked]
+    params.append(SamplingParams(n=3, seed=1, temperature=1, logprobs=0))
+    plain, fast = (
+        [
+            [(c.text, c.token_ids, len(c.logprobs), c.finish_reason) for c in output.outputs]
+            for output in engines(k).llm.generate([tokens] * len(params), params, use_tqdm=False)
+        ]
+        for k in (0, 3)
+    )
+    assert plain == fast
+    assert fast[3][0][3] == fast[23][0][3] == "stop" and len({c[0] for c in fast[-1]}) == 3
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 1e-6},
+        {"temperature": 2, "top_p": 1e-9},
+        {"temperature": 2, "top_p": 1e-300},
+        {"temperature": 2, "top_k": 1},
+        {"stop_token_ids": list(range(VOCAB, 9000)), "min_tokens": 1, "repetition_penalty": 1.0},
+    ],
+    ids=lambda options: str(options)[:40],
+)
+def test_extremes_that_amount_to_greedy(engines, target, options):
+    assert_greedy(target, engines().run([prompt(9)], 8, seed=5, **options))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 2, "seed": -(2**63), "top_k": 2**40},
+        {"temperature": 1, "seed": 2**64 - 1, "top_k": VOCAB + 1, "top_p": 0.999},
+        {"repetition_penalty": 1e6},
+        {"repetition_penalty": 1e-6, "allowed_token_ids": [3, 4]},
+        {"bad_words": [f"w{a} w{b}" for a in range(10, 100) for b in range(10, 20)]},
+    ],
+    ids=lambda options: str(options)[:40],
+)
+def test_other_extremes(engines, target, options):
+    assert_follows(target, engines().run([prompt(9)], 30, **options)[0], options)
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_row_that_is_not_finite_harms_no_other(tight, target, poison):
+    """Neither its neighbours, nor those who are given its slot and its blocks afterwards."""
+    embedding = tight.runner.target.model.model.embed_tokens.weight
+    others = [prompt(n) for n in (3, 9, 17)]
+    spoken = {t for answer in tight.run(others, 20) for t in answer.prompt + answer.tokens}
+    rare = max(set(range(VOCAB)) - spoken)
+    sound, row = embedding[rare].clone(), embedding[rare]
+    row.fill_(poison)
+    try:
+        everything = {"temperature": 1, "top_p": 0.5, "frequency_penalty": 1, "logprobs": 1}
+        broken = [tight.add([5, rare] * n, 20, **everything) for n in (2, 20)]
+        answers = tight.run(others, 20) + tight.run(others, 20)
+    finally:
+        row.copy_(sound)
+    assert_greedy(target, answers)
+    for answer in broken:
+        assert len(answer.tokens) == 20 and all(0 <= token < VOCAB for token in answer.tokens)
+        assert answer.output.outputs[0].logprobs[0][answer.tokens[0]].logprob == -9999

@@ -1,0 +1,53 @@
+"""Top-k and top-p keep what vLLM's sort keeps."""
+
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hpu_specdec.ops.truncation import truncate
+from tests.support.options import vllms_cut
+
+LOGIT = st.one_of(
+    st.floats(-30, 30, width=32), st.integers(-2, 2).map(float), st.just(float("-inf"))
+)
+
+
+def ours(logits, temperatures, top_k, top_p):
+    for limits, by_mass in [(top_k, False), (top_p.where(top_p < 1, torch.inf), True)]:
+        logits = truncate(logits, temperatures, limits, top_p * 0, torch.tensor([by_mass]))
+    return logits.isfinite()
+
+
+@settings(deadline=None, max_examples=400)
+@given(
+    values=st.lists(LOGIT, min_size=1, max_size=60).filter(lambda v: max(v) > float("-inf")),
+    temperature=st.floats(0.01, 2),
+    top_k=st.integers(1, 70),
+    top_p=st.one_of(st.just(1.0), st.floats(1e-9, 1)),
+)
+def test_equal_but_for_ties_and_rounding(values, temperature, top_k, top_p):
+    logits = torch.tensor([values])
+    kept = ours(logits, *(torch.tensor([float(x)]) for x in (temperature, top_k, top_p)))
+
+    def lowest(logits, p):
+        k = torch.tensor([min(top_k, len(values))])
+        cut = vllms_cut(logits.double() / temperature, k, None if p >= 1 else torch.tensor([p]))
+        return logits[cut.isfinite()].min()
+
+    # Rounding may merge logits that are this close, and move a sum by about as much.
+    close = 1e-5
+    assert torch.equal(kept, logits >= logits[kept].min()), "ties stay or go together"
+    assert logits[kept].min() <= lowest(logits, max(top_p - close, 1e-12) if top_p < 1 else 1)
+    if all(a == b or abs(a - b) > close for a in values for b in values):
+        assert logits[kept].min() >= lowest(logits, top_p + close)
+
+
+def test_equal_on_a_large_vocabulary():
+    torch.manual_seed(0)
+    logits, temperatures = torch.randn(16, 20_000) * 2, torch.rand(16) + 0.3
+    logits[:, ::7] = -torch.inf
+    top_k, top_p = torch.randint(1, 3000, (16,)), torch.rand(16) * 0.98
+    top_k[:5], top_p[5:8] = 20_000, 1
+    expected = vllms_cut(logits.double() / temperatures[:, None], top_k, top_p).isfinite()
+    kept = ours(logits, temperatures, top_k.float(), top_p)
+    assert torch.equal(kept, expected) and len(set(kept.sum(1).tolist())) > 8
