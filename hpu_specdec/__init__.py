@@ -8,6 +8,7 @@ from hpu_specdec.plugins import SELECT_US, gaudi_plugins
 
 __all__ = ["DEMO_HEAD"]
 
+DEMO_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEMO_HEAD = str(Path(__file__).parent / "assets" / "smollm2-135m-eagle3")
 """Folder of the EAGLE-3 head that ships for HuggingFaceTB/SmolLM2-135M-Instruct."""
 

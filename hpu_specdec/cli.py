@@ -7,7 +7,10 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
+from hpu_specdec import DEMO_HEAD, DEMO_TARGET
+from hpu_specdec.bench.plan import MAX_CONCURRENCY, BenchPlan, Configuration
 from hpu_specdec.training.plan import Plan
 
 
@@ -25,6 +28,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             from hpu_specdec.demo import demo
 
             demo(**options)
+        elif command == "bench":
+            plan = _bench_plan(**options)
+            os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+            from hpu_specdec.bench.run import bench
+
+            bench(plan)
         elif command == "doctor":
             from hpu_specdec.doctor.report import doctor
 
@@ -43,6 +52,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _bench_plan(
+    target: str, head: str | None, compare: list[str] | None, concurrency: list[int], **options: Any
+) -> BenchPlan:
+    head = head or (DEMO_HEAD if target == DEMO_TARGET else None)
+    compare = compare or ["ngram:3", *(["eagle3:3", "eagle3:3+adaptive"] if head else [])]
+    configurations = [Configuration.parse(name) for name in dict.fromkeys(["plain", *compare])]
+    return BenchPlan(target, head, configurations, concurrency=sorted({*concurrency}), **options)
+
+
 def _within(kind: type, low: float, high: float = math.inf) -> Callable[[str], float]:
     def parse(text: str) -> float:
         if not low <= (value := kind(text)) <= high:
@@ -59,10 +77,17 @@ def _parser() -> argparse.ArgumentParser:
         prog="hpu-specdec", description="Exact speculative decoding for vLLM on Intel Gaudi."
     )
     commands = parser.add_subparsers(dest="command", required=True)
+    for name, add_options, meaning in [
+        ("demo", _demo_options, "serve SmolLM2 with and without speculation, and compare"),
+        ("doctor", lambda _: None, "check the installation, and the device against the CPU"),
+        ("bench", _bench_options, "compare configurations, in turns, over a sweep of concurrency"),
+        ("train", _train_options, "train an EAGLE-3 head on a target's own answers"),
+    ]:
+        add_options(commands.add_parser(name, help=meaning))
+    return parser
 
-    demo = commands.add_parser(
-        "demo", help="serve SmolLM2-135M-Instruct with and without speculation, and compare"
-    )
+
+def _demo_options(demo: argparse.ArgumentParser) -> None:
     demo.add_argument(
         "--prompt",
         dest="prompts",
@@ -77,9 +102,44 @@ def _parser() -> argparse.ArgumentParser:
         help="the longest answer (default: %(default)s)",
     )
 
-    commands.add_parser("doctor", help="check the installation, and the device against the CPU")
 
-    train = commands.add_parser("train", help="train an EAGLE-3 head on a target's own answers")
+def _bench_options(bench: argparse.ArgumentParser) -> None:
+    add = bench.add_argument
+    add("target", metavar="TARGET", nargs="?", default=DEMO_TARGET, help="(default: %(default)s)")
+    add("--head", help="for the eagle configurations (default: ours, for the default target)")
+    add(
+        "--compare",
+        nargs="+",
+        metavar="NAME",
+        help="beside plain: transformers, transformers-lookup, or METHOD:K[+lookup][+adaptive]",
+    )
+    add("--prompts", default="chat", help="a file, or chat or edit (default: %(default)s)")
+    add("--concurrency", nargs="+", type=_within(int, 1, MAX_CONCURRENCY), default=[1, 4])
+    add("--output", type=Path, default=Path("bench"), help="a folder (default: %(default)s)")
+    add("--rounds", type=_within(int, 1), help="at each concurrency (default: to use each prompt)")
+    for name, parse, meaning in [
+        ("every", _within(int, 1), "take every nth prompt"),
+        ("peer_every", _within(int, 1), "run transformers, which is slow, in every nth round"),
+        ("max_tokens", _within(int, 1), "the longest answer"),
+        ("temperature", _within(float, 0, 2), "of the answers"),
+    ]:
+        _add_number(bench, BenchPlan, name, parse, meaning)
+    add("--draft-sample-method", choices=["greedy", "probabilistic"], default="greedy")
+    add("--dtype", choices=["auto", "float32", "bfloat16"], default=BenchPlan.dtype)
+
+
+def _add_number(
+    parser: argparse.ArgumentParser, defaults: type, name: str, parse: Callable, meaning: str
+) -> None:
+    parser.add_argument(
+        f"--{name.replace('_', '-')}",
+        type=parse,
+        default=getattr(defaults, name),
+        help=f"{meaning} (default: %(default)s)",
+    )
+
+
+def _train_options(train: argparse.ArgumentParser) -> None:
     train.add_argument("target", metavar="TARGET", help="a model's name or folder")
     train.add_argument("--output", type=Path, required=True, help="the head's folder")
     train.add_argument(
@@ -94,16 +154,10 @@ def _parser() -> argparse.ArgumentParser:
         ("draft_vocab_size", _within(int, 1), "tokens that the head can draft"),
         ("seed", _within(int, 0, 2**31 - 1), "of the prompts, the answers and the training"),
     ]:
-        train.add_argument(
-            f"--{name.replace('_', '-')}",
-            type=parse,
-            default=getattr(Plan, name),
-            help=f"{meaning} (default: %(default)s)",
-        )
+        _add_number(train, Plan, name, parse, meaning)
     train.add_argument(
         "--dtype",
         choices=["float32", "bfloat16"],
         default=Plan.dtype,
         help="of the target (default: %(default)s)",
     )
-    return parser

@@ -8,16 +8,12 @@ from typing import NamedTuple
 
 import openai
 
-from hpu_specdec import DEMO_HEAD
+from hpu_specdec import DEMO_HEAD, DEMO_TARGET
+from hpu_specdec.bench.prompts import BUILT_IN
 from hpu_specdec.server import serve
 
-TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DRAFTS = 3
-QUESTIONS = (
-    "Write a Python function that checks whether a number is prime.",
-    "Give me five tips for a first job interview.",
-    "Explain what a database index is and when to use one.",
-)
+QUESTIONS = BUILT_IN["chat"][:3]
 
 
 class Run(NamedTuple):
@@ -27,7 +23,7 @@ class Run(NamedTuple):
 
 def demo(prompts: Sequence[str] | None, max_tokens: int) -> None:
     device = os.environ.setdefault("HPU_SPECDEC_DEVICE", "cpu")
-    print(f"{TARGET} in float32 on the {device} device, greedy, one request at a time.")
+    print(f"{DEMO_TARGET} in float32 on the {device} device, greedy, one request at a time.")
     speculation = {"method": "eagle3", "model": DEMO_HEAD, "num_speculative_tokens": DRAFTS}
     questions = prompts or QUESTIONS
 
@@ -48,7 +44,7 @@ def _run(title: str, arguments: Sequence[str], questions: Sequence[str], max_tok
     print(f"\n== {title}: starting vllm serve ...", end=" ", flush=True)
     began = time.perf_counter()
     sizes = ["--dtype", "float32", "--max-model-len", "2048", "--max-num-seqs", "4"]
-    with serve(TARGET, [*sizes, *arguments]) as url:
+    with serve(DEMO_TARGET, [*sizes, *arguments]) as url:
         print(f"ready in {time.perf_counter() - began:.0f} s")
         # A proxy named in the environment must not get between us and loopback.
         direct = openai.DefaultHttpxClient(trust_env=False)
@@ -69,7 +65,7 @@ def _ask(
     text, tokens = "", 0
     try:
         for chunk in client.chat.completions.create(
-            model=TARGET,
+            model=DEMO_TARGET,
             messages=[{"role": "user", "content": question}],
             temperature=0,
             max_tokens=max_tokens,

@@ -47,14 +47,17 @@ class StreamRefusals:
         verdict = _Verdict(accepted=scope.get("method") != "POST")
         _verdict.set(verdict)
         held: list[Message] = []
+        started = False
 
         async def release() -> None:
+            nonlocal started
+            started = True
             while held:
                 await send(held.pop(0))
 
         async def forward(message: Message) -> None:
             held.append(message)
-            if verdict.accepted or not _starts_stream(held[0]):
+            if started or (verdict.accepted and not verdict.refusal) or not _starts_stream(held[0]):
                 await release()
 
         try:

@@ -1,5 +1,7 @@
 """What tensor parallelism needs beyond vLLM's own layers."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -12,7 +14,7 @@ class ShardedEmbedding(nn.Module):
 
     def __init__(self, shard: VocabParallelEmbedding) -> None:
         super().__init__()
-        self.shard = shard
+        self.shard: Any = shard
         self.start = shard.shard_indices.org_vocab_start_index
         self.size = shard.shard_indices.org_vocab_end_index - self.start
 

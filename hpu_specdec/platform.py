@@ -9,10 +9,16 @@ from vllm.platforms.interface import Platform, PlatformEnum
 from hpu_specdec.devices import device_class
 from hpu_specdec.lifetime import heed_sigterm_while_starting
 from hpu_specdec.middleware import validating
-from hpu_specdec.refusals import check_engine, check_prompt, check_request, check_vllm_version
+from hpu_specdec.refusals import (
+    check_engine,
+    check_prompt,
+    check_request,
+    check_transport,
+    check_vllm_version,
+)
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
 
 
 class HPUPlatform(Platform):
@@ -22,8 +28,9 @@ class HPUPlatform(Platform):
     device_type = "cpu"
     device_control_env_var = "HABANA_VISIBLE_MODULES"
     simple_compile_backend = "eager"
-    # A request is validated without its engine's config, so this is the largest in the process.
-    _vocab_size = 0
+    # A request is validated without its engine's config, so we keep the process's latest.
+    _model: "ModelConfig"
+    _vocab_size = 0  # the largest
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
@@ -65,6 +72,7 @@ class HPUPlatform(Platform):
         scheduling = vllm_config.scheduler_config
         name = "AsyncHPUScheduler" if scheduling.async_scheduling else "HPUScheduler"
         scheduling.scheduler_cls = f"hpu_specdec.scheduler.{name}"
+        cls._model = vllm_config.model_config
         cls._vocab_size = max(cls._vocab_size, vllm_config.model_config.get_vocab_size())
 
     @classmethod
@@ -75,7 +83,9 @@ class HPUPlatform(Platform):
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
         with validating():
             check_request(params)
-            check_prompt(processed_inputs.get("prompt_token_ids", ()), cls._vocab_size)
+            prompt = processed_inputs.get("prompt_token_ids", ())
+            check_prompt(prompt, cls._vocab_size)
+            check_transport(params, cls._model.max_model_len - len(prompt))
 
     @classmethod
     def get_attn_backend_cls(cls, *_: Any, **__: Any) -> str:

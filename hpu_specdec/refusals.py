@@ -2,12 +2,15 @@
 
 import unicodedata
 from collections.abc import Iterator, Sequence
+from copy import copy
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 import torch
+from msgspec import MsgspecError, msgpack
 
 from hpu_specdec.plugins import SELECT_US, gaudi_plugins
+from hpu_specdec.settings import settings_of
 
 if TYPE_CHECKING:
     from vllm import SamplingParams
@@ -16,7 +19,8 @@ if TYPE_CHECKING:
 VLLM_SERIES = "0.26"
 MAX_DRAFTS = 8
 TARGETS = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
-METHODS = ("eagle", "eagle3")
+METHODS = ("eagle", "eagle3", "ngram", "ngram_gpu")
+MAX_LOOKUP = 32
 
 MAX_LOGPROBS = 128
 # Words are tokenised after they are checked, each with and without a space before it. A token
@@ -80,6 +84,18 @@ def _most_bytes(word: str) -> int:
     return max(len(form.encode()) for form in (word, unicodedata.normalize("NFKD", word)))
 
 
+def check_transport(params: "SamplingParams", room: int) -> None:
+    """If the engine cannot decode a request, its input thread dies and it serves no other."""
+    sent = copy(params)
+    sent.extra_args = None
+    if sent.max_tokens is None:  # vLLM is about to fill this in, without checking it.
+        sent.max_tokens = max(room, 1)
+    try:
+        msgpack.decode(msgpack.encode(sent), type=type(params))
+    except (TypeError, OverflowError, MsgspecError) as error:
+        raise ValueError(f"The sampling options are not valid: {error}") from None
+
+
 def check_prompt(tokens: Sequence[int], vocab_size: int) -> None:
     """vLLM's own check misses some ids, and the embedding would stop the engine on them."""
     for token in (min(tokens, default=0), max(tokens, default=0)):
@@ -91,6 +107,12 @@ def _unsupported(config: "VllmConfig") -> Iterator[str]:
     yield from _unsupported_in_model(config.model_config)
     if config.speculative_config is not None:
         yield from _unsupported_in_speculation(config.speculative_config)
+        # These cannot take back a rejected draft.
+        if (backend := config.structured_outputs_config.backend) in (
+            "outlines",
+            "lm-format-enforcer",
+        ):
+            yield f"the structured-output back end {backend} under speculation"
 
     if names := gaudi_plugins("general"):  # They patch the layers and the scheduler that we use.
         yield f"running with vllm-gaudi's plugins {', '.join(names)}; set {SELECT_US}"
@@ -121,12 +143,9 @@ def _unsupported(config: "VllmConfig") -> Iterator[str]:
     if scheduler is not None and not str(scheduler).startswith("hpu_specdec."):
         yield "another scheduler (--scheduler-cls)"
 
-    extra = config.additional_config
-    settings = extra.get("hpu_specdec", {}) if isinstance(extra, dict) else {}
-    if not isinstance(settings, dict):
-        yield f"{settings!r} as its --additional-config entry, which must be an object"
-    else:
-        yield from (f"the setting {name!r} in --additional-config" for name in settings)
+    settings = settings_of(config)
+    if config.speculative_config is None and (settings.adaptive or settings.lookup):
+        yield "the settings adaptive and lookup without a --speculative-config"
 
 
 def _unsupported_in_model(model: "ModelConfig") -> Iterator[str]:
@@ -163,9 +182,11 @@ def _unsupported_in_model(model: "ModelConfig") -> Iterator[str]:
 
 def _unsupported_in_speculation(speculation: "SpeculativeConfig") -> Iterator[str]:
     if speculation.method not in METHODS:
-        yield f"the speculation method {speculation.method!r}, only {' and '.join(METHODS)}"
+        yield f"the speculation method {speculation.method!r}, only {', '.join(METHODS)}"
     if speculation.num_speculative_tokens > MAX_DRAFTS:
         yield f"num_speculative_tokens above {MAX_DRAFTS}"
+    if (speculation.prompt_lookup_max or 0) > MAX_LOOKUP:
+        yield f"prompt_lookup_max above {MAX_LOOKUP}"
     for option in ("parallel_drafting", "max_model_len", "enforce_eager", "attention_backend"):
         if getattr(speculation, option):
             yield f"{option} in the speculative config"

@@ -1,6 +1,7 @@
 """vLLM's schedulers, adjusted to a runner whose state advances on the device."""
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,9 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
+
+from hpu_specdec.adaptive import OutputWithCosts, Pacer
+from hpu_specdec.settings import settings_of
 
 
 @dataclass
@@ -33,8 +37,26 @@ class HPUScheduler(Scheduler):
         # nobody made, and then counts them as rejected.
         if self.dynamic_sd_lookup is None:
             self.dynamic_sd_lookup = [self.num_spec_tokens] * (self.max_num_running_reqs + 1)
+        adaptive = settings_of(self.vllm_config).adaptive
+        self.pacer = Pacer(self.num_spec_tokens) if adaptive else None
+
+    def _update_after_schedule(self, output: SchedulerOutput) -> None:
+        # Choose the next step's drafts. The number from vLLM's table stays the most.
+        if self.pacer is not None and (requests := self._known(output.num_scheduled_tokens)):
+            context = sum(request.num_tokens for request in requests)
+            most = output.num_spec_tokens_to_schedule
+            output.num_spec_tokens_to_schedule = self.pacer.choose(len(requests), context, most)
+        super()._update_after_schedule(output)
+
+    def make_spec_decoding_stats(self, *args: Any, **counts: Any) -> Any:
+        if self.pacer is not None:
+            self.pacer.observe(counts["num_draft_tokens"], counts["num_accepted_tokens"])
+        return super().make_spec_decoding_stats(*args, **counts)
 
     def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> Grammars | None:
+        if scheduler_output.has_structured_output_requests:
+            for request in self._known(scheduler_output.scheduled_spec_decode_tokens):
+                self._cut_drafts_at_end_of_reasoning(request, scheduler_output)
         if (masks := super().get_grammar_bitmask(scheduler_output)) is None:
             return None
         ids, drafts = (
@@ -43,9 +65,30 @@ class HPUScheduler(Scheduler):
         )
         return Grammars(ids, masks.grammar_bitmask, {key: drafts.get(key, []) for key in ids})
 
+    def _cut_drafts_at_end_of_reasoning(self, request: Request, output: SchedulerOutput) -> None:
+        """vLLM starts a grammar rightly only if the reasoning ends on a burst's last token."""
+        manager = self.structured_output_manager
+        if not request.use_structured_output or manager.should_fill_bitmask(request):
+            return
+        reasoner, text = manager._get_reasoner(request), list(request.all_token_ids)
+        drafts = output.scheduled_spec_decode_tokens[request.request_id]
+        for index, draft in enumerate(drafts):
+            text.append(draft)
+            if draft < 0 or (reasoner and reasoner.is_reasoning_end_streaming(text, [draft])):
+                cut = len(drafts) - index
+                output.scheduled_spec_decode_tokens[request.request_id] = (
+                    drafts[:index] + [-1] * cut
+                )
+                output.num_invalid_spec_tokens = (output.num_invalid_spec_tokens or {}) | {
+                    request.request_id: cut
+                }
+                return
+
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
+        if self.pacer is not None and isinstance(model_runner_output, OutputWithCosts):
+            self.pacer.costs = model_runner_output.costs or self.pacer.costs
         scores = model_runner_output.prompt_logprobs_dict
         for request in self._known(scores):
             if request.async_tokens_to_discard:  # vLLM would drop the token and trip over these.
@@ -70,16 +113,28 @@ class HPUScheduler(Scheduler):
         self, request: Request, new_token_ids: list[int]
     ) -> tuple[list[int], bool]:
         # vLLM lets nothing stop before `min_tokens`, not even a complete grammar or a full
-        # context. The sampler holds stop tokens back by itself for as long as it can.
+        # context, and under `ignore_eos` it runs past a grammar's end into an error. The sampler
+        # holds stop tokens back by itself for as long as it can.
         params = request.sampling_params
         assert params is not None
-        least = params.min_tokens
-        if request.use_structured_output or request.num_prompt_tokens + least > self.max_model_len:
-            params.min_tokens = 0
+        too_many = request.num_prompt_tokens + params.min_tokens > self.max_model_len
+        if request.use_structured_output or too_many:
+            lenient = request.sampling_params = copy(params)
+            lenient.min_tokens = 0
+            if request.use_structured_output:
+                lenient.stop_token_ids = list(params.all_stop_token_ids)
         try:
             return super()._update_request_with_output(request, new_token_ids)
         finally:
-            params.min_tokens = least
+            request.sampling_params = params
+
+    def _update_request_as_session(self, session: Request, update: Any) -> None:
+        # vLLM checks each piece of streamed input against the context, but not their sum.
+        room = self.max_model_len - 1 - session.num_computed_tokens
+        if len(update.prompt_token_ids or ()) > room:
+            update.prompt_token_ids = update.prompt_token_ids[: max(room, 0)]
+            self.grammar_compile_error_reqs.add(session.request_id)  # Ends it with an error.
+        super()._update_request_as_session(session, update)
 
     def _known(self, by_id: dict[str, Any]) -> list[Request]:
         return [self.requests[key] for key in by_id if key in self.requests]

@@ -15,8 +15,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from tqdm import tqdm
 
-from hpu_specdec import DEMO_HEAD
-from hpu_specdec.demo import TARGET
+from hpu_specdec import DEMO_HEAD, DEMO_TARGET
 from hpu_specdec.server import launch
 from tests.support.workloads import SCHEMA
 
@@ -173,7 +172,7 @@ def main():
     parser = argparse.ArgumentParser(
         "scripts/soak", description=__doc__, epilog="Other arguments go to vllm serve."
     )
-    parser.add_argument("--target", default=TARGET)
+    parser.add_argument("--target", default=DEMO_TARGET)
     parser.add_argument("--head", default=DEMO_HEAD)
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)

@@ -1,20 +1,19 @@
 """Replicas and several nodes, through `vllm serve` on loopback."""
 
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 
 from hpu_specdec.server import free_port, launch, serve
+from tests.support.devices import DEVICE
 from tests.support.engine import Answer, prompt, speculation
 from tests.support.reference import assert_greedy
 
-QUICK = {
-    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
-    "HPU_SPECDEC_DEVICE": "sim",
-    "PT_HPU_LAZY_MODE": "1",
-}
+SIMULATED = {"HPU_SPECDEC_DEVICE": "sim", "PT_HPU_LAZY_MODE": "1"}
+QUICK = {} if DEVICE == "hpu" else SIMULATED | {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 
 
 @pytest.fixture
@@ -52,9 +51,15 @@ def test_data_parallel_replicas(target, arguments):
 def test_two_nodes(target, arguments):
     cluster = f"-tp 2 --nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()}".split()
     arguments += [*cluster, "--distributed-executor-backend", "mp"]
+    cards = os.environ.get("HABANA_VISIBLE_MODULES", "0,1").split(",")
     with (
-        launch(str(target), [*arguments, "--node-rank", "1", "--headless"], **QUICK),
-        serve(str(target), arguments, **QUICK) as url,
+        launch(
+            str(target),
+            [*arguments, "--node-rank", "1", "--headless"],
+            **QUICK,
+            HABANA_VISIBLE_MODULES=cards[1],
+        ),
+        serve(str(target), arguments, **QUICK, HABANA_VISIBLE_MODULES=cards[0]) as url,
         ThreadPoolExecutor(4) as pool,
     ):
         answers = list(pool.map(lambda n: ask(url, prompt(9 + n), temperature=n % 2), range(4)))

@@ -2,12 +2,15 @@
 
 import logging
 from collections import Counter
+from copy import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
 from vllm import envs
 
 from hpu_specdec import logger
+from hpu_specdec.runner.monitor import Monitor
 from tests.support.engine import Engine, prompt, speculation
 from tests.support.models import make_head, save_head
 from tests.support.options import assert_follows, noise
@@ -74,6 +77,23 @@ def test_a_useless_head_is_reported_once_with_its_cause(engines, target, tmp_pat
     [warning] = [message for message in log.messages if "first drafts" in message]
     assert f"{untrained} was not trained for {target}" in warning
     assert (engine.stats["low_acceptance"], engines().stats["low_acceptance"]) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "temperature", "cause"),
+    [
+        ({}, 1.5, 'try "draft_sample_method": "probabilistic"'),
+        ({"method": "ngram"}, 0, "do not repeat"),
+        ({"rejection_sample_method": "synthetic"}, 0, "synthetic acceptance rates"),
+    ],
+)
+def test_other_causes(engines, log, options, temperature, cause):
+    config = copy(engines().runner.config.speculative_config)
+    vars(config).update(options)
+    monitor = Monitor(SimpleNamespace(speculative_config=config), None)
+    request = SimpleNamespace(params=SimpleNamespace(temperature=temperature))
+    monitor.count_drafts([request] * 500, [3] * 500, [[7]] * 500)
+    assert cause in log.messages[-1]
 
 
 def test_the_periodic_line(engines, log, monkeypatch):

@@ -169,3 +169,8 @@ def test_streamed_input(engines, target, k, asynchronous):
     for (tokens, _), reply in zip(pieces, replies["session"], strict=False):
         assert_greedy(target, [Answer("", context + tokens, reply)])
         context += tokens + reply[:-1]  # vLLM drops each answer's last token.
+
+    for _ in range(3):  # Each fits in the context, and together they do not.
+        send("long", prompt(60), 2, True)
+    ends = [output.finish_reason for _ in range(20) for output in core.get_output().outputs]
+    assert str(ends[-1]) == "error" and not engine.scheduler.requests

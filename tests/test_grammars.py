@@ -3,11 +3,14 @@
 import json
 import re
 from functools import partial
+from itertools import accumulate
 
 import pytest
+from msgspec.structs import replace
 from vllm.sampling_params import StructuredOutputsParams
 
-from tests.support.engine import prompt
+from tests.support.engine import Engine, prompt, speculation
+from tests.support.models import save_letters
 from tests.support.reference import assert_greedy
 from tests.support.workloads import SCHEMA
 
@@ -86,9 +89,48 @@ def test_as_many_drafts_are_accepted_as_the_reference_gets_right(engine, head, s
     assert missed > 10 or not sits_out
 
 
-def test_a_grammar_outranks_min_tokens(engine):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"min_tokens": 9, "stop_token_ids": [0], "ignore_eos": False},
+        {"bad_words": ["y", "a"], "ignore_eos": False},
+        {"ignore_eos": True},
+    ],
+)
+def test_a_grammar_outranks_other_options(engine, options):
     grammar = StructuredOutputsParams(choice=["yes"])
-    [answer] = engine.run(
-        [prompt(5)], min_tokens=9, structured_outputs=grammar, ignore_eos=False, detokenize=True
-    )
+    [answer] = engine.run([prompt(5)], structured_outputs=grammar, detokenize=True, **options)
     assert (answer.output.outputs[0].text, answer.finish_reason) == ("yes", "stop")
+
+
+def test_up_to_the_end_of_the_context(engine, spelling):
+    grammar = StructuredOutputsParams(regex="[!-~]{200}")
+    prompts = [prompt(n) for n in range(116, 124)]
+    plain, fast = (
+        [answer.tokens for answer in e.run(prompts, 20, structured_outputs=grammar)]
+        for e in (spelling(0), engine)
+    )
+    assert plain == fast and [len(tokens) for tokens in fast] == list(range(12, 4, -1))
+
+
+@pytest.mark.parametrize("asynchronous", [True, False])
+def test_reasoning_that_ends_inside_a_burst(engines, target, head_folder, tmp_path, asynchronous):
+    [free] = engines().run([prompt(33)], 30)
+    starts = accumulate(free.bursts, initial=0)
+    end = next(at for at, burst in zip(starts, free.bursts, strict=False) if burst > 2)
+    assert free.tokens.index(free.tokens[end]) == end, "the marker would be an accepted draft"
+
+    tokenizer = save_letters(tmp_path, {2: "<think>", free.tokens[end]: "</think>"})
+    options = {"reasoning_parser": "deepseek_r1", "async_scheduling": asynchronous}
+    engine = Engine(target, speculation(head_folder), tokenizer=str(tokenizer), **options)
+    engine.llm.llm_engine.input_processor.process_inputs = reasoning_first(engine)
+    grammar = StructuredOutputsParams(regex="[0-4]{6}")
+    [answer] = engine.run([prompt(33)], 60, structured_outputs=grammar, detokenize=True)
+    assert answer.tokens[: end + 1] == free.tokens[: end + 1]
+    assert re.fullmatch("[0-4]{6}", answer.output.outputs[0].text.partition("</think>")[2])
+
+
+def reasoning_first(engine):
+    """As the chat route marks a request, so that a marker in the random prompt does not count."""
+    process = engine.llm.llm_engine.input_processor.process_inputs
+    return lambda *args, **options: replace(process(*args, **options), reasoning_ended=False)

@@ -7,6 +7,7 @@ import pytest
 
 from hpu_specdec.server import launch
 from tests import soak
+from tests.support.engine import prompt
 from tests.support.workloads import SCHEMA
 
 
@@ -45,6 +46,18 @@ def test_a_tool_call(server):
         )
     [call] = reply.choices[0].message.tool_calls
     assert json.loads(call.function.arguments).keys() == SCHEMA["properties"].keys()
+
+
+def test_a_stop_string_at_each_offset_of_a_burst(server):
+    client, body = soak.Client(server), {"prompt": prompt(33), "temperature": 0, "max_tokens": 16}
+    whole = client.ask(body)[1][0][0]
+    for token in {token for token in whole if token >= 5}:
+        stopped = body | {"stop": [chr(token + 27)], "logprobs": 2}
+        length = whole.index(token) + 1
+        for stream in (False, True):
+            assert client.ask(stopped, stream) == (200, {0: (whole[:length], length, "stop")})
+        usage = client.http.post("/v1/completions", json=stopped).json()["usage"]
+        assert usage["completion_tokens"] == length
 
 
 def test_our_figures_reach_prometheus(server):

@@ -3,7 +3,7 @@
 import pytest
 from transformers import AutoConfig
 from vllm import EngineArgs
-from vllm.config import KVTransferConfig
+from vllm.config import KVTransferConfig, StructuredOutputsConfig
 from vllm.sampling_params import SamplingParams
 
 from hpu_specdec import refusals
@@ -34,7 +34,24 @@ def start(model, **options):
         ({"logprobs_mode": "raw_logits"}, "--logprobs-mode"),
         ({"dtype": "float16"}, "float16"),
         ({"enable_prompt_embeds": True}, "prompt embeddings"),
-        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "'ngram'"),
+        (
+            {
+                "speculative_config": {
+                    "method": "ngram",
+                    "num_speculative_tokens": 2,
+                    "prompt_lookup_max": 33,
+                }
+            },
+            "prompt_lookup_max above 32",
+        ),
+        (
+            {"additional_config": {"hpu_specdec": {"adaptive": "yes"}}},
+            "'yes' for the setting 'adaptive'",
+        ),
+        (
+            {"additional_config": {"hpu_specdec": {"lookup": True}}},
+            "without a --speculative-config",
+        ),
         ({"additional_config": {"hpu_specdec": {"adaptve": True}}}, "setting 'adaptve'"),
         ({"additional_config": {"hpu_specdec": True}}, "must be an object"),
     ],
@@ -47,6 +64,7 @@ def test_engine_options(target, options, name):
 @pytest.mark.parametrize(
     ("options", "name"),
     [
+        ({"method": "draft_model"}, "the speculation method 'draft_model'"),
         ({"k": 9}, "num_speculative_tokens above 8"),
         ({"parallel_drafting": True}, "parallel_drafting"),
         ({"max_model_len": 64}, "max_model_len in the speculative config"),
@@ -107,6 +125,23 @@ def test_no_silent_fallback_to_the_cpu(target, monkeypatch):
 def test_sampling_options(engines, options, complaint):
     with pytest.raises(ValueError, match=f"hpu-specdec .*{complaint}"):
         engines(0).add(prompt(3), temperature=1, **options)
+
+
+@pytest.mark.parametrize(
+    "options", [{"max_tokens": None, "min_tokens": 10**6}, {"max_tokens": 10.0}, {"seed": 1.5}]
+)
+def test_what_the_engine_could_not_decode(engines, options):
+    with pytest.raises(ValueError, match=f"not valid.*{list(options)[-1]}"):
+        engines(0).add(prompt(3), **options)
+
+
+def test_grammar_back_ends_that_cannot_take_a_draft_back(target, head_folder):
+    with pytest.raises(ValueError, match="back end outlines under speculation"):
+        start(
+            target,
+            speculative_config=speculation(head_folder),
+            structured_outputs_config=StructuredOutputsConfig("outlines"),
+        )
 
 
 @pytest.mark.parametrize("token", [-1, 2**31])

@@ -33,9 +33,14 @@ def solo(engines):
 
 
 @pytest.mark.parametrize("k", range(1, 9))
-def test_seeded_text_is_the_same_for_any_k(engines, solo, k):
-    answers = seeded(engines(k, max_num_seqs=2), crowd=True)
-    assert [answer.tokens for answer in answers] == solo
+@pytest.mark.parametrize("asynchronous", [True, False])
+def test_seeded_text_is_the_same_for_any_k(engines, solo, k, asynchronous):
+    """Alone, and then in a crowd that is preempted."""
+    engine = engines(k, max_num_seqs=3, num_gpu_blocks_override=10, async_scheduling=asynchronous)
+    for crowd in (False, True):
+        answers = seeded(engine, crowd)
+        assert [answer.tokens for answer in answers] == solo
+    assert engine.preemptions
     assert any(burst > 1 for answer in answers for burst in answer.bursts)
 
 

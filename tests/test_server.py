@@ -144,6 +144,11 @@ def test_other_refused_streams_get_400(client, route, body, name):
         client.post(f"/{route}", body=body, cast_to=str)
 
 
+def test_a_stream_with_one_bad_prompt_gets_400(client):
+    with pytest.raises(openai.BadRequestError, match="vocabulary"):
+        complete(client, [[5], [10**6]], stream=True)
+
+
 def test_an_accepted_stream_is_not_held_back():
     sent = []
 

@@ -12,7 +12,7 @@ from tests.support.devices import DEVICE
 from tests.support.engine import prompt, speculation
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, 2], ids=["one_card", "two_cards"])
 @pytest.mark.parametrize("moment", ["idle", "mid-stream", "warm-up"])
 def test_sigterm(target, head_folder, ranks, moment):
     arguments = ["--max-model-len", "512", "-tp", str(ranks), "--num-gpu-blocks-override", "16"]

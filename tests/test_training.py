@@ -10,11 +10,11 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import get_model
 
 from hpu_specdec.cli import main
+from hpu_specdec.prompts import read_prompts
 from hpu_specdec.training import generation, trainer
 from hpu_specdec.training.files import read_samples, read_tensors, write_tensors
 from hpu_specdec.training.head import head_config, new_head
 from hpu_specdec.training.objective import unroll
-from hpu_specdec.training.prompts import read_prompts
 from tests.support.engine import Answer, Engine, assert_drafts, prompt, speculation
 from tests.support.reference import Head, assert_greedy, run_target
 

@@ -1,8 +1,9 @@
 """The interface between the runner and a device."""
 
+import time
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -54,11 +55,14 @@ class Device(ABC):
     communicator: ClassVar[str]  # vLLM's class for collectives
     opaque_collectives: ClassVar[bool]  # whether a graph needs them wrapped in vLLM's operators
     limits: ClassVar[Limits]
+    warm_up_runs = 1  # of a graph, until it has nothing left to compile
 
     def __init__(self, card: int | None = None) -> None:
         """Take a card by its number, or else any that is free."""
         self.counters = Counters()
         self.capturing = False  # Until this is set, graphs run as the plain functions they are.
+        # While set, each graph is waited for, and its seconds are added to its family's.
+        self.stopwatch: defaultdict[str, float] | None = None
 
     @classmethod  # noqa: B027
     def configure(cls, config: "VllmConfig") -> None:
@@ -87,11 +91,13 @@ class Device(ABC):
     def read(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Queue a copy of a tensor as it is now. Calling the result waits for the copy."""
 
-    @abstractmethod
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for all that is queued."""
+
     def graph(self, family: str, function: Function, *state: nn.Module) -> Function:
         """Make a graph. Every tensor it touches is an argument or belongs to `state`."""
+        return self._timed(family, self._graph(family, function, state))
 
-    @abstractmethod
     def layered_graph(
         self,
         family: str,
@@ -104,6 +110,32 @@ class Device(ABC):
         A device may capture one layer and replay it for all. `shared` gives the tensors that a
         layer reads beside its arguments and its own.
         """
+        return self._timed(family, self._layered_graph(family, function, layers, shared))
+
+    @abstractmethod
+    def _graph(self, family: str, function: Callable, state: Sequence[nn.Module]) -> Callable: ...
+
+    @abstractmethod
+    def _layered_graph(
+        self,
+        family: str,
+        function: Callable,
+        layers: nn.ModuleList,
+        shared: Callable[[], Iterable[Tensor]],
+    ) -> Callable: ...
+
+    def _timed(self, family: str, graph: Callable) -> Any:
+        def run(*args: Any) -> Any:
+            if self.stopwatch is None:
+                return graph(*args)
+            self.synchronize()
+            began = time.perf_counter()
+            result = graph(*args)
+            self.synchronize()
+            self.stopwatch[family] += time.perf_counter() - began
+            return result
+
+        return run
 
     @abstractmethod
     def compile_only(self, written: Iterable[Tensor]) -> AbstractContextManager[None]:
@@ -126,6 +158,10 @@ class Device(ABC):
     def compilations(self) -> int:
         """How often the device has compiled, outside graphs too."""
         return self.counters.graphs.total()
+
+    def cpu_fallbacks(self) -> int:
+        """How often the device has left an operator to the host."""
+        return 0
 
     def close(self) -> None:  # noqa: B027
         """Finish what is queued, and let go of the graphs."""

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpu_specdec.layers import RMSNorm, Rotary
-from hpu_specdec.ops import attention, layout, logprobs, noise, rules, sampling, truncation
+from hpu_specdec.ops import attention, layout, logprobs, lookup, noise, rules, sampling, truncation
 from hpu_specdec.ops.layers import rms_norm
 
 _SIZE, _BLOCK, _VOCAB = 64, 16, 500
@@ -186,6 +186,12 @@ def _(kit: Kit, logits: Tensor, masks: Tensor) -> Tensor:
 @_check("logprobs", lambda: [torch.randn(4, _VOCAB), _ints(_VOCAB, 4)])
 def _(kit: Kit, logits: Tensor, tokens: Tensor) -> Tensor:
     return logprobs.score(logits, tokens, 5)
+
+
+@_check("lookup", lambda: [_ints(3, 6, _BLOCK), *_pass(3)])
+def _(kit: Kit, texts: Tensor, positions: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
+    _, last_tokens, first_blocks, blocks = rest
+    return lookup.continue_match(texts, blocks, first_blocks, positions + 1, last_tokens, 4, 3)
 
 
 @_check("acceptance", lambda: [_ints(2, 16, 4), _ints(2, 16, 4), _ints(5, 16)])

@@ -84,12 +84,18 @@ def _try(device: Device, check: Check, dtype: torch.dtype) -> float:
         [(t.to(dtype) if t.is_floating_point() else t).clone() for t in check.inputs()]
         for _ in range(2)
     )
+    fallbacks = device.cpu_fallbacks()
     with device.compile_only([tried.table]):
-        graph(*map(device.upload, first))
+        for _ in range(device.warm_up_runs):
+            graph(*map(device.upload, first))
     tried.table.zero_()
 
+    device.synchronize()
     compilations = device.compilations()
     results = _tensors(graph(*map(device.upload, second)))
+    device.synchronize()
+    if device.cpu_fallbacks() > fallbacks:
+        raise AssertionError("an operator ran on the host")
     if device.compilations() > compilations:
         raise AssertionError("a replay compiled")
     reads = [device.read(result) for result in [*results, tried.table]]

@@ -1,13 +1,12 @@
 """The interface between the runner and a drafter."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from torch import Tensor, nn
-from vllm.config import VllmConfig
+from torch import Tensor
 
 from hpu_specdec.attention import PagedAttention
-from hpu_specdec.devices import Device
 from hpu_specdec.ops.layout import Layout
 
 
@@ -33,8 +32,12 @@ class Drafter(ABC):
     feature_size: int  # F
     attention: dict[str, PagedAttention]  # these caches use the same block ids as the target's
 
-    @abstractmethod
-    def __init__(self, config: VllmConfig, target: nn.Module, device: Device) -> None: ...
+    def allocate(self, blocks: int) -> None:  # noqa: B027
+        """Size whatever else is paged, beside the attention caches."""
+
+    def state(self) -> Iterator[Tensor]:
+        """Whatever else a pass may write."""
+        return iter(())
 
     @abstractmethod
     def propose(

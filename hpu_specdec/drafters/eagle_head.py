@@ -97,6 +97,18 @@ class DraftLayer(nn.Module):
         inputs = torch.cat([self.input_layernorm(embeds), normed], dim=1)
         return inputs, normed if self.norm_before_residual else hidden
 
+    def reduced(
+        self,
+        embeds: Tensor,  # [T, H]
+        hidden: Tensor,  # [T, H]
+        positions: Tensor,  # [T]
+    ) -> tuple[Tensor, Tensor]:  # [T, Hkv * D] each
+        """First-step reduce: all that the last layer does for rows that will make no draft.
+
+        A request's live row goes through `forward` alone, as its next step's first draft.
+        """
+        return self.self_attn.keys_values(self.enter(embeds, hidden)[0], positions)
+
     def forward(
         self,
         embeds: Tensor,  # [T, H]
@@ -166,8 +178,7 @@ class EagleHead(nn.Module):
         """Do only what filling the caches needs: of the last layer, two projections."""
         last = self.layers[-1]
         assert isinstance(last, DraftLayer)
-        inputs, _ = last.enter(*self._through(tokens, hidden, positions, attends))
-        return last.self_attn.keys_values(inputs, positions)
+        return last.reduced(*self._through(tokens, hidden, positions, attends), positions)
 
     def _through(
         self,

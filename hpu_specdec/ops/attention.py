@@ -53,6 +53,17 @@ def dense_attention(
     )
 
 
+def _sum_by_row(values: Tensor, owners: Tensor, rows: int) -> Tensor:  # [N, ...], [N] -> [B, ...]
+    # Not `index_add`, which a Gaudi runs on the host, or with repeated indices gets wrong.
+    flat = values.flatten(1)
+    index = owners.long().unsqueeze(1).expand_as(flat)
+    return (
+        flat.new_zeros(rows, flat.shape[1])
+        .scatter_add(0, index, flat)
+        .view(rows, *values.shape[1:])
+    )
+
+
 def flat_attention(
     queries: Tensor,  # [B, W, Hq, D]
     keys: Tensor,  # [Hkv * P, S, D]
@@ -78,10 +89,10 @@ def flat_attention(
     peaks = scores.new_full((rows, heads, width), _FLOOR)
     peaks = peaks.index_reduce(0, owners, scores.amax(3), "amax")
     weights = (scores - peaks.index_select(0, owners).unsqueeze(3)).exp()
-    totals = peaks.new_zeros(peaks.shape).index_add_(0, owners, weights.sum(3))
+    totals = _sum_by_row(weights.sum(3), owners, rows)
 
     weights = weights.to(values.dtype).view(blocks, kv_heads, -1, block_size)
     parts = product(weights, values, pages, False).view(blocks, heads, width, head_size).float()
-    sums = parts.new_zeros(rows, heads, width, head_size).index_add_(0, owners, parts)
+    sums = _sum_by_row(parts, owners, rows)
     # A row's peak has weight 1, so only a row without keys has a total below 1.
     return (sums / totals.clamp_min(1.0).unsqueeze(3)).to(queries.dtype).transpose(1, 2)

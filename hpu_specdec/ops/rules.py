@@ -18,6 +18,10 @@ class Words(NamedTuple):
     due: Tensor  # [B, M] bool: the output so far ends with what precedes this token in its word
 
 
+def ban(logits: Tensor, banned: Tensor) -> Tensor:  # [B, W, V] each
+    return torch.where(banned, logits.clamp_max(BANNED), logits)
+
+
 def tally(
     tokens: Tensor,  # [B, W]
     counted: Tensor,  # [B or 1, N, W] bool
@@ -27,7 +31,7 @@ def tally(
     shape = (len(tokens), counted.shape[1], tokens.shape[1])
     ones = counted.float().expand(shape)
     index = tokens.long().unsqueeze(1).expand(shape)
-    return ones.new_zeros(*shape[:2], vocab_size).scatter_add_(2, index, ones)
+    return ones.new_zeros(*shape[:2], vocab_size).scatter_add(2, index, ones)
 
 
 def penalise(
@@ -65,7 +69,7 @@ def ban_words(
         words = follow(words, tokens) if step else words
         completing.append((words.due & words.lasts).unsqueeze(1))
     banned = tally(words.tokens, torch.cat(completing, 1), logits.shape[2]) > 0
-    return torch.where(banned, BANNED, logits)
+    return ban(logits, banned)
 
 
 def obey_grammar(

@@ -1,6 +1,6 @@
 """The static shapes that passes are padded to."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -59,9 +59,9 @@ def prefill_buckets(limits: Limits, max_tokens: int, max_len: int, block_size: i
 
 
 def decode_buckets(
-    limits: Limits, max_rows: int, width: int, max_len: int, block_size: int
+    limits: Limits, max_rows: int, widths: Sequence[int], max_len: int, block_size: int
 ) -> Buckets:
-    """Many requests to a pass, each of `width` tokens."""
+    """Many requests to a pass, all of one width."""
     batches, blocks = Ladder.read("DECODE_BS"), Ladder.read("DECODE_BLOCK")
     tallest = min(batches.most or limits.max_decode_rows, max_rows)
     per_request = cdiv(max_len, block_size)
@@ -71,6 +71,7 @@ def decode_buckets(
     shapes, fewest = [], 1
     for rows in batches.rungs(1, tallest, limits.fine_buckets):
         *sizes, top = blocks.rungs(least, min(rows * per_request, most), limits.fine_buckets)
-        shapes += [Shape(rows, width, n) for n in sizes if n >= fewest] + [Shape(rows, width, top)]
+        sizes = [*(n for n in sizes if n >= fewest), top]
+        shapes += [Shape(rows, width, n) for width in widths for n in sizes]
         fewest = rows + 1
     return Buckets(shapes)

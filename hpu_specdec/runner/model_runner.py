@@ -8,6 +8,7 @@ from vllm import SamplingParams
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 
+from hpu_specdec.adaptive import StepCosts
 from hpu_specdec.attention import PagedAttention
 from hpu_specdec.devices import Device
 from hpu_specdec.ops.layout import Layout, locate, pick
@@ -24,6 +25,7 @@ from hpu_specdec.runner.sampler import Sampler
 from hpu_specdec.runner.slots import SlotTables
 from hpu_specdec.runner.target import States, Target
 from hpu_specdec.scheduler import Grammars
+from hpu_specdec.settings import draft_counts
 
 
 class HPUModelRunner:
@@ -40,7 +42,9 @@ class HPUModelRunner:
         self.config = config
         self.device = device
         self.block_size = config.cache_config.block_size
-        self.width = 1 + config.num_speculative_tokens
+        self.widths = [1 + drafts for drafts in draft_counts(config)]
+        self.width = self.widths[-1]
+        self.costs: StepCosts | None = None  # until the scheduler has them
         self.steps = 0
         self.rows: list[Row] = []  # of the step that is scheduled and has not yet run
 
@@ -67,6 +71,10 @@ class HPUModelRunner:
         """Every layer that has a KV cache, by name."""
         return self.target.attention
 
+    def allocate(self, blocks: int) -> None:
+        for layer in self.attention.values():
+            layer.allocate(blocks)
+
     def state(self) -> Iterator[Tensor]:
         """Every tensor that a pass may write."""
         for layer in self.attention.values():
@@ -81,7 +89,7 @@ class HPUModelRunner:
         max_len = self.config.model_config.max_model_len
         self.batcher = Batcher(
             prefill_buckets(limits, max_tokens, max_len, self.block_size),
-            decode_buckets(limits, max_rows, self.width, max_len, self.block_size),
+            decode_buckets(limits, max_rows, self.widths, max_len, self.block_size),
             self.block_size,
             self.device,
         )
@@ -108,7 +116,8 @@ class HPUModelRunner:
         self.monitor.log_when_due()
         scored = any(row.request.params.logprobs is not None for row in rows)
         outbox = self.logprobs.with_outbox() if scored else self.tables.outbox
-        return StepOutput(rows, self.device.read(outbox), self.monitor)
+        costs, self.costs = self.costs, None
+        return StepOutput(rows, self.device.read(outbox), self.monitor, costs)
 
     def _row(self, request: Request, count: int) -> Row:
         if not request.prefilling:

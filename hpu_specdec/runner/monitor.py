@@ -27,6 +27,7 @@ class Monitor:
         self._warned = False
 
     def ready(self) -> None:
+        self._totals.subtract(self._totals.copy())  # Timing the passes is no traffic.
         self._graphs_at_ready = self._device.counters.graphs.total()
         self._compilations_at_ready = self._device.compilations()
 
@@ -69,8 +70,8 @@ class Monitor:
             rate = recent["accepted"] / recent["verified"]
             if rate < _NEAR_ZERO and not self._warned:
                 logger.warning(
-                    "hpu-specdec: only %.1f%% of first drafts are accepted, so speculation slows "
-                    "this server down. The likely cause: %s.",
+                    "hpu-specdec: only %.1f%% of first drafts are accepted, so speculation gains "
+                    "nothing. The likely cause: %s.",
                     100 * rate,
                     self._likely_cause(recent["hot"] > recent["verified"] / 2),
                 )
@@ -82,6 +83,8 @@ class Monitor:
         assert speculation is not None
         if speculation.rejection_sample_method == "synthetic":
             return "the synthetic acceptance rates ask for it"
+        if str(speculation.method).startswith("ngram"):
+            return "the answers do not repeat their prompts or themselves"
         if hot and speculation.draft_sample_method == "greedy":
             return (
                 f"most requests have a temperature of {_HOT:g} or more; "

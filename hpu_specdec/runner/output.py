@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
+from hpu_specdec.adaptive import OutputWithCosts, StepCosts
 from hpu_specdec.runner.batches import Row
 from hpu_specdec.runner.logprobs import unpack
 from hpu_specdec.runner.monitor import Monitor
@@ -14,11 +15,18 @@ from hpu_specdec.runner.slots import NO_TOKEN
 class StepOutput(AsyncModelRunnerOutput):
     """The engine schedules the next step before it asks for this."""
 
-    def __init__(self, rows: Sequence[Row], outbox: Callable[[], Tensor], monitor: Monitor) -> None:
+    def __init__(
+        self,
+        rows: Sequence[Row],
+        outbox: Callable[[], Tensor],
+        monitor: Monitor,
+        costs: StepCosts | None,
+    ) -> None:
         """`outbox` gives [slots, W], or if any row wants logprobs, those too on a third axis."""
         self._rows = rows
         self._outbox = outbox
         self._monitor = monitor
+        self._costs = costs
         # Taken now, because the next step may preempt a request and give its slot away.
         self._slots = [row.request.slot for row in rows]
         self._samples = [row.samples for row in rows]
@@ -31,9 +39,10 @@ class StepOutput(AsyncModelRunnerOutput):
 
     def get_output(self) -> ModelRunnerOutput:
         requests = [row.request for row in self._rows]
-        output = ModelRunnerOutput(
+        output = OutputWithCosts(
             req_ids=[request.id for request in requests],
             req_id_to_index={request.id: index for index, request in enumerate(requests)},
+            costs=self._costs,
         )
         outbox = self._outbox()
         if outbox.dim() == 3:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hpu_specdec.devices import Device
 from hpu_specdec.ops.layout import pick
-from hpu_specdec.ops.rules import BANNED, Words, ban_words, follow, penalise, tally
+from hpu_specdec.ops.rules import BANNED, Words, ban, ban_words, follow, penalise, tally
 from hpu_specdec.refusals import MAX_BAD_WORD_TOKENS
 from hpu_specdec.runner.requests import Request
 from hpu_specdec.runner.slots import SlotTables
@@ -84,7 +84,7 @@ class RuleTables(nn.Module):
 
         first_stops = self.tables.first_stops.index_select(0, rows[0])
         early = positions.view_as(window) < first_stops.unsqueeze(1)
-        logits = torch.where(early.unsqueeze(2) & stops.unsqueeze(1), BANNED, logits)
+        logits = ban(logits, early.unsqueeze(2) & stops.unsqueeze(1))
         return ban_words(logits, window, Words(*words)).flatten(0, 1)
 
     def remember(self, rows: Tensor, sampled: Tensor, kept: Tensor) -> None:  # [3, B], [B, w], [B]
@@ -93,7 +93,8 @@ class RuleTables(nn.Module):
         steps = torch.arange(sampled.shape[1], dtype=torch.int32, device=sampled.device)
         stands = steps < kept.unsqueeze(1)
         added = tally(sampled, stands.unsqueeze(1), self.vocab_size)
-        self.counts.index_add_(0, slots, added.flatten(1))
+        counts = self.counts.index_select(0, slots) + added.flatten(1)
+        self.counts.index_copy_(0, slots.long(), counts)
 
         tables = (self.word_tokens, self.word_firsts, self.word_lasts, self.word_due)
         words = Words(*(table.index_select(0, slots) for table in tables))

@@ -77,8 +77,8 @@ class Sampler:
     # What follows runs inside graphs.
 
     def _compute_logits(self, final: Tensor) -> Tensor:  # [T, H] -> [T, V]
-        # Laid out as every stage's output, since any stage may come next.
-        return self._model.compute_logits(final).float().contiguous()
+        # With the very strides of any stage's output, which `contiguous` does not give one row.
+        return self._model.compute_logits(final).float().flatten().view(len(final), -1)
 
     def _truncate_rows(
         self,

@@ -1,5 +1,6 @@
 """Speculative decoding: draft, verify, accept and ingest, all without leaving the device."""
 
+from collections.abc import Iterator
 from typing import cast
 
 import torch
@@ -54,6 +55,7 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
 
         self._draft_start = device.graph("glue", self._gather_draft_start, self.tables)
         self._noise = device.graph("glue", self._gather_noise, self.tables)
+        self._crop = device.graph("glue", _crop)
         self._impose = device.graph("glue", _impose)
         self._agreed = device.graph("glue", agreed)
         self._accept = device.graph("accept", _accept)
@@ -63,6 +65,14 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
     @property
     def attention(self) -> dict[str, PagedAttention]:
         return super().attention | self.drafter.attention
+
+    def allocate(self, blocks: int) -> None:
+        super().allocate(blocks)
+        self.drafter.allocate(blocks)
+
+    def state(self) -> Iterator[Tensor]:
+        yield from super().state()
+        yield from self.drafter.state()
 
     def schedule(self, scheduled: SchedulerOutput) -> None:
         super().schedule(scheduled)
@@ -75,9 +85,10 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         about the next, and learns from placeholders how many drafts each request will have.
         """
         rows = self.rows or [self._next_row(row) for row in self._latest if row.samples]
+        seen = [row for row in rows if Needs.GRAMMAR in row.request.needs]
         drafts = {} if self.rows else {row.request.id: [-1] * self._next_drafts for row in rows}
-        seen = [row for row in rows if Needs.GRAMMAR in row.request.needs and row.count > 1]
-        seen = [row for row in seen if row.start >= len(row.request.prefix)]
+        drafts |= {row.request.id: [] for row in seen}  # A grammar cannot take a placeholder.
+        seen = [row for row in seen if row.count > 1 and row.start >= len(row.request.prefix)]
         reads = [(b, self.device.read(self._propose(b))) for b in self.batcher.decodes(seen)]
         for batch, read in reads:
             for row, window in zip(batch.members, read().tolist(), strict=False):
@@ -91,11 +102,13 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         return Row(row.request, row.end, min(1 + self._next_drafts, room - row.end))
 
     def decode(self, batch: Batch) -> None:
+        if batch.shape.width == 1:
+            return super().decode(batch)
         window = self._propose(batch)
         if Needs.GRAMMAR in batch.needs:
             window = self._impose(window, self.device.upload(imposed_drafts(batch)))
 
-        layout = self._lay_out(batch.rows, batch.blocks, self.width)
+        layout = self._lay_out(batch.rows, batch.blocks, batch.shape.width)
         states = self.target.forward(window, layout)
         logits = self.sampler.logits(states.final, batch)
         sampled = self.sampler(logits, window, layout.positions, batch)
@@ -109,13 +122,15 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
     def _propose(self, batch: Batch) -> Tensor:  # [B, W]
         # A row with masks has had its drafts made already.
         free = [row.count - 1 for row in batch.members if row.masks is None]
-        count = max(free, default=0 if batch.members else self.width - 1)
+        count = max(free, default=0 if batch.members else batch.shape.width - 1)
         start, noise = self._draft_start(batch.rows), None
         if self._shares_noise and Needs.NOISE in batch.needs:
             if not batch.members:  # Warm-up must reach both variants.
                 self.drafter.propose(start, batch.blocks, count, None)
             noise = self._noise(batch.rows)
         window = self.drafter.propose(start, batch.blocks, count, noise)
+        if batch.shape.width < self.width:  # Drafting is the same for all, so its graphs are too.
+            window = self._crop(window, batch.shape.width)
         # Ranks that rounded a draft differently would accept different numbers of tokens.
         return self._agreed(window) if self._ranks > 1 else window
 
@@ -155,11 +170,13 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         window: Tensor,  # [B, W]
         sampled: Tensor,  # [B, W]
         rows: Tensor,  # [3, B]
-        rates: Tensor,  # [W - 1]
+        rates: Tensor,  # [widest - 1]
     ) -> tuple[Tensor, Tensor]:  # [B, W], [B]
         seeds = self.tables.seeds.index_select(0, rows[0])
         positions = self.tables.lengths.index_select(0, rows[0])
-        return keep_at_rates(window, sampled, rows[1], rates, seeds, positions)
+        return keep_at_rates(
+            window, sampled, rows[1], rates[: window.shape[1] - 1], seeds, positions
+        )
 
     def _swap_live_rows(
         self,
@@ -172,6 +189,10 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         previous = self.previous_hidden_states.index_select(0, slots).unsqueeze(1)
         self.previous_hidden_states.index_copy_(0, slots, pick(by_row, computed))
         return torch.cat([previous, by_row[:, :-1]], dim=1).flatten(0, 1)
+
+
+def _crop(window: Tensor, width: int) -> Tensor:  # [B, widest] -> [B, W]
+    return window[:, :width].clone(memory_format=torch.contiguous_format)
 
 
 def _impose(window: Tensor, drafts: Tensor) -> Tensor:  # [B, W] each

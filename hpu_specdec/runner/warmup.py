@@ -17,8 +17,7 @@ def _passes(runner: HPUModelRunner) -> list[tuple[Callable[[Batch], None], Bucke
 
 def working_memory(runner: HPUModelRunner) -> int:
     """The bytes that the largest prefill or decode needs, drafting and sampling included."""
-    for layer in runner.attention.values():
-        layer.allocate(blocks=1)
+    runner.allocate(blocks=1)
 
     def largest_passes() -> None:
         for run, buckets in _passes(runner):
@@ -32,8 +31,11 @@ def capture_graphs(runner: HPUModelRunner) -> None:
     work = [(run, shape) for run, buckets in _passes(runner) for shape in buckets.shapes[::-1]]
     quiet = not (runner.config.load_config.use_tqdm_on_load and is_global_first_rank())
     with runner.device.compile_only(runner.state()):
-        runner.admit()
-        for outbox in (runner.tables.outbox, runner.logprobs.with_outbox()):
-            runner.device.read(outbox)()
+        runs = range(runner.device.warm_up_runs)
+        for _ in runs:
+            runner.admit()
+            runner.device.read(runner.tables.outbox)()
+            runner.device.read(runner.logprobs.with_outbox())()
         for run, shape in tqdm(work, desc="Capturing graphs", unit="bucket", disable=quiet):
-            run(runner.batcher.build(shape))
+            for _ in runs:
+                run(runner.batcher.build(shape))

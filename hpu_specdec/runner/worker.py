@@ -15,7 +15,7 @@ from vllm.distributed import (
 )
 from vllm.utils.math_utils import cdiv
 from vllm.utils.torch_utils import set_random_seed
-from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
@@ -28,8 +28,10 @@ from hpu_specdec.runner.ladders import ignored_settings
 from hpu_specdec.runner.model_runner import HPUModelRunner
 from hpu_specdec.runner.output import StepOutput
 from hpu_specdec.runner.spec_decode_runner import HPUSpecDecodeModelRunner
+from hpu_specdec.runner.timing import time_passes
 from hpu_specdec.runner.warmup import capture_graphs, working_memory
 from hpu_specdec.scheduler import Grammars
+from hpu_specdec.settings import settings_of
 
 
 class HPUWorker(WorkerBase):
@@ -48,7 +50,8 @@ class HPUWorker(WorkerBase):
         parallel = self.parallel_config
         visible = os.environ.get("HABANA_VISIBLE_MODULES", "").strip()
         if not (visible or parallel.assigned_physical_gpu_ids):
-            return None
+            # Between hosts, the bridge's network works only for cards that were named.
+            return self.local_rank if parallel.nnodes > 1 else None
         # vLLM has already given each data-parallel replica its part of the list.
         cards = parallel.assigned_physical_gpu_ids or visible.split(",")
         if len(cards) < parallel.local_world_size:
@@ -110,8 +113,7 @@ class HPUWorker(WorkerBase):
         self.runner.choose_buckets()
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
-        for layer in self.runner.attention.values():
-            layer.allocate(kv_cache_config.num_blocks)
+        self.runner.allocate(kv_cache_config.num_blocks)
 
     @torch.inference_mode()
     def compile_or_warm_up_model(self) -> CompilationTimes:
@@ -121,6 +123,8 @@ class HPUWorker(WorkerBase):
             capture_graphs(self.runner)
             graphs = self.hardware.counters.graphs
             logger.info("Captured %d graphs: %s", graphs.total(), dict(graphs))
+        if settings_of(self.vllm_config).adaptive:
+            self.runner.costs = time_passes(self.runner)
         self.runner.monitor.ready()
         return CompilationTimes(language_model=time.perf_counter() - began, encoder=0.0)
 
@@ -131,7 +135,8 @@ class HPUWorker(WorkerBase):
         return None if self.runner.rows else EMPTY_MODEL_RUNNER_OUTPUT
 
     @torch.inference_mode()
-    def sample_tokens(self, grammar_output: Grammars | None) -> StepOutput:
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> StepOutput:
+        assert isinstance(grammar_output, Grammars | None)
         return self.runner.step(grammar_output)
 
     @torch.inference_mode()
@@ -152,6 +157,7 @@ class HPUWorker(WorkerBase):
             "steps": self.runner.steps,
             **self.hardware.transfers(),
             **self.runner.monitor.figures(),
+            "cpu_fallbacks": self.hardware.cpu_fallbacks(),
             "slots_in_use": self.scheduler_config.max_num_seqs
             - len(self.runner.requests.free_slots),
             "graphs_by_family": dict(self.hardware.counters.graphs),

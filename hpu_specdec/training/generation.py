@@ -12,9 +12,9 @@ from tqdm import tqdm
 from vllm import LLM, SamplingParams, TokensPrompt
 from vllm.transformers_utils.config import get_config
 
+from hpu_specdec.prompts import Conversation
 from hpu_specdec.training.files import Sample, write_samples, write_tensors, write_text
 from hpu_specdec.training.plan import Plan
-from hpu_specdec.training.prompts import Conversation
 from hpu_specdec.training.recorder import RECORD
 
 MAX_PROMPT_TOKENS = 1024

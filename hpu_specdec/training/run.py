@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from hpu_specdec.prompts import Conversation, read_prompts
 from hpu_specdec.training.files import Sample, read_samples, read_tensors
 from hpu_specdec.training.generation import Generator
 from hpu_specdec.training.head import export, head_config, new_head
 from hpu_specdec.training.plan import Plan
-from hpu_specdec.training.prompts import Conversation, read_prompts
 from hpu_specdec.training.trainer import Trainer, accuracy
 
 _HELD_BACK = 50  # One sample in this many is kept for measuring.

@@ -89,7 +89,7 @@ def test_nothing_compiles_after_ready(target, head_folder, monkeypatch):
 def test_the_default_number_of_shapes(max_len, most):
     limits = device_class().limits
     prefills = prefill_buckets(limits, 2048, max_len, limits.block_size)
-    decodes = decode_buckets(limits, 128, 4, max_len, limits.block_size)
+    decodes = decode_buckets(limits, 128, [4], max_len, limits.block_size)
     assert len(prefills.shapes) + len(decodes.shapes) <= most
 
 

@@ -42,6 +42,7 @@ def measure(llm, prompts):
         seconds=seconds,
         accepted=counts.get("vllm:spec_decode_num_accepted_tokens"),
         drafted=counts.get("vllm:spec_decode_num_draft_tokens"),
+        fallbacks=after["cpu_fallbacks"] - ready["cpu_fallbacks"],
         compiled=after["compilations_after_warmup"] - ready["compilations_after_warmup"],
     )
 
@@ -97,6 +98,10 @@ def test_acceptance_floor(runs, k, record_property):
 
 def test_no_compilation_after_ready(runs):
     assert {k: run.compiled for k, run in runs.items()} == dict.fromkeys(runs, 0)
+
+
+def test_no_operator_runs_on_the_host(runs):
+    assert {k: run.fallbacks for k, run in runs.items()} == dict.fromkeys(runs, 0)
 
 
 @pytest.mark.skipif(DEVICE != "hpu" or not TARGET, reason="needs a card and a real model")

@@ -36,7 +36,7 @@ def test_host_and_device_tensors_do_not_mix(up):
     assert (up([1.0, 2.0]) + up([3.0, 4.0])).tolist() == [4, 6]
     with pytest.raises(RuntimeError, match="mixes host and device"):
         up([1.0, 2.0]).index_select(0, torch.tensor([0]))
-    with pytest.raises(RuntimeError, match="two devices"):
+    with pytest.raises(RuntimeError, match="mixes host and device"):
         up([1.0, 2.0]) + torch.ones(2)
 
 
@@ -165,6 +165,12 @@ def test_a_negative_index_is_an_error(device, up):
         graph(up([1.0, 2.0]), up([-1]))
 
 
+def test_a_fallback_to_the_host_is_counted(device, up):
+    before = device.cpu_fallbacks()
+    assert up([1.0]).index_add(0, up([0]), up([2.0])).item() == 3
+    assert device.cpu_fallbacks() == before + 1
+
+
 def test_memory_runs_out(device):
     free = device.free_memory()
     assert device.peak_memory(lambda: device.zeros((2**20,), torch.float32)) == 2**22
@@ -179,7 +185,7 @@ WRONG_GRAPHS = {
     "random": (lambda cache, rows: torch.rand_like(cache), "aten.rand_like"),
     "int64 argmax": (lambda cache, rows: rows.argmax(), "on torch.int64"),
     "float64": (lambda cache, rows: cache.double(), "float64"),
-    "int64 index_add": (lambda cache, rows: cache.index_add(0, rows, cache), "int32 indices"),
+    "index_add": (lambda cache, rows: cache.index_add(0, rows, cache), "aten.index_add"),
     "read": (lambda cache, rows: cache.cpu(), "between the host and the device"),
     "two writes": (
         lambda cache, rows: cache.index_copy_(0, rows, cache * 2).index_copy_(0, rows, cache * 3),

@@ -1,5 +1,7 @@
 """Tensor parallelism. The workers are processes of their own, and each takes a card."""
 
+import os
+
 import pytest
 import torch
 
@@ -11,6 +13,7 @@ from tests.support.workloads import VARIANTS
 
 # Each start costs much, so the modes share the two kinds of drafter between them.
 DRAFT_RANKS = [2, 1] if DEVICE == "hpu" else [1 if LAZY else 2]
+CARDS = os.environ.get("HABANA_VISIBLE_MODULES", "0,1").split(",")[1::-1]
 
 
 @pytest.fixture(scope="module", params=DRAFT_RANKS, ids=lambda n: f"drafter on {n}")
@@ -18,6 +21,7 @@ def engine(target, head_folder, request):
     config = speculation(head_folder, draft_tensor_parallel_size=request.param)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        patch.setenv("HABANA_VISIBLE_MODULES", ",".join(CARDS))
         patch.setenv("VLLM_DECODE_BS_BUCKET_MIN", "8")
         patch.setenv("VLLM_DECODE_BLOCK_BUCKET_MIN", "64")
         engine = Engine(target, config, warm=True, tensor_parallel_size=2, **edges.TIGHT)
@@ -43,6 +47,11 @@ def test_text_and_acceptance(engine, target, head):
     assert_greedy(target, edges.cache_hits(engine) + edges.draining(engine))
 
 
+@pytest.mark.skipif(DEVICE == "cpu", reason="is about cards")
+def test_ranks_take_the_listed_cards(engine):
+    assert engine.llm.collective_rpc(lambda _: os.environ["HLS_MODULE_ID"]) == CARDS
+
+
 def test_the_drafter_is_sharded_or_replicated(engine):
     ranks = engine.core.vllm_config.speculative_config.draft_tensor_parallel_size
     heads = engine.llm.collective_rpc(lambda worker: worker.runner.drafter.head.config.heads)
@@ -60,9 +69,11 @@ def test_ranks_agree_on_unseeded_requests(engine):
 
 
 def test_no_rank_compiles_for_any_sampler_variant(engine):
+    before = engine.stats["graphs_by_family"]
     for seed, variant in enumerate(VARIANTS):
         engine.add(prompt(20, seed), 6, **variant)
     engine.drain()
+    assert engine.stats["graphs_by_family"] == before
     assert [stats["captures_after_warmup"] for stats in engine.all_stats] == [0, 0]
 
 

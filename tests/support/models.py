@@ -59,9 +59,10 @@ def save_target(folder, model_type="llama", **options):
     return folder
 
 
-def save_letters(folder):
+def save_letters(folder, renamed=None):
     """Another tokenizer for the tiny target, with a token for each character. It can spell JSON."""
     names = ["<unk>", "<eos>", "<a>", "<b>", "<c>", *map(chr, range(32, 127))]
+    names = [(renamed or {}).get(token, name) for token, name in enumerate(names)]
     letters = Tokenizer(
         models.BPE({name: n for n, name in enumerate(names)}, [], unk_token="<unk>")
     )

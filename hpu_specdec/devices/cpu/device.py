@@ -3,17 +3,16 @@
 import ctypes
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import accumulate
-from typing import cast
 
 import numpy as np
 import psutil
 import torch
 from torch import Tensor, nn
 
-from hpu_specdec.devices.base import Device, Function, Limits
+from hpu_specdec.devices.base import Device, Limits
 from hpu_specdec.devices.cpu.replay import Graph, ReplayedLayer, Traces
 
 
@@ -67,16 +66,16 @@ class CPUDevice(Device):
         copy = tensor.clone()
         return lambda: copy
 
-    def graph(self, family: str, function: Function, *state: nn.Module) -> Function:
-        return cast(Function, Graph(function, state, self._traces(family)))
+    def _graph(self, family: str, function: Callable, state: Sequence[nn.Module]) -> Callable:
+        return Graph(function, state, self._traces(family))
 
-    def layered_graph(
+    def _layered_graph(
         self,
         family: str,
-        function: Function,
+        function: Callable,
         layers: nn.ModuleList,
         shared: Callable[[], Iterable[Tensor]],
-    ) -> Function:
+    ) -> Callable:
         traces = self._traces(family)
         for layer in layers:
             layer.forward = ReplayedLayer(layer, shared, traces)

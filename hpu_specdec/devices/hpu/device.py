@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import habana_frameworks.torch as htorch
 import torch
@@ -11,7 +11,7 @@ from habana_frameworks.torch.hpu.metrics import metric_global
 from habana_frameworks.torch.internal import bridge_config
 from torch import Tensor, nn
 
-from hpu_specdec.devices.base import NO_GAUDI, Device, Function, Limits
+from hpu_specdec.devices.base import NO_GAUDI, Device, Limits
 from hpu_specdec.devices.hpu import environment
 from hpu_specdec.devices.hpu.graphs import Compiler, Recorder
 from hpu_specdec.devices.hpu.kernels import fuse, fused_attention
@@ -48,17 +48,19 @@ class HPUDevice(Device):
         ):
             os.environ["PT_HPU_RECIPE_CACHE_CONFIG"] = recipes
         # vLLM calls these as it shuts down, and with the bridge loaded they raise.
-        torch.accelerator.empty_cache = torch._C._host_emptyCache = lambda: None  # type: ignore
+        torch.accelerator.empty_cache = torch._C._host_emptyCache = lambda: None
 
     def __init__(self, card: int | None = None) -> None:
         super().__init__()
-        if not htorch.hpu.is_available():
-            raise ValueError(f"Intel's bridge finds no Gaudi. {NO_GAUDI}")
+        self._lazy = htorch.utils.internal.is_lazy()
+        if self._lazy:
+            self.warm_up_runs = 2  # A replay copies some inputs, by a recipe that a capture lacks.
+        else:
+            environment.set_compile_defaults()
         if card is not None:
             os.environ["HLS_MODULE_ID"] = str(card)
-        self._lazy = htorch.utils.internal.is_lazy()
-        if not self._lazy:
-            environment.set_compile_defaults()
+        if not htorch.hpu.is_available():
+            raise ValueError(f"Intel's bridge finds no Gaudi. {NO_GAUDI}")
         htorch.hpu.init()
         self._capture = (Recorder if self._lazy else Compiler)(self)
         self._copy_stream = htorch.hpu.Stream()
@@ -110,13 +112,16 @@ class HPUDevice(Device):
 
         return wait
 
-    def graph(self, family: str, function: Function, *state: nn.Module) -> Function:
-        return cast(Function, self._capture.graph(family, function))
+    def synchronize(self) -> None:
+        htorch.hpu.synchronize()
 
-    def layered_graph(
-        self, family: str, function: Function, layers: nn.ModuleList, shared: Any
-    ) -> Function:
-        return cast(Function, self._capture.layered_graph(family, function, layers))
+    def _graph(self, family: str, function: Callable, state: Any) -> Callable:
+        return self._capture.graph(family, function)
+
+    def _layered_graph(
+        self, family: str, function: Callable, layers: nn.ModuleList, shared: Any
+    ) -> Callable:
+        return self._capture.layered_graph(family, function, layers)
 
     @contextmanager
     def compile_only(self, written: Iterable[Tensor]) -> Iterator[None]:
@@ -148,6 +153,9 @@ class HPUDevice(Device):
 
     def compilations(self) -> int:
         return dict(metric_global("graph_compilation").stats())["TotalNumber"]
+
+    def cpu_fallbacks(self) -> int:
+        return dict(metric_global("cpu_fallback").stats())["TotalNumber"]
 
     def close(self) -> None:
         """The bridge has no call that gives a card back. That happens as the process ends."""

@@ -28,7 +28,7 @@ OPERATORS: dict[str, frozenset[torch.dtype]] = {
         (_DATA, "copy index_copy new_zeros"),
         (_INDICES, "add mul where"),
         (_NUMBERS, "amax amin argmax clamp clamp_max clamp_min eq floor_divide ge le lt minimum"),
-        (_NUMBERS, "constant_pad_nd index_add new_full remainder stack sub sum"),
+        (_NUMBERS, "constant_pad_nd new_full remainder stack sub sum"),
         (_FLOATS, "div embedding exp index_reduce linear log log1p matmul mean nan_to_num neg"),
         (_FLOATS, "_log_softmax gather gt rsqrt scatter_add silu topk"),
         (_BITS, "bitwise_and bitwise_or bitwise_right_shift bitwise_xor"),

@@ -69,14 +69,14 @@ def reset_peak_memory_stats() -> None:
 
 
 def metric_global(name: str) -> Any:
-    assert name == "graph_compilation", "No other metric is simulated."
-    return SimpleNamespace(stats=lambda: [("TotalNumber", len(CARD.recipes))])
+    totals = {"graph_compilation": len(CARD.recipes), "cpu_fallback": CARD.fallbacks}
+    return SimpleNamespace(stats=lambda: [("TotalNumber", totals[name])])
 
 
 def _hccl(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
     if CARD.lazy and size > 1 and os.environ.get("PT_HPU_ENABLE_LAZY_COLLECTIVES") != "true":
         raise GaudiError("Collectives in an HPU graph need PT_HPU_ENABLE_LAZY_COLLECTIVES=true.")
-    return dist.ProcessGroupGloo(store, rank, size, timeout)  # type: ignore[attr-defined]
+    return dist.ProcessGroupGloo(store, rank, size, timeout)
 
 
 def _modules() -> dict[str, dict[str, Any]]:

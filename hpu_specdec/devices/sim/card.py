@@ -33,6 +33,7 @@ aten = torch.ops.aten
 _INDEX_ARGUMENT = {"embedding": 1, "index": 1, "index_put": 1} | dict.fromkeys(
     ("gather", "index_add", "index_copy", "index_reduce", "index_select", "scatter_add"), 2
 )
+_ON_THE_HOST = ("index_add",)  # Outside a graph; inside one they are refused.
 _DLPACK_CPU, _DLPACK_EXTENSION = 1, 12
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -50,6 +51,7 @@ class Card:
     reads: int = 0
     uploads: int = 0
     launches: int = 0
+    fallbacks: int = 0
     allocated: int = 0  # bytes
     peak: int = 0
     recipes: set[Hashable] = field(default_factory=set)
@@ -69,7 +71,7 @@ def register() -> list[torch.library.Library]:
     everything, own, collectives = (torch.library.Library(n, "IMPL") for n in ("_", "aten", "c10d"))
     everything.fallback(execute, "PrivateUse1")
     # PyTorch would build these from others, in ways that hide a transfer or resize a tensor.
-    for name in {*OPERATORS, "copy_", "zeros", "zeros_like"} - VIEWS:
+    for name in {*OPERATORS, *_ON_THE_HOST, "copy_", "zeros", "zeros_like"} - VIEWS:
         for operator in (getattr(getattr(aten, name), kind) for kind in getattr(aten, name)):
             if torch._C._dispatch_has_kernel(operator.name()) and not is_composite(operator):
                 own.impl(operator, partial(execute, operator), "PrivateUse1")
@@ -142,6 +144,7 @@ def execute(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
         CARD.reads += 1
     elif not (operator.is_view or operator.namespace == "c10d" or "empty" in name_of(operator)):
         CARD.recipes.add((operator, signature(args)))
+        CARD.fallbacks += name_of(operator) in _ON_THE_HOST
     return launch(operator, args, kwargs)
 
 

@@ -120,8 +120,6 @@ def _check_type(operator: OpOverload, args: Sequence[Any], result: Any) -> None:
         raise GaudiError(f"A graph uses {operator} on {data.dtype}, which is not allowed.")
     if any(tensor.dtype == torch.float64 for tensor in tensors_in([result])):
         raise GaudiError(f"{operator} gives float64, which a card computes as float32.")
-    if name == "index_add" and args[2].dtype != torch.int32:
-        raise GaudiError(f"{operator} needs int32 indices.")
     used.add((name, data.dtype))
 
 
@@ -143,6 +141,8 @@ def wrap_in_hpu_graph_func(
             captured[key] = Tape(lambda: func(*args, **kwargs), inputs), inputs
             return captured[key][0].result
         tape, static = captured[key]
+        if inputs:  # The copy is a recipe too, and only a replay makes it.
+            CARD.recipes.add(tape)
         _copy(static, inputs)
         _copy(tape.result, tape.replay(static))
         return tape.result

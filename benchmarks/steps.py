@@ -1,0 +1,188 @@
+"""What one step costs SmolLM2-135M-Instruct in float32, each figure against its yardstick.
+
+    python benchmarks/steps.py
+
+The two sides of a ratio take turns, and each is the median of its times.
+"""
+
+import os
+import time
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+
+os.environ.setdefault("HPU_SPECDEC_DEVICE", "cpu")
+os.environ.update(VLLM_TARGET_DEVICE="hpu", VLLM_ENABLE_V1_MULTIPROCESSING="0")
+os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", VLLM_LOGGING_LEVEL="ERROR")
+os.environ["VLLM_SKIP_WARMUP"] = "true"  # Few of the shapes are used, and a median hides a capture.
+
+import torch
+from vllm import LLM, SamplingParams
+from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+
+from hpu_specdec import DEMO_HEAD, DEMO_TARGET
+from hpu_specdec.ops.layout import locate
+from hpu_specdec.ops.truncation import truncate
+from hpu_specdec.runner.batches import Row
+from hpu_specdec.runner.buckets import Shape
+from hpu_specdec.runner.requests import Request
+
+BLOCKS = 1400
+
+
+def compare(title: str, *sides: Callable[[], object], rounds: int = 15) -> None:
+    times: list[list[float]] = [[] for _ in sides]
+    for _ in range(rounds):
+        for side, own in zip(sides, times, strict=True):
+            began = time.perf_counter()
+            side()
+            own.append(1000 * (time.perf_counter() - began))
+    first, second = map(median, times)
+    print(f"| {title} | {first:.1f} | {second:.1f} | {first / second:.2f}x |", flush=True)
+
+
+class Engine:
+    def __init__(self, drafts: int) -> None:
+        head = {"method": "eagle3", "model": DEMO_HEAD, "num_speculative_tokens": drafts}
+        self.llm = LLM(
+            DEMO_TARGET,
+            dtype="float32",
+            max_model_len=4096,
+            max_num_seqs=100,
+            num_gpu_blocks_override=BLOCKS,
+            speculative_config=head if drafts else None,
+            use_tqdm_on_load=False,
+        )
+        self.runner = self.llm.collective_rpc(lambda worker: worker.runner)[0]
+        for cache in self.runner.state():  # Untouched pages would all be one page of zeros.
+            cache.zero_()
+
+    def rows(self, count: int, context: int, width: int) -> list[Row]:
+        """Each with blocks of its own, all in the spare slot, which is put at `context`."""
+        blocks = -(-(context + width) // self.runner.block_size)
+        assert count * blocks < BLOCKS
+        requests = [
+            Request("", SamplingParams(temperature=0), 0, blocks=[*range(first, first + blocks)])
+            for first in range(1, count * blocks + 1, blocks)
+        ]
+        self.runner.admit(requests[0])
+        self.runner.tables.lengths[0] = context
+        return [Row(request, context, width) for request in requests]
+
+    def step(self, count: int, context: int) -> None:
+        for batch in self.runner.batcher.decodes(self.rows(count, context, self.runner.width)):
+            self.runner.decode(batch)
+
+    def verify(self, context: int) -> None:
+        """A step without its drafter: the target, its head and the choice of tokens."""
+        runner = self.runner
+        [batch] = runner.batcher.decodes(self.rows(1, context, runner.width))
+        window = torch.zeros(1, runner.width, dtype=torch.int32)
+        layout = runner._lay_out(batch.rows, batch.blocks, runner.width)
+        logits = runner.sampler.logits(runner.target.forward(window, layout).final, batch)
+        runner.sampler(logits, window, layout.positions, batch)
+
+    def attention(self, rows: list[Row]) -> Callable[[], object]:
+        """Through every layer's cache, as a step goes."""
+        runner, width = self.runner, rows[0].count
+        needed = sum(map(runner.batcher.blocks_of, rows))
+        batch = runner.batcher.build(Shape(len(rows), width, needed), rows)
+        layout = runner._layout(batch.rows, batch.blocks, width)
+        inputs = [torch.randn(len(rows) * width, size) for size in (576, 192, 192)]
+        return lambda: [layer.attend(*inputs, layout) for layer in runner.target.attention.values()]
+
+
+def first_step_reduce(engine: Engine, length: int) -> None:
+    """The unreduced pass takes every row through the layer, and the last through the head."""
+    drafter, size = engine.runner.drafter, engine.runner.block_size
+    head, tokens = drafter.head, torch.randint(49152, (1, length), dtype=torch.int32)
+    features = torch.randn(length, drafter.feature_size)
+    listed = torch.arange(length // size, dtype=torch.int32)
+    blocks, zero = torch.stack([listed + 1, listed * 0, listed * size]), listed[:1]
+    chunk = engine.runner.batcher.prefill_buckets.largest.width
+
+    def layout(start: int, width: int):
+        return locate(
+            zero + start,
+            zero + width,
+            zero,
+            zero,
+            blocks[:, : (start + width) // size],
+            width,
+            size,
+        )
+
+    def through(start: int, width: int) -> torch.Tensor:
+        where, own = layout(start, width), slice(start, start + width)
+        hidden = head.fuse(features[own])
+        return head(tokens[0, own], hidden, where.positions, drafter._attends(where))[0]
+
+    def unreduced() -> None:
+        finals = [through(start, chunk) for start in range(0, length, chunk)]
+        drafts["unreduced"] = int(head.lm_head(finals[-1][-1:]).argmax())
+
+    def reduced() -> None:
+        for start in range(0, length, chunk):
+            where, own = layout(start, chunk), slice(start, start + chunk)
+            drafter._write_rows(
+                tokens[:, own], features[own], where.positions, where.cache_rows, None
+            )
+        drafts["reduced"] = int(head.lm_head(through(length - 1, 1)).argmax())
+
+    drafts: dict[str, int] = {}
+    compare(f"Drafter's prefill of {length:,}, reduce off against on", unreduced, reduced, rounds=7)
+    assert drafts["unreduced"] == drafts["reduced"]
+
+
+def truncation(rows: int, vocab_size: int = 128_256) -> None:
+    logits, ones = torch.randn(rows, vocab_size) * 3, torch.ones(rows)
+
+    def ours() -> None:
+        cut = truncate(logits, ones, 50 * ones, 0 * ones, torch.tensor([False]))
+        truncate(cut, ones, 0.9 * ones, 0 * ones, torch.tensor([True]))
+
+    def sort() -> None:
+        apply_top_k_top_p_pytorch(logits.clone(), (50 * ones).int(), 0.9 * ones)
+
+    compare(
+        f"Top-k and top-p on {rows} rows of 128k, vLLM's sort against ours", sort, ours, rounds=5
+    )
+
+
+@torch.inference_mode()
+def main() -> None:
+    plain, fast = Engine(0), Engine(3)
+    weights = [w for name, w in plain.runner.target.model.state_dict().items() if "proj" in name]
+    weights.append(plain.runner.target.model.lm_head.weight)
+    print("| Figure | ms | Yardstick, ms | Ratio |\n|---|---|---|---|")
+
+    compare(
+        "Plain step at 200 tokens, against reading the weights",
+        partial(plain.step, 1, 200),
+        lambda: [weight.sum() for weight in weights],
+    )
+    for context in (200, 4000):
+        title = f"Verify of 3 drafts at {context:,} tokens, against a plain step"
+        compare(title, partial(fast.verify, context), partial(plain.step, 1, context))
+
+    [row] = fast.rows(1, 4000, 4)
+    apart, together = fast.attention([row._replace(count=1)] * 4), fast.attention([row])
+    compare("Attention at 4,000 tokens, 4 separate rows against one verify", apart, together)
+    first_step_reduce(fast, 2048)
+
+    step = partial(fast.step, 1)
+    compare("A step at 4,000 tokens, against 400", partial(step, 4000), partial(step, 400))
+    many, few = (partial(fast.step, count, 200) for count in (80, 8))
+    compare("A step of 80 rows, against 8", many, few, rounds=5)
+    for title, big, small in [
+        ("4,000 tokens, against 400", (1, 4000), (1, 400)),
+        ("80 rows, against 8", (80, 200), (8, 200)),
+    ]:
+        peaks = [fast.runner.device.peak_memory(partial(fast.step, *n)) for n in (big, small)]
+        print(f"| Working memory at {title} | | | {peaks[0] / peaks[1]:.2f}x |")
+    for rows in (4, 64):
+        truncation(rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""Choosing the number of drafts that should give the most tokens a second."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+from vllm.v1.outputs import ModelRunnerOutput
+
+# Of what was seen, a step. Without drafts nothing new is seen, so the estimate drifts back up to
+# the hope until drafting is tried again. That takes a few steps in a hundred at worst.
+_RETAINED = 0.995
+_HOPE = 0.75  # that a first draft is right
+
+
+@dataclass(frozen=True)
+class StepCosts:
+    """Seconds for a decode pass on this device, by the number of drafts."""
+
+    rows: list[int]  # the sizes of the buckets, in order
+    context: int  # tokens in each row as it was timed
+    passes: dict[int, list[float]]  # for each of `rows`
+    per_token: dict[int, float]  # of context beyond that
+
+    def seconds(self, drafts: int, rows: int, context: int) -> float:
+        """For a step, with `context` tokens over all its rows."""
+        full, rest = divmod(rows, self.rows[-1])
+        times = self.passes[drafts]
+        fixed = full * times[-1] + (times[bisect_left(self.rows, rest)] if rest else 0)
+        return fixed + self.per_token[drafts] * max(context - rows * self.context, 0)
+
+
+@dataclass
+class OutputWithCosts(ModelRunnerOutput):
+    """How the worker's timings reach the scheduler: with its first step."""
+
+    costs: StepCosts | None = None
+
+
+class Pacer:
+    def __init__(self, most: int) -> None:
+        self.costs: StepCosts | None = None
+        # For each position: drafts whose predecessors were all accepted, and those accepted too.
+        self._tried = [0.0] * most
+        self._accepted = [0.0] * most
+
+    def observe(self, drafts: int, accepted: int) -> None:
+        for position in range(min(drafts, accepted + 1)):
+            self._tried[position] += 1
+            self._accepted[position] += position < accepted
+
+    def expected_tokens(self) -> list[float]:
+        """From one row in one step, for each number of drafts from 0."""
+        totals, reached, rate = [1.0], 1.0, _HOPE
+        for tried, accepted in zip(self._tried, self._accepted, strict=True):
+            # A position that has seldom been tried is taken to be like the one before.
+            rate = (accepted + rate) / (tried + 1)
+            reached *= rate
+            totals.append(totals[-1] + reached)
+        return totals
+
+    def choose(self, rows: int, context: int, most: int) -> int:
+        """For the next step. Call it once a step."""
+        self._tried = [count * _RETAINED for count in self._tried]
+        self._accepted = [count * _RETAINED for count in self._accepted]
+        if (costs := self.costs) is None:
+            return 0
+        tokens = self.expected_tokens()
+        # Fewer drafts than a width holds cost as much as a full one.
+        rates = {
+            min(k, most): tokens[min(k, most)] / costs.seconds(k, rows, context)
+            for k in reversed(costs.passes)
+        }
+        return max(rates, key=rates.__getitem__)

@@ -1,0 +1,47 @@
+"""What a benchmark was asked to compare."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+PEERS = ("transformers", "transformers-lookup")
+MAX_CONCURRENCY = 1024
+_OURS = re.compile(r"(?P<method>eagle3?|ngram):(?P<k>[1-8])(?P<extras>(\+lookup|\+adaptive)*)")
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """`plain`, a peer, or `METHOD:K` followed by any of `+lookup` and `+adaptive`."""
+
+    name: str
+    method: str | None = None
+    drafts: int = 0
+    settings: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(cls, name: str) -> "Configuration":
+        if name in ("plain", *PEERS):
+            return cls(name)
+        if (parts := _OURS.fullmatch(name)) is None:
+            raise ValueError(
+                f"{name!r} is not a configuration. Give plain, {', '.join(PEERS)}, or eagle, "
+                "eagle3 or ngram with :K from 1 to 8, then +lookup or +adaptive if you like."
+            )
+        return cls(name, parts["method"], int(parts["k"]), tuple(parts["extras"].split("+")[1:]))
+
+
+@dataclass(frozen=True)
+class BenchPlan:
+    target: str
+    head: str | None
+    configurations: list[Configuration]
+    prompts: str  # a file, or the name of a built-in set
+    concurrency: list[int]
+    output: Path
+    every: int = 1
+    peer_every: int = 1
+    rounds: int | None = None
+    max_tokens: int = 128
+    temperature: float = 0.0
+    draft_sample_method: str = "greedy"
+    dtype: str = "auto"

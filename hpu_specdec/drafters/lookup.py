@@ -1,0 +1,113 @@
+"""Drafting by looking the end of the text up in the text itself, alone or over a learned head."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from vllm.config import VllmConfig
+
+from hpu_specdec.devices import Device
+from hpu_specdec.drafters.base import Drafter, DraftStart, Noise
+from hpu_specdec.ops.layout import Layout
+from hpu_specdec.ops.lookup import continue_match
+
+# Beside a head. From this length on, a match predicts better than a small head does.
+_LONG_MATCH, _LONGEST_MATCH = 3, 8
+
+
+class _Pages(nn.Module):
+    tokens: Tensor  # [P * S]
+
+
+class LookupDrafter(Drafter):
+    """Tokens are paged like a KV cache, so a prefix-cache hit brings its own."""
+
+    def __init__(self, config: VllmConfig, target: nn.Module, device: Device) -> None:
+        speculation = config.speculative_config
+        assert speculation is not None
+        self.taps, self.feature_size, self.attention = (), config.model_config.get_hidden_size(), {}
+        self._shortest = speculation.prompt_lookup_min or _LONG_MATCH
+        self._longest = speculation.prompt_lookup_max or _LONGEST_MATCH
+        self._block_size = config.cache_config.block_size
+        self._device = device
+        self._pages = _Pages()
+        self._look_up = device.graph("lookup", self._continue, self._pages)
+        self._write = device.graph("ingest", self._write_tokens, self._pages)
+
+    def allocate(self, blocks: int) -> None:
+        tokens = self._device.zeros((blocks * self._block_size,), torch.int32)
+        self._pages.register_buffer("tokens", tokens)
+
+    def state(self) -> Iterator[Tensor]:
+        return self._pages.buffers()
+
+    def propose(
+        self,
+        start: DraftStart,
+        blocks: Tensor,  # [3, N]
+        count: int,
+        noise: Noise | None,
+    ) -> Tensor:  # [B, W]
+        """A row without a match keeps the drafts that its window came with."""
+        if not count:
+            return start.window
+        return self._look_up(start.window, start.positions, start.first_blocks, blocks)
+
+    def ingest(self, tokens: Tensor, features: Tensor, layout: Layout) -> None:  # [B, W], [T, F]
+        self._write(tokens, layout.cache_rows)
+
+    # What follows runs inside graphs.
+
+    def _continue(
+        self,
+        window: Tensor,  # [B, W]
+        positions: Tensor,  # [B]
+        first_blocks: Tensor,  # [B]
+        blocks: Tensor,  # [3, N]
+    ) -> Tensor:  # [B, W]
+        pages = self._pages.tokens.view(-1, self._block_size)
+        drafts, matched = continue_match(
+            pages.index_select(0, blocks[0]),
+            blocks,
+            first_blocks,
+            positions,
+            window[:, 0],
+            self._longest,
+            window.shape[1] - 1,
+        )
+        found = torch.cat([window[:, :1], drafts], dim=1)
+        return torch.where(matched.unsqueeze(1) >= self._shortest, found, window)
+
+    def _write_tokens(self, tokens: Tensor, cache_rows: Tensor) -> None:  # [B, W], [T]
+        self._pages.tokens.index_copy_(0, cache_rows, tokens.flatten())
+
+
+class HeadWithLookup(Drafter):
+    """A row takes the continuation of a long match where there is one, else the head's drafts."""
+
+    def __init__(self, head: Drafter, lookup: LookupDrafter) -> None:
+        self.taps, self.feature_size, self.attention = head.taps, head.feature_size, head.attention
+        self._drafters = head, lookup
+
+    def allocate(self, blocks: int) -> None:
+        for drafter in self._drafters:
+            drafter.allocate(blocks)
+
+    def state(self) -> Iterator[Tensor]:
+        for drafter in self._drafters:
+            yield from drafter.state()
+
+    def propose(
+        self,
+        start: DraftStart,
+        blocks: Tensor,  # [3, N]
+        count: int,
+        noise: Noise | None,
+    ) -> Tensor:  # [B, W]
+        for drafter in self._drafters:
+            start = start._replace(window=drafter.propose(start, blocks, count, noise))
+        return start.window
+
+    def ingest(self, tokens: Tensor, features: Tensor, layout: Layout) -> None:  # [B, W], [T, F]
+        for drafter in self._drafters:
+            drafter.ingest(tokens, features, layout)

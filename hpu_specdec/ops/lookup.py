@@ -1,0 +1,51 @@
+"""Finding the end of each row's text earlier in that text, to see what followed it there."""
+
+import torch
+from torch import Tensor
+
+
+def continue_match(
+    texts: Tensor,  # [N, S] the tokens in the pass's blocks; stale from each row's position on
+    blocks: Tensor,  # [3, N] as in `locate`
+    first_blocks: Tensor,  # [B]
+    positions: Tensor,  # [B] of each row's last token
+    last_tokens: Tensor,  # [B]
+    longest: int,
+    count: int,
+) -> tuple[Tensor, Tensor]:  # [B, count] the tokens that followed, [B] the length of the match
+    """Take the longest match of up to `longest` tokens, and of those the latest.
+
+    A row's blocks are listed in order, so its text is one stretch of the flattened blocks.
+    """
+    _, owners, block_starts = blocks.unbind()
+    block_size = texts.shape[1]
+
+    def steps(size: int) -> Tensor:
+        return torch.arange(size, dtype=torch.int32, device=texts.device)
+
+    def of_owner(values: Tensor) -> Tensor:  # [B, ...] -> [N, 1, ...]
+        return values.index_select(0, owners).unsqueeze(1)
+
+    def highest(values: Tensor) -> Tensor:  # [N, S] whole numbers below 2**24 -> [B]
+        by_block = values.amax(1).float()  # A Gaudi reduces only floats by index.
+        return by_block.new_zeros(len(positions)).index_reduce(0, owners, by_block, "amax").int()
+
+    places = block_starts.unsqueeze(1) + steps(block_size)
+    flat = torch.where(places == of_owner(positions), of_owner(last_tokens), texts).flatten()
+
+    def tokens_at(index: Tensor) -> Tensor:
+        return flat.index_select(0, index.clamp(0, len(flat) - 1).flatten()).view(index.shape)
+
+    origins, back = first_blocks * block_size, steps(longest)
+    endings = tokens_at((origins + positions).unsqueeze(1) - back)
+    candidates = tokens_at(steps(len(flat)).view(-1, block_size, 1) - back)
+    same = (candidates == of_owner(endings)) & (back <= places.unsqueeze(2))
+    lengths = torch.where(same, longest, back).amin(2)
+    lengths = torch.where(places < of_owner(positions), lengths, 0)
+
+    matched = highest(lengths)
+    best = (lengths == of_owner(matched)) & (places < of_owner(positions))
+    end = highest(torch.where(best, places, 0))
+    # A match that runs into the end of the text is a loop, so go round it again.
+    period = (positions - end).clamp_min(1).unsqueeze(1)
+    return tokens_at((origins + end + 1).unsqueeze(1) + steps(count) % period), matched

@@ -1,0 +1,58 @@
+"""Timing decode passes on this device, for adaptive k."""
+
+import time
+from itertools import accumulate
+
+from tqdm import tqdm
+from vllm import SamplingParams
+
+from hpu_specdec.adaptive import StepCosts
+from hpu_specdec.ops.layout import SPARE_BLOCK
+from hpu_specdec.runner.batches import Row
+from hpu_specdec.runner.model_runner import HPUModelRunner
+from hpu_specdec.runner.requests import Request
+
+_CONTEXT = 128
+_LONG_CONTEXT = 4096  # over all the rows of the pass that prices context
+_ROUNDS = 4  # The same on every rank, since passes hold collectives.
+
+
+def time_passes(runner: HPUModelRunner) -> StepCosts:
+    """Greedy passes through the runner's own code, with every row in the spare slot and block."""
+    max_len = runner.config.model_config.max_model_len
+    rows = sorted({shape.rows for shape in runner.batcher.decode_buckets.shapes})
+    short = min(_CONTEXT, max_len)
+    few = next((n for n in rows if n * max_len >= _LONG_CONTEXT), rows[-1])
+    long = min(max(_LONG_CONTEXT // few, 2 * short), max_len)
+
+    sizes = [*((n, short) for n in rows), (few, long)]
+    quiet = not runner.config.load_config.use_tqdm_on_load
+    *times, stretched = (
+        _by_width(runner, *size) for size in tqdm(sizes, "Timing steps", disable=quiet)
+    )
+    runner.admit()
+
+    extra = max(few * (long - short), 1)
+    pairs = zip(stretched, times[rows.index(few)], strict=True)
+    per_token = list(accumulate((max(a - b, 0) / extra for a, b in pairs), max))
+    drafts = [width - 1 for width in runner.widths]
+    passes = {k: [by_width[index] for by_width in times] for index, k in enumerate(drafts)}
+    return StepCosts(rows, short, passes, dict(zip(drafts, per_token, strict=True)))
+
+
+def _by_width(runner: HPUModelRunner, rows: int, context: int) -> list[float]:
+    request = Request("", SamplingParams(temperature=0), seed=0, blocks=[SPARE_BLOCK] * context)
+
+    def seconds(width: int) -> float:
+        runner.admit(request)
+        runner.device.synchronize()
+        began = time.perf_counter()
+        row = Row(request, max(context - width, 0), min(width, context))
+        for batch in runner.batcher.decodes([row] * rows):
+            runner.decode(batch)
+        runner.device.synchronize()
+        return time.perf_counter() - began
+
+    # The widths take turns, so that drift affects them alike. A wider pass is never cheaper.
+    rounds = [[seconds(width) for width in runner.widths] for _ in range(_ROUNDS)]
+    return list(accumulate(map(min, zip(*rounds, strict=True)), max))

@@ -1,0 +1,56 @@
+"""`hpu-specdec bench` counts what really happened. Its times are not judged here."""
+
+import json
+
+import pytest
+
+from hpu_specdec.cli import main
+from tests.support.engine import prompt
+
+
+@pytest.fixture
+def bench(target, tmp_path, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setenv("VLLM_SKIP_WARMUP", "true")
+    common = ["bench", str(target), "--dtype", "float32", "--output", str(tmp_path / "out")]
+    return lambda *arguments: main([*common, *map(str, arguments)])
+
+
+def test_a_sweep(bench, head, head_folder, engines, tmp_path, capsys):
+    asked = [prompt(n) for n in (5, 9, 14)]
+    prompts = tmp_path / "prompts.txt"
+    prompts.write_text("\n".join(" ".join(f"w{t}" for t in tokens) for tokens in asked))
+    names = ["transformers", "transformers-lookup", "eagle3:3", "ngram:2+adaptive"]
+    options = ["--head", head_folder, "--prompts", prompts, "--max-tokens", 20, "--peer-every", 2]
+    assert bench(*options, "--concurrency", 2, 1, "--compare", *names) == 0
+
+    report = json.loads((tmp_path / "out" / "bench.json").read_text())
+    results = {(r["configuration"], r["concurrency"]): r for r in report["results"]}
+    requests = [result["requests"] for result in results.values()]
+    assert report["version"] == 1 and requests == [3, 2, 2, 3, 3, 4, 4, 4]
+    assert [result["same_as_plain"] for result in results.values()] == requests
+    assert results["plain", 2]["against_plain"] == results["plain", 2]["acceptance_length"] == 1
+
+    answers = engines(0).run([[2, *tokens, 1, 3] for tokens in asked], 20, ignore_eos=False)
+    bursts = [n for answer in answers for n in head.bursts(answer, 3)[1:-1]]
+    eagle = results["eagle3:3", 1]
+    assert eagle["tokens"] == sum(len(answer.tokens) for answer in answers)
+    assert eagle["acceptance_length"] == pytest.approx(sum(bursts) / len(bursts))
+    assert eagle["acceptance_length"] == pytest.approx(1 + sum(eagle["acceptance_by_position"]))
+    assert all(eagle["step_seconds"].values()) and not results["plain", 1]["step_seconds"]["draft"]
+    assert (tmp_path / "out" / "bench.png").read_bytes().startswith(b"\x89PNG")
+    assert capsys.readouterr().out.count("| eagle3:3 |") == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["--compare", "eagle3:9"], "'eagle3:9' is not a configuration"),
+        (["--compare", "eagle3:2"], "eagle3:2 needs --head"),
+        (["--prompts", "missing.txt"], "missing.txt"),
+        (["--max-tokens", 600], "of 512"),
+    ],
+)
+def test_bad_input_is_named(bench, capsys, arguments, complaint):
+    assert bench(*arguments) == 1
+    assert complaint in capsys.readouterr().err

@@ -1,0 +1,93 @@
+"""Faults that other back ends have shipped, and that no other test here would meet."""
+
+import multiprocessing
+import os
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from vllm import LLM
+from vllm.sampling_params import StructuredOutputsParams
+
+from tests.support.engine import MAX_LEN, Engine, prompt, speculation
+from tests.support.models import make_head, save_head, save_target
+from tests.support.reference import assert_greedy
+from tests.support.workloads import EVERY_OPTION
+
+
+@pytest.mark.parametrize("asynchronous", [True, False])
+def test_resumed_requests_run_to_the_limit(engines, target, asynchronous):
+    """vllm#53812: a resumed request was padded with drafts for which it had no room."""
+    engine = engines(1, max_num_seqs=3, num_gpu_blocks_override=10, async_scheduling=asynchronous)
+    before = engine.preemptions
+    answers = engine.run([prompt(30, n) for n in range(4)], MAX_LEN)
+    text = answers[-1].prompt + answers[-1].tokens
+    answers += engine.run([text[:-n] for n in (1, 2, 3)], 5)
+    assert engine.preemptions > before and answers[-3].cached
+    assert {len(answer.prompt + answer.tokens) for answer in answers} == {MAX_LEN}
+    assert_greedy(target, answers)
+
+
+def test_grammars_that_outrun_the_drafters_positions(target, letters, tmp_path):
+    """vllm#27969 and vllm#24662: past its own limit, the drafter's output broke the grammar."""
+    head = make_head(target, steps=60, max_position_embeddings=32)
+    engine = Engine(target, speculation(save_head(head, tmp_path), 4), tokenizer=str(letters))
+    grammar = StructuredOutputsParams(regex="[a-zA-Z]{60}")
+    plain = engine.add(prompt(10), 60)
+    prompts = [prompt(n) for n in range(5, 35)]
+    answers = engine.run(prompts, 70, structured_outputs=grammar, detokenize=True)
+    texts = [answer.output.outputs[0].text for answer in answers]
+    assert all(text.isalpha() and len(text) == 60 for text in texts)
+    assert_greedy(target, [plain])
+    assert max(plain.bursts[10:]) > 1
+
+
+def test_real_traffic_fits_in_the_profiled_memory(tmp_path):
+    """vllm#37521: the profile left out the full width of a verify."""
+    target = save_target(tmp_path, num_hidden_layers=2, vocab_size=8192)
+    config = {"method": "ngram_gpu", "num_speculative_tokens": 7}
+    sizes = {"max_num_seqs": 64, "num_gpu_blocks_override": None, "enforce_eager": True}
+    engine = Engine(target, config, **sizes)
+    for n in range(64):
+        engine.add(prompt(4, n), 4, **EVERY_OPTION)
+    engine.step()
+    peak = engine.runner.device.peak_memory(lambda: engine.step(1))
+    engine.drain()
+    assert 64 * 8 * 8192 * 4 < peak <= engine.stats["working_memory_bytes"]
+
+
+def test_ranks_break_ties_alike(tmp_path, monkeypatch):
+    """vllm#17498: ranks accepted different numbers of tokens, and waited for each other."""
+    target = save_target(tmp_path)
+    weights = load_file(target / "model.safetensors")
+    head = weights["lm_head.weight"]
+    head[64:] = head[:36]  # The second rank's rows, each the twin of one of the first's.
+    save_file(weights, target / "model.safetensors", {"format": "pt"})
+
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    config = {"method": "ngram_gpu", "num_speculative_tokens": 3, "prompt_lookup_max": 1}
+    engine = Engine(target, config, dtype="bfloat16", tensor_parallel_size=2, max_num_seqs=2)
+    answers = engine.run([prompt(5), prompt(9)], 60)
+    first, second = engine.llm.collective_rpc(lambda worker: worker.runner.tables.lengths.tolist())
+    engine.core.model_executor.shutdown()
+    tokens = torch.tensor([answer.tokens for answer in answers])
+    assert first == second and (tokens < 36).any() and (tokens < 64).all()
+    assert any(burst > 1 for answer in answers for burst in answer.bursts)
+
+
+def generate_and_return(target):
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="1", VLLM_WORKER_MULTIPROC_METHOD="fork")
+    config = {"method": "ngram_gpu", "num_speculative_tokens": 2}
+    llm = LLM(target, speculative_config=config, enforce_eager=True, num_gpu_blocks_override=32)
+    assert llm.generate({"prompt_token_ids": prompt(5)})[0].finished
+
+
+def test_an_offline_engine_in_a_spawned_process_ends(target):
+    """vllm-gaudi#1562: the engine's own process was never shut down."""
+    process = multiprocessing.get_context("spawn").Process(
+        target=generate_and_return, args=(str(target),)
+    )
+    process.start()
+    process.join(300)
+    process.kill()
+    assert process.exitcode == 0

@@ -1,0 +1,74 @@
+"""Lookup drafts equal a search in plain Python, alone and over a head."""
+
+import pytest
+
+from tests.support.edges import EDGES, TIGHT
+from tests.support.engine import Engine, prompt, speculation
+from tests.support.reference import assert_greedy
+
+
+def look_up(tokens, count, shortest, longest):
+    """What followed the latest of the longest matches, going round if that reaches the end."""
+    for length in range(longest, shortest - 1, -1):
+        for end in range(len(tokens) - 1, length - 1, -1):
+            if tokens[end - length : end] == tokens[-length:]:
+                return (tokens[end:] * count)[:count]
+    return None
+
+
+def assert_lookups(answers, lengths, otherwise):
+    outcomes = set()
+    for answer in answers:
+        tokens = answer.prompt + answer.tokens
+        fallback = otherwise(tokens)
+        for known, drafts in answer.verifies:
+            if drafts and known < len(tokens):
+                found = look_up(tokens[:known], len(drafts), *lengths)
+                assert drafts == (found or fallback(known, len(drafts))), f"after {known} tokens"
+                outcomes.add((found is not None, drafts[0] == tokens[known]))
+    return outcomes
+
+
+def repeating(tokens):
+    return lambda known, count: [tokens[known - 1]] * count
+
+
+def ngram(method, k=3):
+    lengths = {"prompt_lookup_min": 1, "prompt_lookup_max": 4}
+    return {"method": method, "num_speculative_tokens": k, **lengths}
+
+
+@pytest.fixture(scope="module", params=["ngram", "ngram_gpu"])
+def engine(target, request):
+    engine = Engine(target, ngram(request.param), warm=request.param == "ngram_gpu", **TIGHT)
+    assert ("Async" in type(engine.scheduler).__name__) == (request.param == "ngram_gpu")
+    return engine
+
+
+def test_at_every_edge(engine, target):
+    answers = []
+    for edge in EDGES:
+        engine.llm.reset_prefix_cache()
+        answers += edge(engine)
+    # In a few tokens, matches are long and some are loops shorter than the window.
+    few = engine.run([prompt(40, vocab=3), [7, 8] * 9], 30, allowed_token_ids=[0, 2, 7, 8])
+    assert_greedy(target, answers)
+    assert assert_lookups(answers + few, (1, 4), repeating) >= {(True, True), (True, False)}
+    assert any(answer.cached for answer in answers) and max(few[0].bursts) == 4
+    if engine.scheduler.scheduler_config.async_scheduling:
+        assert engine.stats["captures_after_warmup"] == 0
+
+
+def test_seeded_text_is_unchanged(engine, engines):
+    options = {"temperature": 0.5, "seed": 1}
+    [plain], [fast] = (e.run([prompt(9)], 110, **options) for e in (engines(0), engine))
+    assert plain.tokens == fast.tokens and max(fast.bursts) > 1
+
+
+def test_beside_a_head(target, head, head_folder):
+    settings = {"hpu_specdec": {"lookup": True}}
+    engine = Engine(target, speculation(head_folder), additional_config=settings, **TIGHT)
+    answers = engine.run([prompt(n) for n in (1, 9, 30)], 90)
+    answers += engine.run([answer.tokens[:70] for answer in answers], 30)
+    assert_greedy(target, answers)
+    assert len(assert_lookups(answers, (3, 8), head.drafter)) == 4
