@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from statistics import median
+from unittest.mock import patch
 
 os.environ.setdefault("HPU_SPECDEC_DEVICE", "cpu")
 os.environ.update(VLLM_TARGET_DEVICE="hpu", VLLM_ENABLE_V1_MULTIPROCESSING="0")
@@ -21,8 +22,9 @@ from vllm import LLM, SamplingParams
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
 from hpu_specdec import DEMO_HEAD, DEMO_TARGET
+from hpu_specdec.ops.attention import block_product
 from hpu_specdec.ops.layout import locate
-from hpu_specdec.ops.truncation import truncate
+from hpu_specdec.ops.truncation import cutoff, truncate
 from hpu_specdec.runner.batches import Row
 from hpu_specdec.runner.buckets import Shape
 from hpu_specdec.runner.requests import Request
@@ -48,7 +50,7 @@ class Engine:
             DEMO_TARGET,
             dtype="float32",
             max_model_len=4096,
-            max_num_seqs=100,
+            max_num_seqs=128,
             num_gpu_blocks_override=BLOCKS,
             speculative_config=head if drafts else None,
             use_tqdm_on_load=False,
@@ -65,7 +67,6 @@ class Engine:
             Request("", SamplingParams(temperature=0), 0, blocks=[*range(first, first + blocks)])
             for first in range(1, count * blocks + 1, blocks)
         ]
-        self.runner.admit(requests[0])
         self.runner.tables.lengths[0] = context
         return [Row(request, context, width) for request in requests]
 
@@ -134,18 +135,18 @@ def first_step_reduce(engine: Engine, length: int) -> None:
     assert drafts["unreduced"] == drafts["reduced"]
 
 
-def truncation(rows: int, vocab_size: int = 128_256) -> None:
+def truncation(rows: int, kind: str, search: Callable, vocab_size: int = 128_256) -> None:
     logits, ones = torch.randn(rows, vocab_size) * 3, torch.ones(rows)
 
     def ours() -> None:
-        cut = truncate(logits, ones, 50 * ones, 0 * ones, torch.tensor([False]))
-        truncate(cut, ones, 0.9 * ones, 0 * ones, torch.tensor([True]))
+        cut = truncate(logits, ones, 50 * ones, 0 * ones, torch.tensor([False]), search)
+        truncate(cut, ones, 0.9 * ones, 0 * ones, torch.tensor([True]), search)
 
     def sort() -> None:
         apply_top_k_top_p_pytorch(logits.clone(), (50 * ones).int(), 0.9 * ones)
 
     compare(
-        f"Top-k and top-p on {rows} rows of 128k, vLLM's sort against ours", sort, ours, rounds=5
+        f"Top-k and top-p on {rows} rows of 128k, vLLM's sort against {kind}", sort, ours, rounds=5
     )
 
 
@@ -167,21 +168,25 @@ def main() -> None:
 
     [row] = fast.rows(1, 4000, 4)
     apart, together = fast.attention([row._replace(count=1)] * 4), fast.attention([row])
-    compare("Attention at 4,000 tokens, 4 separate rows against one verify", apart, together)
+    title = "Attention at 4,000 tokens, 4 separate rows against one verify"
+    compare(f"{title}: the CPU's kernels", apart, together)
+    with patch.object(fast.runner.device, "block_product", block_product):
+        compare(f"{title}: both gathering their blocks, as on a Gaudi", apart, together)
     first_step_reduce(fast, 2048)
 
     step = partial(fast.step, 1)
     compare("A step at 4,000 tokens, against 400", partial(step, 4000), partial(step, 400))
-    many, few = (partial(fast.step, count, 200) for count in (80, 8))
-    compare("A step of 80 rows, against 8", many, few, rounds=5)
+    many, few = (partial(fast.step, count, 200) for count in (120, 12))
+    compare("A step of 120 rows, against 12", many, few, rounds=5)
     for title, big, small in [
         ("4,000 tokens, against 400", (1, 4000), (1, 400)),
-        ("80 rows, against 8", (80, 200), (8, 200)),
+        ("120 rows, against 12", (120, 200), (12, 200)),
     ]:
         peaks = [fast.runner.device.peak_memory(partial(fast.step, *n)) for n in (big, small)]
         print(f"| Working memory at {title} | | | {peaks[0] / peaks[1]:.2f}x |")
     for rows in (4, 64):
-        truncation(rows)
+        truncation(rows, "portable operators", cutoff)
+        truncation(rows, "the CPU's kernel", fast.runner.device.cutoff)
 
 
 if __name__ == "__main__":

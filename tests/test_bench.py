@@ -16,7 +16,7 @@ def bench(target, tmp_path, monkeypatch):
     return lambda *arguments: main([*common, *map(str, arguments)])
 
 
-def test_a_sweep(bench, head, head_folder, engines, tmp_path, capsys):
+def test_a_sweep(bench, head, head_folder, engines, tmp_path, capfd):
     asked = [prompt(n) for n in (5, 9, 14)]
     prompts = tmp_path / "prompts.txt"
     prompts.write_text("\n".join(" ".join(f"w{t}" for t in tokens) for tokens in asked))
@@ -39,7 +39,7 @@ def test_a_sweep(bench, head, head_folder, engines, tmp_path, capsys):
     assert eagle["acceptance_length"] == pytest.approx(1 + sum(eagle["acceptance_by_position"]))
     assert all(eagle["step_seconds"].values()) and not results["plain", 1]["step_seconds"]["draft"]
     assert (tmp_path / "out" / "bench.png").read_bytes().startswith(b"\x89PNG")
-    assert capsys.readouterr().out.count("| eagle3:3 |") == 2
+    assert capfd.readouterr().out.count("| eagle3:3 |") == 2
 
 
 @pytest.mark.parametrize(
@@ -51,6 +51,6 @@ def test_a_sweep(bench, head, head_folder, engines, tmp_path, capsys):
         (["--max-tokens", 600], "of 512"),
     ],
 )
-def test_bad_input_is_named(bench, capsys, arguments, complaint):
+def test_bad_input_is_named(bench, capfd, arguments, complaint):
     assert bench(*arguments) == 1
-    assert complaint in capsys.readouterr().err
+    assert complaint in capfd.readouterr().err

@@ -1,10 +1,12 @@
 """Top-k and top-p keep what vLLM's sort keeps."""
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpu_specdec.ops.truncation import truncate
+from hpu_specdec.devices.cpu import CPUDevice
+from hpu_specdec.ops.truncation import cutoff, truncate
 from tests.support.options import vllms_cut
 
 LOGIT = st.one_of(
@@ -12,12 +14,16 @@ LOGIT = st.one_of(
 )
 
 
-def ours(logits, temperatures, top_k, top_p):
+SEARCHES = pytest.mark.parametrize("search", [cutoff, CPUDevice().cutoff], ids=["plain", "fused"])
+
+
+def ours(search, logits, temperatures, top_k, top_p):
     for limits, by_mass in [(top_k, False), (top_p.where(top_p < 1, torch.inf), True)]:
-        logits = truncate(logits, temperatures, limits, top_p * 0, torch.tensor([by_mass]))
+        logits = truncate(logits, temperatures, limits, top_p * 0, torch.tensor([by_mass]), search)
     return logits.isfinite()
 
 
+@SEARCHES
 @settings(deadline=None, max_examples=400)
 @given(
     values=st.lists(LOGIT, min_size=1, max_size=60).filter(lambda v: max(v) > float("-inf")),
@@ -25,9 +31,9 @@ def ours(logits, temperatures, top_k, top_p):
     top_k=st.integers(1, 70),
     top_p=st.one_of(st.just(1.0), st.floats(1e-9, 1)),
 )
-def test_equal_but_for_ties_and_rounding(values, temperature, top_k, top_p):
+def test_equal_but_for_ties_and_rounding(search, values, temperature, top_k, top_p):
     logits = torch.tensor([values])
-    kept = ours(logits, *(torch.tensor([float(x)]) for x in (temperature, top_k, top_p)))
+    kept = ours(search, logits, *(torch.tensor([float(x)]) for x in (temperature, top_k, top_p)))
 
     def lowest(logits, p):
         k = torch.tensor([min(top_k, len(values))])
@@ -42,12 +48,13 @@ def test_equal_but_for_ties_and_rounding(values, temperature, top_k, top_p):
         assert logits[kept].min() >= lowest(logits, top_p + close)
 
 
-def test_equal_on_a_large_vocabulary():
+@SEARCHES
+def test_equal_on_a_large_vocabulary(search):
     torch.manual_seed(0)
     logits, temperatures = torch.randn(16, 20_000) * 2, torch.rand(16) + 0.3
     logits[:, ::7] = -torch.inf
     top_k, top_p = torch.randint(1, 3000, (16,)), torch.rand(16) * 0.98
     top_k[:5], top_p[5:8] = 20_000, 1
     expected = vllms_cut(logits.double() / temperatures[:, None], top_k, top_p).isfinite()
-    kept = ours(logits, temperatures, top_k.float(), top_p)
+    kept = ours(search, logits, temperatures, top_k.float(), top_p)
     assert torch.equal(kept, expected) and len(set(kept.sum(1).tolist())) > 8

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from hpu_specdec.ops.attention import block_product, dense_attention
+from hpu_specdec.ops.truncation import cutoff
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -71,6 +72,7 @@ class Device(ABC):
     # Operations for which a device may have a fused kernel.
     dense_attention = staticmethod(dense_attention)
     block_product = staticmethod(block_product)
+    cutoff = staticmethod(cutoff)
 
     @abstractmethod
     def describe(self) -> dict[str, str]:

@@ -30,6 +30,7 @@ class Kit(nn.Module):
         self.register_buffer("table", torch.zeros(8, _SIZE))
         self.dense_attention = kernels.dense_attention
         self.block_product = kernels.block_product
+        self.cutoff = kernels.cutoff
         self.requires_grad_(False)
 
 
@@ -156,7 +157,7 @@ def _cutoffs() -> list[Tensor]:
 
 @_check("top-k and top-p, which need exact float32", _cutoffs)
 def _(kit: Kit, *arguments: Tensor) -> Tensor:
-    return truncation.truncate(*arguments)
+    return truncation.truncate(*arguments, kit.cutoff)  # type: ignore
 
 
 def _history() -> list[Tensor]:

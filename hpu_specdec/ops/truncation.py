@@ -1,5 +1,7 @@
 """Top-k, top-p and min-p, without a sort."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -34,10 +36,11 @@ def truncate(
     limits: Tensor,  # [T] k, or p if `by_mass`; infinite for none
     min_p: Tensor,  # [T]
     by_mass: Tensor,  # [1] bool; not a Python flag, so that one graph serves both
+    search: Callable[[Tensor, Tensor, Tensor], Tensor] = cutoff,
 ) -> Tensor:  # [T, V]
     """Set to -inf all but the k best, or the fewest best whose probability reaches p. Ties stay."""
     gaps = logits.amax(1, keepdim=True) - logits
     odds = (gaps / -torch.where(temperatures > 0, temperatures, 1.0).unsqueeze(1)).exp()
     needed = limits.unsqueeze(1) * torch.where(by_mass, odds.sum(1, keepdim=True), 1.0)
-    edge = cutoff(gaps, torch.where(by_mass, odds, 1.0), needed)
+    edge = search(gaps, torch.where(by_mass, odds, 1.0), needed)
     return torch.where((gaps <= edge) & (odds >= min_p.unsqueeze(1)), logits, float("-inf"))

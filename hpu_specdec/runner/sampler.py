@@ -89,7 +89,8 @@ class Sampler:
         slots = by_position(rows, len(logits))
         top_k, top_p, min_p = self._tables.cutoffs.index_select(0, slots).unbind(1)
         temperatures = self._tables.temperatures.index_select(0, slots)
-        return truncate(logits, temperatures, torch.where(by_mass, top_p, top_k), min_p, by_mass)
+        limits = torch.where(by_mass, top_p, top_k)
+        return truncate(logits, temperatures, limits, min_p, by_mass, self._device.cutoff)
 
     def _choose_tokens(
         self,

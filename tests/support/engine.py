@@ -7,7 +7,7 @@ from itertools import count
 from typing import NamedTuple
 from unittest.mock import patch
 
-from vllm import LLM, SamplingParams
+from vllm import LLM, SamplingParams, envs
 
 from tests.support.models import VOCAB
 
@@ -50,6 +50,7 @@ class Engine:
             "num_gpu_blocks_override": 256,
             "use_tqdm_on_load": False,
         }
+        envs.disable_envs_cache()  # An earlier engine has frozen vLLM's view of the environment.
         with patch.dict(os.environ, VLLM_SKIP_WARMUP=str(not warm)):
             self.llm = LLM(str(target), speculative_config=speculative_config, **defaults | options)
         self.target = target

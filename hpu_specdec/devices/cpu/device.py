@@ -40,7 +40,9 @@ class CPUDevice(Device):
         _keep_freed_memory()
         # The kernels are imported late, because only a worker should pay for loading them.
         from hpu_specdec.devices.cpu.attention import block_product, dense_attention
+        from hpu_specdec.devices.cpu.truncation import cutoff
 
+        self.cutoff = cutoff
         self.block_product = block_product
         self.dense_attention = dense_attention
 
