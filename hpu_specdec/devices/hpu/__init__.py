@@ -1,1 +1,1 @@
-"""Intel Gaudi 2 and 3. `environment` and `operators` can be imported without Intel's bridge."""
+"""Intel Gaudi 2 and 3. `environment`, `limits` and `operators` need no bridge to be imported."""

@@ -11,10 +11,11 @@ from habana_frameworks.torch.hpu.metrics import metric_global
 from habana_frameworks.torch.internal import bridge_config
 from torch import Tensor, nn
 
-from hpu_specdec.devices.base import NO_GAUDI, Device, Limits
+from hpu_specdec.devices.base import NO_GAUDI, Device
 from hpu_specdec.devices.hpu import environment
 from hpu_specdec.devices.hpu.graphs import Compiler, Recorder
 from hpu_specdec.devices.hpu.kernels import fuse, fused_attention
+from hpu_specdec.devices.hpu.limits import LIMITS
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -25,17 +26,7 @@ class HPUDevice(Device):
     dist_backend = "hccl"
     communicator = "hpu_specdec.devices.hpu.communicator.HCCLCommunicator"
     opaque_collectives = False
-    # Every shape is a compilation, and the matrix engine is idle at small ones anyway.
-    limits = Limits(
-        block_size=128,
-        min_context=1024,
-        min_prefill_tokens=128,
-        max_prefill_tokens=2048,
-        max_decode_rows=256,
-        max_decode_context=2**19,
-        max_cache_tokens=2**24,  # Keeps the rows of a cache within int32.
-        fine_buckets=False,
-    )
+    limits = LIMITS
     dense_attention = staticmethod(fused_attention)
 
     @classmethod
