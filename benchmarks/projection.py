@@ -24,12 +24,12 @@ from vllm import EngineArgs, SamplingParams
 from vllm.config import set_current_vllm_config
 
 from hpu_specdec import DEMO_HEAD, DEMO_TARGET
-from hpu_specdec.devices import Device, Limits
+from hpu_specdec.devices import Device
 from hpu_specdec.devices.cpu import CPUDevice
 from hpu_specdec.devices.cpu.linear import linear, pack
-from hpu_specdec.devices.hpu.limits import LIMITS
 from hpu_specdec.drafters.eagle_config import read_config
 from hpu_specdec.drafters.eagle_head import EagleHead
+from hpu_specdec.limits import GAUDI, Limits
 from hpu_specdec.runner.batches import Row
 from hpu_specdec.runner.buckets import Shape
 from hpu_specdec.runner.model_runner import HPUModelRunner
@@ -138,7 +138,7 @@ def step(runner: HPUModelRunner, rows: int, end: int, one_pass: bool = False) ->
     request = Request("", SamplingParams(temperature=0), 0, blocks=[0] * end)
     members = [Row(request, end - runner.width, runner.width)] * rows
     runner.device.work.clear()
-    whole = Shape(rows, runner.width, rows * runner.batcher.blocks_of(members[0]))
+    whole = Shape(rows, runner.width, rows * runner.batcher._blocks(members[0]))
     for batch in (
         [runner.batcher.build(whole, members)] if one_pass else runner.batcher.decodes(members)
     ):
@@ -176,12 +176,12 @@ def project(folder: Path) -> None:
     print("| Llama 3.1 | Batch | Context | " + " | ".join(CHIPS) + " |\n" + "|---" * 5 + "|")
     for name, (*sizes, cards) in LLAMAS.items():
         target, head = write_llama(folder / name, *sizes)
-        plain, fast = (traced_runner(target, h, LIMITS, dtype="bfloat16") for h in (None, head))
+        plain, fast = (traced_runner(target, h, GAUDI, dtype="bfloat16") for h in (None, head))
         weights = sum(weight.nbytes for weight in plain.target.model.parameters())
         per_block = sum(layer.spec.page_size_bytes for layer in fast.attention.values())
         for rows in (1, 8, 32, 128):
             for context in (1024, 4096, 32768):
-                needed = (weights + rows * context // LIMITS.block_size * per_block) / cards
+                needed = (weights + rows * context // GAUDI.block_size * per_block) / cards
                 if needed > max(chip.memory for chip in CHIPS.values()):
                     continue
                 ours = step(fast, rows, context)

@@ -86,7 +86,7 @@ class Engine:
     def attention(self, rows: list[Row]) -> Callable[[], object]:
         """Through every layer's cache, as a step goes."""
         runner, width = self.runner, rows[0].count
-        needed = sum(map(runner.batcher.blocks_of, rows))
+        needed = sum(map(runner.batcher._blocks, rows))
         batch = runner.batcher.build(Shape(len(rows), width, needed), rows)
         layout = runner._layout(batch.rows, batch.blocks, width)
         inputs = [torch.randn(len(rows) * width, size) for size in (576, 192, 192)]

@@ -12,6 +12,7 @@ from typing import Any
 from hpu_specdec import DEMO_HEAD, DEMO_TARGET
 from hpu_specdec.bench.plan import MAX_CONCURRENCY, BenchPlan, Configuration
 from hpu_specdec.training.plan import Plan
+from hpu_specdec.tuning.plan import FORMATS, MAX_GRAPHS, TuningPlan
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,6 +35,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             from hpu_specdec.bench.run import bench
 
             bench(plan)
+        elif command == "tune-buckets":
+            from hpu_specdec.tuning.run import tune_buckets
+
+            tune_buckets(**options)
         elif command == "doctor":
             from hpu_specdec.doctor.report import doctor
 
@@ -81,6 +86,7 @@ def _parser() -> argparse.ArgumentParser:
         ("demo", _demo_options, "serve SmolLM2 with and without speculation, and compare"),
         ("doctor", lambda _: None, "check the installation, and the device against the CPU"),
         ("bench", _bench_options, "compare configurations, in turns, over a sweep of concurrency"),
+        ("tune-buckets", _tuning_options, "find the buckets that waste least on your traffic"),
         ("train", _train_options, "train an EAGLE-3 head on a target's own answers"),
     ]:
         add_options(commands.add_parser(name, help=meaning))
@@ -126,6 +132,32 @@ def _bench_options(bench: argparse.ArgumentParser) -> None:
         _add_number(bench, BenchPlan, name, parse, meaning)
     add("--draft-sample-method", choices=["greedy", "probabilistic"], default="greedy")
     add("--dtype", choices=["auto", "float32", "bfloat16"], default=BenchPlan.dtype)
+
+
+def _tuning_options(tune: argparse.ArgumentParser) -> None:
+    add = tune.add_argument
+    add("source", metavar="TRACE", type=Path, help="a shape trace, or a log of requests")
+    add("--output", type=Path, default=Path("buckets.json"), help="(default: %(default)s)")
+    add("--report", type=Path, help="the HTML page (default: the output, ending in .html)")
+    add("--format", choices=FORMATS, default=TuningPlan.format, help="of the output")
+    for name, parse, meaning in [
+        ("max_graphs", _within(int, 1, MAX_GRAPHS), "of prefill, verify and draft together"),
+        ("max_model_len", _within(int, 2, 2**24), "as for vllm serve"),
+        ("max_num_seqs", _within(int, 1, 4096), "as for vllm serve"),
+        ("max_num_batched_tokens", _within(int, 2, 2**20), "as for vllm serve"),
+        ("acceptance", _within(float, 0, 1), "chance of each draft, after those before it"),
+        ("load", _within(float, 1e-6, 1e9), "replay a log this many times as fast"),
+        ("step_ms", _within(float, 1e-3, 1e6), "a step's time in a replay, without its tokens"),
+        ("token_ms", _within(float, 0, 1e6), "and for each of those"),
+        ("hold_out", _within(float, 0, 0.9), "score on this last share, and tune on the rest"),
+    ]:
+        _add_number(tune, TuningPlan, name, parse, meaning)
+    for flags, name, parse in [
+        (["--block-size"], "block_size", _within(int, 1, 2**16)),
+        (["--num-speculative-tokens", "-k"], "drafts", _within(int, 0, 8)),
+    ]:
+        default = f"a trace's own, else {getattr(TuningPlan, name)}"
+        add(*flags, dest=name, metavar="N", type=parse, help=f"(default: {default})")
 
 
 def _add_number(

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from hpu_specdec.textfiles import read_lines
+
 Conversation = list[dict[str, str]]
 
 MAX_FILE_BYTES = 256 * 2**20
@@ -11,7 +13,11 @@ MAX_FILE_BYTES = 256 * 2**20
 
 def read_prompts(path: Path) -> list[Conversation]:
     """One prompt to a line: JSON Lines if the name or the first line says so, else plain text."""
-    lines = [(n, line.strip()) for n, line in enumerate(_text(path).split("\n"), 1) if line.strip()]
+    lines = [
+        (n, line.strip())
+        for n, line in enumerate(read_lines(path, MAX_FILE_BYTES), 1)
+        if line.strip()
+    ]
     if not lines:
         raise ValueError(f"{path} holds no prompts.")
     if path.suffix.lower() not in (".json", ".jsonl", ".ndjson") and not _is_object(lines[0][1]):
@@ -28,19 +34,6 @@ def read_prompts(path: Path) -> list[Conversation]:
         except ValueError as error:
             raise ValueError(f"{path}, line {number}: {error}") from None
     return prompts
-
-
-def _text(path: Path) -> str:
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise ValueError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB.")
-    data = path.read_bytes()
-    try:
-        # Knows UTF-8, -16 and -32, with or without a byte-order mark.
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: not Unicode text; save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _is_object(line: str) -> bool:

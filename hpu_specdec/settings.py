@@ -15,6 +15,8 @@ class Settings(BaseModel):
 
     adaptive: bool = False
     lookup: bool = False
+    buckets: str | None = None
+    trace: str | None = None
 
 
 def settings_of(config: "VllmConfig") -> Settings:

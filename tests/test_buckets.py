@@ -47,7 +47,7 @@ def test_vllm_gaudis_ranges(monkeypatch):
         ({"BS_BUCKET_MIN": "two"}, "BS_BUCKET_MIN must be a whole number"),
         ({"BS_BUCKET_STEP": "0"}, "BS_BUCKET_STEP must be a whole number from 1"),
         ({"BS_BUCKET_MIN": "8", "BS_BUCKET_MAX": "4"}, "must not be above"),
-        ({"BS_BUCKET_STEP": "1", "BLOCK_BUCKET_STEP": "1"}, "Raise a STEP"),
+        ({"BS_BUCKET_STEP": "1", "BLOCK_BUCKET_STEP": "1"}, "Raise a VLLM"),
     ],
 )
 def test_bad_ranges_are_named(settings, complaint, monkeypatch):

@@ -90,7 +90,7 @@ def test_a_useless_head_is_reported_once_with_its_cause(engines, target, tmp_pat
 def test_other_causes(engines, log, options, temperature, cause):
     config = copy(engines().runner.config.speculative_config)
     vars(config).update(options)
-    monitor = Monitor(SimpleNamespace(speculative_config=config), None)
+    monitor = Monitor(SimpleNamespace(speculative_config=config, additional_config={}), None)
     request = SimpleNamespace(params=SimpleNamespace(temperature=temperature))
     monitor.count_drafts([request] * 500, [3] * 500, [[7]] * 500)
     assert cause in log.messages[-1]

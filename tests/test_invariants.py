@@ -174,5 +174,7 @@ def test_packages_depend_one_way():
                     )
                 if package not in ("training", "cli.py"):
                     assert not name.startswith("hpu_specdec.training"), path
+                if package not in ("tuning", "cli.py"):
+                    assert not name.startswith("hpu_specdec.tuning"), path
                 if package != "devices":
                     assert not name.startswith(("hpu_specdec.devices.", "habana_frameworks")), path

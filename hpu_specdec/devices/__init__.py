@@ -3,9 +3,9 @@
 import os
 from importlib.util import find_spec
 
-from hpu_specdec.devices.base import NO_GAUDI, Device, Limits
+from hpu_specdec.devices.base import NO_GAUDI, Device
 
-__all__ = ["Device", "Limits", "device_class"]
+__all__ = ["Device", "device_class"]
 
 
 def device_class() -> type[Device]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
+from hpu_specdec.limits import Limits
 from hpu_specdec.ops.attention import block_product, dense_attention
 from hpu_specdec.ops.truncation import cutoff
 
@@ -20,20 +21,6 @@ if TYPE_CHECKING:
 Function = TypeVar("Function", bound=Callable)
 
 NO_GAUDI = "Without a Gaudi, set HPU_SPECDEC_DEVICE=cpu to run the same runner on the CPU."
-
-
-@dataclass(frozen=True)
-class Limits:
-    """The sizes that suit a device. A larger batch is split into several passes."""
-
-    block_size: int  # unless the user sets one
-    min_context: int  # attention over fewer tokens costs too little to be worth another graph
-    min_prefill_tokens: int
-    max_prefill_tokens: int
-    max_decode_rows: int
-    max_decode_context: int  # tokens that one pass gathers, or one full sequence if that is more
-    max_cache_tokens: int  # likewise at least one full sequence
-    fine_buckets: bool  # two buckets for each doubling, not one
 
 
 @dataclass

@@ -69,7 +69,7 @@ class Batcher:
         group: list[Row] = []
         blocks = 0
         for row in rows:
-            needed = self.blocks_of(row)
+            needed = self._blocks(row)
             if len(group) == largest.rows or blocks + needed > largest.blocks:
                 yield self._fitted(self.decode_buckets, group)
                 group, blocks = [], 0
@@ -85,7 +85,7 @@ class Batcher:
         rows[0], blocks[0], blocks[2] = SPARE_SLOT, SPARE_BLOCK, _NEVER
         listed = 0
         for index, row in enumerate(members):
-            needed = self.blocks_of(row)
+            needed = self._blocks(row)
             rows[:, index] = row.request.slot, row.count, listed
             own = blocks[:, listed : listed + needed]
             own[0] = row.request.blocks[:needed]
@@ -98,11 +98,11 @@ class Batcher:
         needs = reduce(or_, {row.request.needs for row in members} or {~Needs.NOTHING})
         return Batch(shape, members, next(uploaded), next(uploaded), needs)
 
-    def blocks_of(self, row: Row) -> int:
+    def _blocks(self, row: Row) -> int:
         return cdiv(row.end, self._block_size)
 
     def _fitted(self, buckets: Buckets, members: Sequence[Row]) -> Batch:
         width = max(row.count for row in members)
-        shape = buckets.fit(len(members), width, sum(map(self.blocks_of, members)))
+        shape = buckets.fit(len(members), width, sum(map(self._blocks, members)))
         assert shape is not None, "the buckets cover every pass"
         return self.build(shape, members)

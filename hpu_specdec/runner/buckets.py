@@ -4,9 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from vllm.utils.math_utils import cdiv
-
-from hpu_specdec.devices import Limits
+from hpu_specdec.limits import Limits, cdiv
 from hpu_specdec.runner.ladders import MAX_SHAPES, Ladder
 
 
@@ -23,8 +21,8 @@ class Buckets:
         self.shapes = sorted(set(shapes))
         if len(self.shapes) > MAX_SHAPES:
             raise ValueError(
-                f"The VLLM_*_BUCKET_* ranges give {len(self.shapes):,} shapes of one kind, "
-                f"and the limit is {MAX_SHAPES:,}. Raise a STEP."
+                f"The buckets have {len(self.shapes):,} shapes of one kind, "
+                f"and the limit is {MAX_SHAPES:,}. Raise a VLLM_*_BUCKET_STEP."
             )
         self.fit = cache(self._fit)
 
@@ -75,3 +73,22 @@ def decode_buckets(
         shapes += [Shape(rows, width, n) for width in widths for n in sizes]
         fewest = rows + 1
     return Buckets(shapes)
+
+
+def listed_buckets(
+    pairs: Iterable[tuple[int, int]],
+    largest: int,
+    request_blocks: int,
+    widths: Sequence[int] | None,
+) -> Buckets:
+    """From a file's (size, blocks): decodes of these widths, or without any, prefills.
+
+    A bucket is added if none has both the largest size and room for a whole sequence. A larger
+    batch is split to fit that one, so any file covers every pass.
+    """
+    sizes = {(min(size, largest), blocks) for size, blocks in pairs}
+    sizes = {(n, min(blocks, request_blocks * (n if widths else 1))) for n, blocks in sizes}
+    sizes.add((max(sizes)[0], max(request_blocks, *(blocks for _, blocks in sizes))))
+    if widths is None:
+        return Buckets(Shape(1, size, blocks) for size, blocks in sizes)
+    return Buckets(Shape(size, width, blocks) for size, blocks in sizes for width in widths)

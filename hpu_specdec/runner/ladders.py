@@ -60,5 +60,7 @@ class Ladder:
 
 def ignored_settings() -> list[str]:
     """vllm-gaudi's bucket settings that are set, and that mean nothing here."""
-    unused = r"VLLM_(PROMPT_BS_BUCKET_\w+|\w+_BUCKET_PAD_\w+|BUCKETING_\w+|EXPONENTIAL_BUCKETING)"
+    unused = (
+        r"VLLM_(PROMPT_BS_BUCKET_\w+|\w+_BUCKET_PAD_\w+|BUCKETING_STRATEGY|EXPONENTIAL_BUCKETING)"
+    )
     return sorted(name for name in os.environ if re.fullmatch(unused, name))

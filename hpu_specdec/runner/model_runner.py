@@ -14,7 +14,7 @@ from hpu_specdec.devices import Device
 from hpu_specdec.ops.layout import Layout, locate, pick
 from hpu_specdec.refusals import MAX_LOGPROBS
 from hpu_specdec.runner.batches import Batch, Batcher, Row
-from hpu_specdec.runner.buckets import decode_buckets, prefill_buckets
+from hpu_specdec.runner.bucket_choice import buckets_for
 from hpu_specdec.runner.grammar import constrained
 from hpu_specdec.runner.logprobs import Logprobs
 from hpu_specdec.runner.monitor import Monitor
@@ -83,16 +83,8 @@ class HPUModelRunner:
             yield from tables.buffers(recurse=False)
 
     def choose_buckets(self) -> None:
-        limits, scheduling = self.device.limits, self.config.scheduler_config
-        max_tokens = scheduling.max_num_batched_tokens
-        max_rows = min(scheduling.max_num_seqs, max_tokens)
-        max_len = self.config.model_config.max_model_len
-        self.batcher = Batcher(
-            prefill_buckets(limits, max_tokens, max_len, self.block_size),
-            decode_buckets(limits, max_rows, self.widths, max_len, self.block_size),
-            self.block_size,
-            self.device,
-        )
+        prefill, decode = buckets_for(self.config, self.device.limits, self.widths)
+        self.batcher = Batcher(prefill, decode, self.block_size, self.device)
 
     def schedule(self, scheduled: SchedulerOutput) -> None:
         """Take in a step. It runs once the scheduler has sent its grammars' masks too."""
@@ -108,9 +100,11 @@ class HPUModelRunner:
         # A prefill may hit blocks that rows scheduled before it fill in this very step.
         for batch in self.batcher.decodes([row for row in rows if not row.request.prefilling]):
             self.decode(batch)
+            self.monitor.count_pass(batch)
         for chunk in (row for row in rows if row.request.prefilling):
             for batch in self.batcher.prefills(chunk):
                 self.prefill(batch)
+                self.monitor.count_pass(batch)
 
         self.steps += 1
         self.monitor.log_when_due()
@@ -188,13 +182,6 @@ class HPUModelRunner:
     ) -> None:
         """End a pass. Subclasses that want the target's states take them here."""
         self._advance(batch.rows, computed, sampled)
-        if batch.members:
-            self.monitor.count_pass(
-                tokens=sum(row.count for row in batch.members),
-                padded_tokens=batch.shape.rows * batch.shape.width,
-                blocks=sum(map(self.batcher.blocks_of, batch.members)),
-                padded_blocks=batch.shape.blocks,
-            )
 
     # What follows runs inside graphs.
 

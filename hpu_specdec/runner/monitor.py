@@ -3,13 +3,19 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
 from vllm import envs
 from vllm.config import VllmConfig
+from vllm.distributed.parallel_state import is_global_first_rank
 
 from hpu_specdec import logger
 from hpu_specdec.devices import Device
+from hpu_specdec.limits import cdiv
+from hpu_specdec.runner.batches import Batch
 from hpu_specdec.runner.requests import Request
+from hpu_specdec.runner.trace import TraceWriter
+from hpu_specdec.settings import settings_of
 
 _JUDGED_ROWS = 500  # verifies, over which acceptance is judged
 _NEAR_ZERO = 0.05  # of first drafts accepted
@@ -18,7 +24,8 @@ _HOT = 1.0  # a temperature at which even a good drafter often misses
 
 class Monitor:
     def __init__(self, config: VllmConfig, device: Device) -> None:
-        self._speculation = config.speculative_config
+        self._config = config
+        self._trace = _open_trace(config)
         self._device = device
         self._totals = Counter(tokens=0, padded_tokens=0, blocks=0, padded_blocks=0)
         self._logged, self._logged_at = self._totals.copy(), time.monotonic()
@@ -27,7 +34,6 @@ class Monitor:
         self._warned = False
 
     def ready(self) -> None:
-        self._totals.subtract(self._totals.copy())  # Timing the passes is no traffic.
         self._graphs_at_ready = self._device.counters.graphs.total()
         self._compilations_at_ready = self._device.compilations()
 
@@ -41,8 +47,20 @@ class Monitor:
             "low_acceptance": int(self._warned),
         }
 
-    def count_pass(self, **sizes: int) -> None:
-        self._totals.update(sizes)
+    def count_pass(self, batch: Batch) -> None:
+        shape, first = batch.shape, batch.members[0]
+        tokens = sum(row.count for row in batch.members)
+        blocks = sum(cdiv(row.end, self._config.cache_config.block_size) for row in batch.members)
+        self._totals.update(
+            tokens=tokens,
+            padded_tokens=shape.rows * shape.width,
+            blocks=blocks,
+            padded_blocks=shape.blocks,
+        )
+        if self._trace is not None and first.request.prefilling:
+            self._trace.prefill(first.start, tokens)
+        elif self._trace is not None:
+            self._trace.decode(len(batch.members), tokens, blocks)
 
     def log_when_due(self) -> None:
         if time.monotonic() - self._logged_at < envs.VLLM_LOG_STATS_INTERVAL:
@@ -79,7 +97,7 @@ class Monitor:
             recent.clear()
 
     def _likely_cause(self, hot: bool) -> str:
-        speculation = self._speculation
+        speculation = self._config.speculative_config
         assert speculation is not None
         if speculation.rejection_sample_method == "synthetic":
             return "the synthetic acceptance rates ask for it"
@@ -95,3 +113,12 @@ class Monitor:
             f"{speculation.target_model_config.model}, or not for this traffic's language and "
             "chat template"
         )
+
+
+def _open_trace(config: VllmConfig) -> TraceWriter | None:
+    if (name := settings_of(config).trace) is None or not is_global_first_rank():
+        return None
+    # Replicas may share a disk, so all but the first add their number.
+    replica = config.parallel_config.data_parallel_index
+    path = Path(f"{name}.{replica}" if replica else name).expanduser()
+    return TraceWriter(path, config.cache_config.block_size, config.num_speculative_tokens)

@@ -12,8 +12,9 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from hpu_specdec.devices.base import Device, Limits
+from hpu_specdec.devices.base import Device
 from hpu_specdec.devices.cpu.replay import Graph, ReplayedLayer, Traces
+from hpu_specdec.limits import CPU
 
 
 class CPUDevice(Device):
@@ -22,17 +23,7 @@ class CPUDevice(Device):
         "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
     )
     opaque_collectives = True
-    # Padding costs real time here, and past these sizes a larger pass is no more efficient.
-    limits = Limits(
-        block_size=32,
-        min_context=128,
-        min_prefill_tokens=16,
-        max_prefill_tokens=256,
-        max_decode_rows=128,
-        max_decode_context=2**15,
-        max_cache_tokens=2**16,
-        fine_buckets=True,
-    )
+    limits = CPU
 
     def __init__(self, card: int | None = None) -> None:
         super().__init__()

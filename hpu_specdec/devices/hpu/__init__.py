@@ -1,1 +1,1 @@
-"""Intel Gaudi 2 and 3. `environment`, `limits` and `operators` need no bridge to be imported."""
+"""Intel Gaudi 2 and 3. `environment` and `operators` need no bridge to be imported."""

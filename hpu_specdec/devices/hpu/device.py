@@ -15,7 +15,7 @@ from hpu_specdec.devices.base import NO_GAUDI, Device
 from hpu_specdec.devices.hpu import environment
 from hpu_specdec.devices.hpu.graphs import Compiler, Recorder
 from hpu_specdec.devices.hpu.kernels import fuse, fused_attention
-from hpu_specdec.devices.hpu.limits import LIMITS
+from hpu_specdec.limits import GAUDI
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -26,7 +26,7 @@ class HPUDevice(Device):
     dist_backend = "hccl"
     communicator = "hpu_specdec.devices.hpu.communicator.HCCLCommunicator"
     opaque_collectives = False
-    limits = LIMITS
+    limits = GAUDI
     dense_attention = staticmethod(fused_attention)
 
     @classmethod

@@ -1,0 +1,47 @@
+"""The sizes that suit each device. Apart from the devices, since the bucket tuner has none."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Limits:
+    """A larger batch is split into several passes."""
+
+    block_size: int  # unless the user sets one
+    min_context: int  # attention over fewer tokens costs too little to be worth another graph
+    min_prefill_tokens: int
+    max_prefill_tokens: int
+    max_decode_rows: int
+    max_decode_context: int  # tokens that one pass gathers, or one full sequence if that is more
+    max_cache_tokens: int  # likewise at least one full sequence
+    fine_buckets: bool  # two buckets for each doubling, not one
+
+
+# Every shape is a compilation, and small ones leave the card idle.
+GAUDI = Limits(
+    block_size=128,
+    min_context=1024,
+    min_prefill_tokens=128,
+    max_prefill_tokens=2048,
+    max_decode_rows=256,
+    max_decode_context=2**19,
+    max_cache_tokens=2**24,  # Keeps the rows of a cache within int32.
+    fine_buckets=False,
+)
+
+# Padding costs real time here, and past these sizes a larger pass is no more efficient.
+CPU = Limits(
+    block_size=32,
+    min_context=128,
+    min_prefill_tokens=16,
+    max_prefill_tokens=256,
+    max_decode_rows=128,
+    max_decode_context=2**15,
+    max_cache_tokens=2**16,
+    fine_buckets=True,
+)
+
+
+def cdiv(size: int, unit: int) -> int:
+    """As vLLM's, which takes seconds to import."""
+    return -(-size // unit)

@@ -1,0 +1,1 @@
+"""`hpu-specdec tune-buckets`. It imports neither PyTorch nor vLLM."""

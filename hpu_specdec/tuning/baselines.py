@@ -1,0 +1,51 @@
+"""The buckets that tuned ones are compared with."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from hpu_specdec.limits import GAUDI, cdiv
+from hpu_specdec.runner.buckets import decode_buckets, prefill_buckets
+from hpu_specdec.tuning.demand import Bucket, Demand
+from hpu_specdec.tuning.optimiser import Choice
+from hpu_specdec.tuning.plan import TuningPlan
+
+SPACINGS: dict[str, Callable] = {"exponential": np.geomspace, "linear": np.linspace}
+_MOST_RUNGS = 24
+
+
+def our_defaults(plan: TuningPlan) -> list[list[Bucket]]:
+    sizes = plan.max_model_len, plan.block_size
+    prefills = prefill_buckets(GAUDI, plan.widest, *sizes).shapes
+    decodes = decode_buckets(GAUDI, plan.tallest, [1], *sizes).shapes
+    return [[(s.width, s.blocks) for s in prefills], [(s.rows, s.blocks) for s in decodes]]
+
+
+def best_grids(demand: Demand, spacing: Callable, most: int) -> list[Choice]:
+    """As `best_by_count`, among grids with that spacing. Each gets its best number of rungs."""
+    grids = {
+        tuple(grid)
+        for rungs in range(1, min(most + 1, _MOST_RUNGS) + 1)
+        for edges in range(1, min(2 * (most + 1) // rungs, _MOST_RUNGS) + 1)
+        if len(grid := _grid(demand, spacing, rungs, edges)) <= most + 1
+    }
+    choices = [Choice(demand.padded(grid).cost, list(grid)) for grid in sorted(grids)]
+    return [min(c for c in choices if len(c.buckets) <= count + 1) for count in range(most + 1)]
+
+
+def _grid(demand: Demand, spacing: Callable, rungs: int, edges: int) -> list[Bucket]:
+    """Each rung's edges span only the blocks that a pass of its size can have."""
+    plan, (largest, most) = demand.plan, demand.top
+
+    def ladder(low: int, high: int, count: int) -> list[int]:
+        return np.ceil(spacing(high, min(low, high), count).round(6)).astype(int).tolist()
+
+    grid = set()
+    for size in ladder(1 if demand.decoding else plan.block_size, largest, rungs):
+        low = size if demand.decoding else cdiv(size, plan.block_size)
+        high = min(size * plan.request_blocks, most) if demand.decoding else most
+        if plan.for_vllm_gaudi and not demand.decoding:  # Its blocks precede the chunk.
+            grid |= {(size, n - 1) for n in ladder(1, most + 1, edges)}
+        else:
+            grid |= {(size, n) for n in ladder(low, high, edges)}
+    return sorted(grid)

@@ -1,0 +1,153 @@
+"""Reading a log of requests: CSV, JSON Lines, or the detailed result of `vllm bench serve`."""
+
+import csv
+import json
+import re
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import chain, islice
+from pathlib import Path
+from sys import intern
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from hpu_specdec.textfiles import read_lines
+from hpu_specdec.tuning import cells
+
+MAX_BYTES = 256 * 2**20
+MAX_REQUESTS = 3_000_000
+_TITLE_LINES = 30
+
+# Each column's names, in lower case and with only their letters.
+_COLUMNS = {
+    "arrival time": r"(time|timestamp|datetime|arriv(al|edat)(time)?|starttime)(s|sec|seconds|ms)?",
+    "prompt length": r"(num)?(context|request|prompt|input|prefill)(tokens|len|lens|length)",
+    "output length": r"(num)?(generated|response|output|completion|decode)(tokens|len|lens|length)",
+}
+
+# A line's number, its arrival, its prompt's length and its output's, and whether times are in ms.
+_Record = tuple[int, str, str, str, bool]
+
+
+def read_log(path: Path) -> np.ndarray:
+    """[n, 3] in order: arrival in seconds, prompt length, output length."""
+    lines = read_lines(path, MAX_BYTES)
+    head = list(islice(lines, _TITLE_LINES))
+    is_json = "".join(head).lstrip().startswith(("{", "["))
+    records = (
+        _json_records(path, chain(head, lines)) if is_json else _csv_records(path, head, lines)
+    )
+
+    numbers, milliseconds = array("q"), False
+    columns: tuple[list[str], ...] = ([], [], [])
+    for record in tqdm(records, "Reading", unit="request", unit_scale=True):
+        number, arrival, prompt, output, milliseconds = record
+        numbers.append(number)
+        columns[0].append(arrival.strip())
+        columns[1].append(intern(prompt.strip()))
+        columns[2].append(intern(output.strip()))
+        if len(numbers) > MAX_REQUESTS:
+            raise ValueError(f"{path} has more than the limit of {MAX_REQUESTS:,} requests.")
+    if not numbers:
+        raise ValueError(f"{path} holds no requests.")
+
+    values = []
+    for name, texts in zip(_COLUMNS, columns, strict=True):
+        try:
+            values.append(cells.lengths(texts) if values else cells.times(texts, milliseconds))
+        except cells.BadCell as error:
+            line = numbers[texts.index(error.text)]
+            raise ValueError(f"{path}, line {line}: the {name} {error}.") from None
+    # To the microsecond, so that the way a time is written cannot change which step it meets.
+    values[0] = (values[0] - values[0].min()).round(6)
+    return np.stack(values, axis=1)[np.lexsort(values[::-1])]
+
+
+@lru_cache(maxsize=256)
+def _find_columns(names: tuple[str, ...]) -> tuple[list[int], bool]:
+    letters = [re.sub(r"[^a-z]", "", name.lower()) for name in names]
+    places = []
+    for column, pattern in _COLUMNS.items():
+        found = [place for place, name in enumerate(letters) if re.fullmatch(pattern, name)]
+        if len(found) > 1:
+            raise ValueError(
+                f"both {names[found[0]]!r} and {names[found[1]]!r} may be the {column}"
+            )
+        if not found:
+            raise LookupError(f"there is no column for the {column}")
+        places += found
+    return places, letters[places[0]].endswith("ms")
+
+
+def _csv_records(path: Path, head: list[str], rest: Iterator[str]) -> Iterator[_Record]:
+    above, separator, places, milliseconds = _find_header(path, head)
+    rows = csv.reader(chain(head[above:], rest), delimiter=separator, skipinitialspace=True)
+    try:
+        header = next(rows)
+        for row in rows:
+            if row == header or not "".join(row).strip():  # Joined files repeat their header.
+                continue
+            if len(row) <= max(places) or "".join(row[len(header) :]).strip():
+                raise csv.Error(f"it has {len(row)} columns, and the header has {len(header)}")
+            yield (
+                above + rows.line_num,
+                row[places[0]],
+                row[places[1]],
+                row[places[2]],
+                milliseconds,
+            )
+    except csv.Error as error:
+        raise ValueError(f"{path}, line {above + rows.line_num}: {error}.") from None
+
+
+def _find_header(path: Path, head: Sequence[str]) -> tuple[int, str, list[int], bool]:
+    for above, line in enumerate(head):
+        for separator in ",;\t|":
+            try:
+                names = next(csv.reader([line[:10_000]], delimiter=separator), [])
+                return above, separator, *_find_columns(tuple(names))
+            except (LookupError, csv.Error):
+                continue
+            except ValueError as error:
+                raise ValueError(f"{path}, line {above + 1}: {error}; rename one.") from None
+    raise ValueError(
+        f"{path}, lines 1 to {len(head)}: no header names an arrival time, a prompt length and "
+        "an output length, such as timestamp, prompt_tokens, output_tokens."
+    )
+
+
+def _json_records(path: Path, lines: Iterable[str]) -> Iterator[_Record]:
+    for number, value in _json_values(path, lines):
+        try:
+            for record in value if isinstance(value, list) else [value]:
+                if not isinstance(record, dict):
+                    raise ValueError("expected an object")
+                if "total_input_tokens" in record and "start_times" not in record:
+                    raise ValueError("run vllm bench serve with --save-detailed")
+                places, milliseconds = _find_columns(tuple(record))
+                fields = [list(record.values())[place] for place in places]
+                # `vllm bench serve` has a list for each column.
+                rows = zip(*fields, strict=True) if isinstance(fields[0], list) else [fields]
+                for arrival, prompt, output in rows:
+                    arrival = f"{arrival:.7f}" if isinstance(arrival, float) else arrival
+                    yield number, str(arrival), str(prompt), str(output), milliseconds
+        except (ValueError, LookupError, TypeError) as error:
+            raise ValueError(f"{path}, line {number}: {error}.") from None
+
+
+def _json_values(path: Path, lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
+    """One value to a line, or else one for the whole file."""
+    lines, first = iter(lines), True
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            whole = first and not line.rstrip().endswith(("}", "]"))
+            yield number, json.loads(line + "".join(lines) if whole else line.rstrip())
+        except json.JSONDecodeError as error:
+            where = number + error.lineno - 1
+            raise ValueError(f"{path}, line {where}: not whole JSON ({error.msg}).") from None
+        first = False

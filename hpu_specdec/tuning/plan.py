@@ -1,0 +1,54 @@
+"""What the tuner was asked, and the engine that it tunes for."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from hpu_specdec.limits import GAUDI, cdiv
+
+FORMATS = ("hpu-specdec", "vllm-gaudi")
+MAX_GRAPHS = 512
+
+
+@dataclass(frozen=True)
+class TuningPlan:
+    source: Path
+    output: Path
+    report: Path | None = None
+    format: str = FORMATS[0]
+    max_graphs: int = 48
+    max_model_len: int = 4096
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int = 2048
+    block_size: int = GAUDI.block_size
+    drafts: int = 3
+    acceptance: float = 0.6
+    load: float = 1.0
+    step_ms: float = 13.0
+    token_ms: float = 0.075
+    hold_out: float = 0.0
+
+    @property
+    def for_vllm_gaudi(self) -> bool:
+        return self.format == "vllm-gaudi"
+
+    @property
+    def request_blocks(self) -> int:
+        return cdiv(self.max_model_len, self.block_size)
+
+    # The largest passes. We split a larger batch, which vllm-gaudi cannot.
+
+    @property
+    def widest(self) -> int:
+        most = min(self.max_num_batched_tokens, self.max_model_len)
+        return most if self.for_vllm_gaudi else min(most, GAUDI.max_prefill_tokens)
+
+    @property
+    def tallest(self) -> int:
+        most = min(self.max_num_seqs, self.max_num_batched_tokens)
+        return most if self.for_vllm_gaudi else min(most, GAUDI.max_decode_rows)
+
+    @property
+    def most_blocks(self) -> int:
+        most = self.tallest * self.request_blocks
+        ours = max(self.request_blocks, GAUDI.max_decode_context // self.block_size)
+        return most if self.for_vllm_gaudi else min(most, ours)

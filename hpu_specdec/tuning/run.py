@@ -1,0 +1,48 @@
+"""`hpu-specdec tune-buckets`: from its options to its files."""
+
+import json
+from typing import Any
+
+from hpu_specdec.limits import cdiv
+from hpu_specdec.runner.bucket_files import BucketFile
+from hpu_specdec.tuning.demand import Bucket
+from hpu_specdec.tuning.plan import TuningPlan
+from hpu_specdec.tuning.report import print_report, write_page
+from hpu_specdec.tuning.traffic import trace_header
+from hpu_specdec.tuning.tune import tune
+
+
+def tune_buckets(**options: Any) -> None:
+    given = {name: value for name, value in options.items() if value is not None}
+    # A trace knows some of its engine's settings.
+    plan = TuningPlan(**(trace_header(given["source"]) or {}) | given)
+    page = plan.report or plan.output.with_suffix(".html")
+    if len({path.resolve() for path in (plan.source, plan.output, page)}) < 3:
+        raise ValueError("The input, --output and --report must be three different files.")
+    for path in (plan.output, page):
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+    result = tune(plan)
+    spell = _as_vllm_gaudis if plan.for_vllm_gaudi else _as_ours
+    # Whole or not at all, since a server may be about to start from it.
+    partial = plan.output.with_name(f".{plan.output.name}.partial")
+    partial.write_text(spell(plan, *result.compared["tuned"].buckets))
+    partial.replace(plan.output)
+    write_page(result, page)
+    print_report(result)
+    print(f"\nWrote {plan.output} and {page}.")
+
+
+def _as_ours(plan: TuningPlan, prefill: list[Bucket], decode: list[Bucket]) -> str:
+    file = BucketFile(version=1, block_size=plan.block_size, prefill=prefill, decode=decode)
+    fields = (f'  "{key}": {json.dumps(value)}' for key, value in file.model_dump().items())
+    return "{\n" + ",\n".join(fields) + "\n}\n"
+
+
+def _as_vllm_gaudis(plan: TuningPlan, prefill: list[Bucket], decode: list[Bucket]) -> str:
+    # It drops a bucket with more context than can precede a token, or fewer blocks than requests.
+    most = cdiv(plan.max_model_len - 1, plan.block_size)
+    lines = ["# For VLLM_BUCKETING_FROM_FILE: (batch, query, blocks)"]
+    lines += [f"(1, {size}, {min(blocks, most)})" for size, blocks in prefill]
+    lines += [f"({rows}, 1, {max(blocks, rows)})" for rows, blocks in decode]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,134 @@
+"""From either kind of input to passes: those to tune on, and those to score on."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from hpu_specdec.limits import cdiv
+from hpu_specdec.runner import trace
+from hpu_specdec.textfiles import read_lines
+from hpu_specdec.tuning.demand import Demand, no_demand
+from hpu_specdec.tuning.logs import MAX_BYTES, read_log
+from hpu_specdec.tuning.plan import TuningPlan
+from hpu_specdec.tuning.replay import replay
+
+
+@dataclass
+class Traffic:
+    tuning: tuple[Demand, Demand]
+    scoring: tuple[Demand, Demand]
+    notes: list[str]
+
+
+def trace_header(path: Path) -> dict[str, Any] | None:
+    """None unless the file is a shape trace."""
+    line = next((line for line in read_lines(path, MAX_BYTES) if line.strip()), "")
+    return _header(path, 1, line) if trace.FORMAT in line[:64] else None
+
+
+def _header(path: Path, number: int, line: str) -> dict[str, Any]:
+    try:
+        header = json.loads(line)
+        version, sizes = header["version"], {key: header[key] for key in ("block_size", "drafts")}
+    except (ValueError, KeyError, TypeError):
+        version = None
+    if version != trace.VERSION or not all(type(size) is int for size in sizes.values()):
+        raise ValueError(f"{path}, line {number}: not a trace header of version {trace.VERSION}.")
+    return sizes
+
+
+def load_traffic(plan: TuningPlan) -> Traffic:
+    return _from_trace(plan) if trace_header(plan.source) else _from_log(plan)
+
+
+def _from_log(plan: TuningPlan) -> Traffic:
+    requests = read_log(plan.source)
+    _, prompts, outputs = requests.T
+    notes = [f"{len(requests):,} requests over {requests[-1, 0]:,.0f} s."]
+    limit = f"--max-model-len {plan.max_model_len}"
+    empty, refused = (prompts == 0) | (outputs == 0), prompts >= plan.max_model_len
+    cut = ~refused & (prompts + outputs > plan.max_model_len)
+    for these, fate in [
+        (empty, "have no prompt or no output, and are left out."),
+        (refused & ~empty, f"have a prompt too long for {limit}, and are left out."),
+        (cut & ~empty, f"would run past {limit}, and are cut short."),
+    ]:
+        notes += [f"{these.sum():,} {fate}"] if these.any() else []
+    np.minimum(outputs, plan.max_model_len - prompts, out=outputs)
+
+    parts = _split(plan, requests[~empty & ~refused], notes)
+    demands = [replay(plan, part) for part in parts]
+    return Traffic(demands[0], demands[-1], notes)
+
+
+def _split(plan: TuningPlan, items: Any, notes: list[str]) -> list[Any]:
+    first = round(len(items) * (1 - plan.hold_out))
+    parts = [items[:first], items[first:]] if plan.hold_out else [items]
+    if not all(map(len, parts)):
+        raise ValueError(f"{plan.source} leaves nothing to tune or score on. {' '.join(notes)}")
+    if plan.hold_out:
+        notes.append(
+            f"Tuned on the first {first:,}, and scored on the last {len(items) - first:,}."
+        )
+    return parts
+
+
+def _from_trace(plan: TuningPlan) -> Traffic:
+    passes = _read_passes(plan)
+    notes = [f"{len(passes):,} recorded passes."]
+    demands, too_large = [], 0
+    for part in _split(plan, passes, notes):
+        prefill, decode = no_demand(plan)
+        for (kind, *sizes), count in Counter(part).items():
+            if kind == "p":
+                start, tokens = sizes
+                blocks = cdiv(start if plan.for_vllm_gaudi else start + tokens, plan.block_size)
+                demand, size = prefill, tokens
+            else:
+                demand, (size, tokens, blocks) = decode, sizes
+            if size > demand.top[0] or blocks > demand.top[1]:
+                too_large += count
+            else:
+                demand.counts[size, blocks] += count
+                demand.tokens += count * tokens
+        demands.append((prefill, decode))
+    if too_large:
+        notes.append(f"{too_large:,} exceed --max-model-len or the batch sizes, and are left out.")
+    if not all(prefill.tokens + decode.tokens for prefill, decode in demands):
+        raise ValueError(f"{plan.source} leaves nothing to tune or score on. {' '.join(notes)}")
+    return Traffic(demands[0], demands[-1], notes)
+
+
+def _read_passes(plan: TuningPlan) -> list[tuple]:
+    passes, known, broken = [], {}, None
+    lines = tqdm(read_lines(plan.source, MAX_BYTES), "Reading", unit="pass", unit_scale=True)
+    for number, line in enumerate(lines, 1):
+        if line.startswith("{") and line.rstrip().endswith("}"):
+            if (size := _header(plan.source, number, line)["block_size"]) != plan.block_size:
+                raise ValueError(
+                    f"{plan.source}, line {number}: its blocks have {size} tokens, "
+                    f"not {plan.block_size}."
+                )
+            broken = None  # Only a kill cuts a line, so a restart or the end must follow it.
+        elif line.strip():
+            if broken:
+                raise ValueError(f"{plan.source}, line {broken}: not the sizes of a pass.")
+            if line not in known:
+                known[line] = _parsed(line)
+            passes += [known[line]] if known[line] else []
+            broken = None if known[line] else number
+    return passes
+
+
+def _parsed(line: str) -> tuple | None:
+    try:
+        kind, *sizes = json.loads(line)
+    except (ValueError, TypeError):
+        return None
+    whole = all(type(size) is int and size >= 0 for size in sizes)
+    return (kind, *sizes) if whole and (kind, len(sizes)) in (("p", 2), ("d", 3)) else None

@@ -1,0 +1,91 @@
+"""A request log as people save it reads like a clean one, or is refused with its line."""
+
+import json
+
+import pytest
+
+from hpu_specdec.tuning import logs
+from hpu_specdec.tuning.logs import read_log
+
+HEADER = "timestamp,prompt_tokens,output_tokens"
+EXPECTED = [[0, 374, 44], [1.5, 1200, 9], [86_400 * 14 + 43_201.25, 7, 1000]]
+ROWS = [(t + 100, int(a), int(b)) for t, a, b in EXPECTED]
+
+
+def dated(*times):
+    lines = (f'"{time}",{row[1]},{row[2]}' for time, row in zip(times, ROWS, strict=True))
+    return "\n".join(["TIMESTAMP,ContextTokens,GeneratedTokens", *lines])
+
+
+FORMS = {
+    "clean": "\n".join([HEADER, *(",".join(map(str, row)) for row in ROWS)]),
+    "spreadsheet": (
+        "\ufeffOur traffic;;;\r\n;;;\r\nModel;Output Length;TIME;Prompt Len\r\n"
+        "a;1.000;1.252.901,25;7\r\n;;;\r\n\r\nb; 44 ;100;374\r\nc;9;101,5;1.200\r\n"
+    ),
+    "BurstGPT": (
+        "Timestamp\tModel\tRequest tokens\tResponse tokens\tTotal tokens\n"
+        + "".join(f"{t}\tGPT-4\t{a}.0\t{b}.0\t{a + b}\n" for t, a, b in ROWS)
+    ),
+    "ISO": dated(
+        "2023-11-16 01:00:00", "2023-11-16T02:00:01.5000000+01:00", "2023-11-30 13:00:01.25Z"
+    ),
+    "American": dated("11/16/2023 1:00 AM", "11/16/2023 1:00:01.5 AM", "11/30/2023 1:00:01.25 PM"),
+    "European": dated("16.11.2023 01:00:00", "16.11.2023 01:00:01,5", "30.11.2023 13:00:01,25"),
+    "words": dated("Nov 16, 2023 01:00", "16 Nov 2023, 01:00:01.5", "30 November 2023 13:00:01.25"),
+    "epoch milliseconds": dated(*(int(1000 * (1.7e9 + row[0])) for row in ROWS)),
+    "JSON Lines": "\n\n".join(
+        json.dumps({"arrival_ms": t * 1000, "input_length": a, "output_length": b, "id": [1]})
+        for t, a, b in ROWS
+    ),
+    "vllm bench serve": json.dumps(
+        dict(
+            zip(("start_times", "input_lens", "output_lens"), zip(*ROWS, strict=True), strict=True)
+        )
+        | {"date": "today", "total_input_tokens": 1581},
+        indent=2,
+    ),
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("form", FORMS)
+def test_forms(tmp_path, form, encoding):
+    (path := tmp_path / "log").write_text(FORMS[form], encoding, newline="")
+    assert read_log(path).tolist() == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("", "no header names"),
+        (HEADER, "holds no requests"),
+        (f"{HEADER},input_length\n1,2,3,4", "line 1: both 'prompt_tokens' and 'input_length'"),
+        (f"{HEADER}\n1,2,3\n\n4,-5,6", "line 4: the prompt length '-5' is not a number"),
+        (f"{HEADER}\n1,2,3\n4,5,6.5", "line 3: the output length '6.5'"),
+        (f"{HEADER}\n1,2,3\nnan,5,6", "line 3: the arrival time 'nan'"),
+        (f"{HEADER}\n1,2,3\n4,5", "line 3: it has 2 columns"),
+        (f"{HEADER}\n1,2,3\n4,1,200,6", "line 3: it has 4 columns"),
+        (f"{HEADER}\n1/2/2024 9:00,2,3\n1/3/2024 9:00,2,3", "line 3: .* day or the month first"),
+        (f"{HEADER}\n2024-02-01 9:00,2,3\n2024-02-31 9:00,2,3", "line 3: .* is not a date"),
+        ('{"time": 1, "prompt_len": 2, "output_len": 3}\n{"time": 1}', "line 2: .* prompt length"),
+        ('{"time": 1, "prompt_len": 2, "output_len": 3}\n{"time": 1,', "line 2: not whole JSON"),
+        ('{"total_input_tokens": 5}', "--save-detailed"),
+        (f"{HEADER}\n1,2,3\ncaf\udce9,2,3", "line 3: not Unicode text"),
+    ],
+)
+def test_broken_and_ambiguous_files(tmp_path, text, complaint):
+    (path := tmp_path / "log").write_text(text, errors="surrogateescape")
+    with pytest.raises(ValueError, match=complaint):
+        read_log(path)
+
+
+def test_limits(tmp_path, monkeypatch):
+    (path := tmp_path / "log").write_text(FORMS["clean"])
+    monkeypatch.setattr(logs, "MAX_REQUESTS", 2)
+    with pytest.raises(ValueError, match="limit of 2 requests"):
+        read_log(path)
+    with path.open("ab") as file:
+        file.truncate(logs.MAX_BYTES + 1)
+    with pytest.raises(ValueError, match="limit of 256 MiB"):
+        read_log(path)
