@@ -164,7 +164,7 @@ def main() -> None:
     )
     for context in (200, 4000):
         title = f"Verify of 3 drafts at {context:,} tokens, against a plain step"
-        compare(title, partial(fast.verify, context), partial(plain.step, 1, context))
+        compare(title, partial(fast.verify, context), partial(plain.verify, context))
 
     [row] = fast.rows(1, 4000, 4)
     apart, together = fast.attention([row._replace(count=1)] * 4), fast.attention([row])

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from vllm.v1.outputs import ModelRunnerOutput
 
-# Of what was seen, a step. Without drafts nothing new is seen, so the estimate drifts back up to
-# the hope until drafting is tried again. That takes a few steps in a hundred at worst.
-_RETAINED = 0.995
-_HOPE = 0.75  # that a first draft is right
+_RETAINED = 0.995  # of what was seen, a step
+_HOPE = 0.75  # that a first draft is right, until some have been seen
+# Without drafts nothing new is seen. So wherever they could pay at all, try some this often.
+_IDLE_STEPS = 40
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Pacer:
         # For each position: drafts whose predecessors were all accepted, and those accepted too.
         self._tried = [0.0] * most
         self._accepted = [0.0] * most
+        self._idle = _IDLE_STEPS
 
     def observe(self, drafts: int, accepted: int) -> None:
         for position in range(min(drafts, accepted + 1)):
@@ -65,8 +66,9 @@ class Pacer:
             return 0
         tokens = self.expected_tokens()
         # Fewer drafts than a width holds cost as much as a full one.
-        rates = {
-            min(k, most): tokens[min(k, most)] / costs.seconds(k, rows, context)
-            for k in reversed(costs.passes)
-        }
-        return max(rates, key=rates.__getitem__)
+        seconds = {min(k, most): costs.seconds(k, rows, context) for k in reversed(costs.passes)}
+        best = max(seconds, key=lambda k: tokens[k] / seconds[k])
+        if best == 0 and self._idle >= _IDLE_STEPS:
+            best = min((k for k in seconds if 1 + k > seconds[k] / seconds[0]), default=0)
+        self._idle = 0 if best else self._idle + 1
+        return best

@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Before vLLM is imported, since it picks its platform once.
@@ -14,8 +15,10 @@ os.environ.update(
 os.environ.setdefault("HPU_SPECDEC_DEVICE", "cpu")
 # Tests and the servers that they start share the cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# With so many engines alive, the collector would otherwise take much of the time.
+gc.set_threshold(100_000, 20, 100)
 
-import pytest
+import pytest  # noqa: E402
 
 pytest.register_assert_rewrite("tests.support")
 

@@ -19,19 +19,20 @@ COSTS = StepCosts(
 )
 
 
-def pace(pacer, rate, rows, steps=3000, context=100, most=3):
+def pace(pacer, rate, rows, steps=3000, context=100, most=3, costs=COSTS):
     """The share of steps at each k, and the tokens a second against the best fixed k's."""
     dice, chosen, tokens, seconds = random.Random(0), Counter(), 0, 0
     for _ in range(steps):
         k = pacer.choose(rows, rows * context, most)
         chosen[k] += 1 / steps
-        seconds += COSTS.seconds(k, rows, rows * context)
+        seconds += costs.seconds(k, rows, rows * context)
         tokens += sum(rate**n for n in range(k + 1))
         for _ in range(rows if k else 0):
             pacer.observe(k, [*(dice.random() < rate for _ in range(k)), False].index(False))
     best = max(
-        sum(rate**n for n in range(k + 1)) / COSTS.seconds(k, rows, rows * context)
-        for k in range(most + 1)
+        sum(rate**n for n in range(k + 1)) / costs.seconds(k, rows, rows * context)
+        for k in costs.passes
+        if k <= most
     )
     return chosen, tokens / seconds / best
 
@@ -54,6 +55,13 @@ def test_drafting_comes_back(pacer):
     assert pace(pacer, 0.8, rows=1, steps=200)[0][3] > 0.8
     assert pace(pacer, 0.0, rows=1)[0][0] > 0.7
     assert pace(pacer, 0.8, rows=1, steps=600)[0][3] > 0.6
+
+
+def test_drafts_that_pay_only_if_nearly_all_are_right(pacer):
+    pacer.costs = costs = StepCosts(
+        [4], 128, {0: [10], 1: [18], 3: [32]}, dict.fromkeys([0, 1, 3], 0)
+    )
+    assert pace(pacer, 0.98, rows=4, costs=costs)[0][3] > 0.9
 
 
 def test_context_and_vllms_table_hold_it_back(pacer):

@@ -8,7 +8,7 @@ from vllm import SamplingParams
 from hpu_specdec.devices.cpu import CPUDevice
 from hpu_specdec.runner.batches import Batcher, Row
 from hpu_specdec.runner.buckets import decode_buckets, prefill_buckets
-from hpu_specdec.runner.ladders import Ladder, ignored_settings
+from hpu_specdec.runner.ladders import Ladder, Ranges, ignored_settings
 from hpu_specdec.runner.requests import Request
 
 DEVICE, PARAMS = CPUDevice(), SamplingParams()
@@ -34,9 +34,9 @@ def test_vllm_gaudis_ranges(monkeypatch):
         for part, value in zip(("MIN", "STEP", "MAX"), values, strict=True):
             monkeypatch.setenv(f"VLLM_{dimension}_BUCKET_{part}", str(value))
     monkeypatch.setenv("VLLM_PROMPT_BS_BUCKET_MAX", "4")
-    prefills = prefill_buckets(DEVICE.limits, 2048, 1024, 128).shapes
+    prefills = prefill_buckets(DEVICE.limits, 2048, 1024, 128, Ranges.read()).shapes
     assert prefills == [(1, 128 * own, n) for own in (1, 2, 3) for n in (own, own + 4, 8)]
-    decodes = decode_buckets(DEVICE.limits, 64, [4], 1024, 128).shapes
+    decodes = decode_buckets(DEVICE.limits, 64, [4], 1024, 128, Ranges.read()).shapes
     assert decodes == [(2, 4, 16), (4, 4, 16), (4, 4, 32), (8, 4, 16), (8, 4, 32), (8, 4, 48)]
     assert ignored_settings() == ["VLLM_PROMPT_BS_BUCKET_MAX"]
 
@@ -54,7 +54,7 @@ def test_bad_ranges_are_named(settings, complaint, monkeypatch):
     for name, value in settings.items():
         monkeypatch.setenv(f"VLLM_DECODE_{name}", value)
     with pytest.raises(ValueError, match=complaint):
-        decode_buckets(DEVICE.limits, 128, [4], 4096, 128)
+        decode_buckets(DEVICE.limits, 128, [4], 4096, 128, Ranges.read())
 
 
 RANGES = st.dictionaries(
@@ -77,8 +77,10 @@ def test_every_batch_fits(max_len, block_size, max_rows, max_tokens, width, rang
     with pytest.MonkeyPatch.context() as patch:
         for dimension, (part, value) in ranges.items():
             patch.setenv(f"VLLM_{dimension}_BUCKET_{part}", str(value))
-        prefill = prefill_buckets(DEVICE.limits, max_tokens, max_len, block_size)
-        decode = decode_buckets(DEVICE.limits, max_rows, {1, width}, max_len, block_size)
+        prefill = prefill_buckets(DEVICE.limits, max_tokens, max_len, block_size, Ranges.read())
+        decode = decode_buckets(
+            DEVICE.limits, max_rows, {1, width}, max_len, block_size, Ranges.read()
+        )
     batcher = Batcher(prefill, decode, block_size, DEVICE)
     request = Request("", PARAMS, seed=0, blocks=list(range(1, max_len // block_size + 2)))
 
@@ -103,8 +105,8 @@ def test_shapes_grow_slowly_with_length():
     def count(max_len):
         limits = DEVICE.limits
         buckets = (
-            prefill_buckets(limits, 2048, max_len, 32),
-            decode_buckets(limits, 128, [4], max_len, 32),
+            prefill_buckets(limits, 2048, max_len, 32, Ranges.read()),
+            decode_buckets(limits, 128, [4], max_len, 32, Ranges.read()),
         )
         return sum(len(kind.shapes) for kind in buckets)
 

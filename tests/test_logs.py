@@ -34,6 +34,7 @@ FORMS = {
     "European": dated("16.11.2023 01:00:00", "16.11.2023 01:00:01,5", "30.11.2023 13:00:01,25"),
     "words": dated("Nov 16, 2023 01:00", "16 Nov 2023, 01:00:01.5", "30 November 2023 13:00:01.25"),
     "epoch milliseconds": dated(*(int(1000 * (1.7e9 + row[0])) for row in ROWS)),
+    "grouped epoch": dated(*(f"{int(1000 * (1.7e9 + row[0])):,}" for row in ROWS)),
     "JSON Lines": "\n\n".join(
         json.dumps({"arrival_ms": t * 1000, "input_length": a, "output_length": b, "id": [1]})
         for t, a, b in ROWS
@@ -70,6 +71,9 @@ def test_forms(tmp_path, form, encoding):
         (f"{HEADER}\n2024-02-01 9:00,2,3\n2024-02-31 9:00,2,3", "line 3: .* is not a date"),
         ('{"time": 1, "prompt_len": 2, "output_len": 3}\n{"time": 1}', "line 2: .* prompt length"),
         ('{"time": 1, "prompt_len": 2, "output_len": 3}\n{"time": 1,', "line 2: not whole JSON"),
+        ("time;input_len;output_len\n1;2.000;3", "line 2: .* decimals or thousands"),
+        (f'{HEADER},text\n1,2,3,"open\n4,5,6,x', "line 3: unexpected end"),
+        ('{"start_times": [1, 2], "input_lens": [3, -4], "output_lens": [5, 6]}', "request 2: "),
         ('{"total_input_tokens": 5}', "--save-detailed"),
         (f"{HEADER}\n1,2,3\ncaf\udce9,2,3", "line 3: not Unicode text"),
     ],

@@ -5,6 +5,7 @@ import pytest
 from tests.support.edges import EDGES, TIGHT
 from tests.support.engine import Engine, prompt, speculation
 from tests.support.reference import assert_greedy
+from tests.support.workloads import WORDS
 
 
 def look_up(tokens, count, shortest, longest):
@@ -56,6 +57,9 @@ def test_at_every_edge(engine, target):
     assert assert_lookups(answers + few, (1, 4), repeating) >= {(True, True), (True, False)}
     assert any(answer.cached for answer in answers) and max(few[0].bursts) == 4
     if engine.scheduler.scheduler_config.async_scheduling:
+        before = engine.stats["compilations_after_warmup"]
+        engine.run([prompt(9)], structured_outputs=WORDS)
+        assert engine.stats["compilations_after_warmup"] == before
         assert engine.stats["captures_after_warmup"] == 0
 
 

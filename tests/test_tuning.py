@@ -108,7 +108,11 @@ def test_on_azures_trace():
     prompts = read_log(AZURE)[:, 1].astype(int)
     sizes, counts = np.unique(prompts[prompts <= 4096], return_counts=True)
     cost, _ = best_edges(counts, sizes.astype(float), 4096, 7)[7]
-    assert 0.10 < 1 - sizes @ counts / cost < 0.125
+    edges = np.geomspace(128, 4096, 8).round()
+    assert 1 - sizes @ counts / (edges[edges.searchsorted(sizes)] @ counts) == pytest.approx(
+        0.21, abs=0.005
+    )
+    assert 1 - sizes @ counts / cost < 0.12
 
 
 def write_log(path, requests):
@@ -178,6 +182,8 @@ def test_a_trace_survives_kills_and_stays_small(tmp_path, monkeypatch):
         writer.decode(99, 8, 5)
     assert 980 < path.stat().st_size <= 1000 and "left out" in load_traffic(plan).notes[-1]
 
+    with pytest.raises(ValueError, match="line 1: it was recorded with drafts 3, not 0"):
+        load_traffic(TuningPlan(path, Path(), block_size=BLOCK, drafts=0))
     path.write_text(path.read_text().replace('["p",0,20]', "oops", 1))
     with pytest.raises(ValueError, match="line 2: not the sizes of a pass"):
         load_traffic(plan)
@@ -241,7 +247,8 @@ def test_our_file_is_validated(tmp_path, change, complaint):
         read_ours(path, BLOCK)
 
 
-def test_the_command(tmp_path):
+def test_the_command(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_DECODE_BS_BUCKET_MAX", "2")  # An operator's shell may have it.
     log = write_log(tmp_path / "<b>&log.csv", [*burst(2), (1, 5000, 9), (2, 4090, 9), (3, 7, 0)])
     script = "import sys, hpu_specdec.cli as c; sys.exit(c.main() or 'torch' in sys.modules)"
 

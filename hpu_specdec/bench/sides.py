@@ -130,6 +130,7 @@ class Peer:
         self._options["repetition_penalty"] = 1.0  # whatever the model's own defaults
 
     def answer(self, prompts: Sequence[list[int]], seed: int) -> list[Answer]:
+        torch.manual_seed(seed)
         answers = []
         for prompt in prompts:
             answers.append(Answer(time.perf_counter()))

@@ -9,6 +9,7 @@ from vllm.config import VllmConfig
 from hpu_specdec.limits import Limits, cdiv
 from hpu_specdec.runner.bucket_files import read_ours, read_vllm_gaudis
 from hpu_specdec.runner.buckets import Buckets, decode_buckets, listed_buckets, prefill_buckets
+from hpu_specdec.runner.ladders import Ranges
 from hpu_specdec.settings import settings_of
 
 
@@ -28,8 +29,8 @@ def buckets_for(
     return (
         listed_buckets(file.prefill, min(max_tokens, max_len), per_request, None)
         if file and file.prefill
-        else prefill_buckets(limits, max_tokens, max_len, block_size),
+        else prefill_buckets(limits, max_tokens, max_len, block_size, Ranges.read()),
         listed_buckets(file.decode, max_rows, per_request, widths)
         if file and file.decode
-        else decode_buckets(limits, max_rows, widths, max_len, block_size),
+        else decode_buckets(limits, max_rows, widths, max_len, block_size, Ranges.read()),
     )

@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from hpu_specdec.limits import Limits, cdiv
-from hpu_specdec.runner.ladders import MAX_SHAPES, Ladder
+from hpu_specdec.runner.ladders import MAX_SHAPES, Ranges
 
 
 class Shape(NamedTuple):
@@ -21,8 +21,9 @@ class Buckets:
         self.shapes = sorted(set(shapes))
         if len(self.shapes) > MAX_SHAPES:
             raise ValueError(
-                f"The buckets have {len(self.shapes):,} shapes of one kind, "
-                f"and the limit is {MAX_SHAPES:,}. Raise a VLLM_*_BUCKET_STEP."
+                f"The buckets have {len(self.shapes):,} shapes of one kind, with each verify "
+                f"width counted, and the limit is {MAX_SHAPES:,}. Raise a VLLM_*_BUCKET_STEP, "
+                "or shorten the bucket file."
             )
         self.fit = cache(self._fit)
 
@@ -38,10 +39,11 @@ class Buckets:
         return self.shapes[-1]
 
 
-def prefill_buckets(limits: Limits, max_tokens: int, max_len: int, block_size: int) -> Buckets:
+def prefill_buckets(
+    limits: Limits, max_tokens: int, max_len: int, block_size: int, ranges: Ranges
+) -> Buckets:
     """One request to a pass. A chunk longer than the widest shape takes several."""
-    queries = Ladder.read("PROMPT_QUERY", "PROMPT_SEQ")
-    contexts = Ladder.read("PROMPT_CTX", least=0)
+    queries, contexts = ranges.queries, ranges.contexts
     widest = min(queries.most or limits.max_prefill_tokens, max_tokens, max_len)
     most = cdiv(max_len, block_size)
     shapes, fewest = [], 1
@@ -57,10 +59,15 @@ def prefill_buckets(limits: Limits, max_tokens: int, max_len: int, block_size: i
 
 
 def decode_buckets(
-    limits: Limits, max_rows: int, widths: Sequence[int], max_len: int, block_size: int
+    limits: Limits,
+    max_rows: int,
+    widths: Sequence[int],
+    max_len: int,
+    block_size: int,
+    ranges: Ranges,
 ) -> Buckets:
     """Many requests to a pass, all of one width."""
-    batches, blocks = Ladder.read("DECODE_BS"), Ladder.read("DECODE_BLOCK")
+    batches, blocks = ranges.batches, ranges.blocks
     tallest = min(batches.most or limits.max_decode_rows, max_rows)
     per_request = cdiv(max_len, block_size)
     # Shared prefixes are listed once for each row, so the size of the cache bounds nothing.

@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hpu_specdec.environment import whole_number
 
@@ -56,6 +57,18 @@ class Ladder:
             rungs |= set(range(self.step, last + 1, self.step))
         rungs |= {edge for edge in (self.least, self.most) if edge is not None}
         return [*sorted(rung for rung in rungs if low <= rung < high), high]
+
+
+class Ranges(NamedTuple):
+    queries: Ladder = Ladder()
+    contexts: Ladder = Ladder()
+    batches: Ladder = Ladder()
+    blocks: Ladder = Ladder()
+
+    @classmethod
+    def read(cls) -> "Ranges":
+        prefill = Ladder.read("PROMPT_QUERY", "PROMPT_SEQ"), Ladder.read("PROMPT_CTX", least=0)
+        return cls(*prefill, Ladder.read("DECODE_BS"), Ladder.read("DECODE_BLOCK"))
 
 
 def ignored_settings() -> list[str]:

@@ -105,6 +105,8 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         if batch.shape.width == 1:
             return super().decode(batch)
         window = self._propose(batch)
+        if not batch.members:  # Warm-up: a grammar reads its drafts, which may compile a copy.
+            self.device.read(window)()
         if Needs.GRAMMAR in batch.needs:
             window = self._impose(window, self.device.upload(imposed_drafts(batch)))
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from hpu_specdec.limits import GAUDI, cdiv
 from hpu_specdec.runner.buckets import decode_buckets, prefill_buckets
+from hpu_specdec.runner.ladders import Ranges
 from hpu_specdec.tuning.demand import Bucket, Demand
 from hpu_specdec.tuning.optimiser import Choice
 from hpu_specdec.tuning.plan import TuningPlan
@@ -15,7 +16,7 @@ _MOST_RUNGS = 24
 
 
 def our_defaults(plan: TuningPlan) -> list[list[Bucket]]:
-    sizes = plan.max_model_len, plan.block_size
+    sizes = plan.max_model_len, plan.block_size, Ranges()
     prefills = prefill_buckets(GAUDI, plan.widest, *sizes).shapes
     decodes = decode_buckets(GAUDI, plan.tallest, [1], *sizes).shapes
     return [[(s.width, s.blocks) for s in prefills], [(s.rows, s.blocks) for s in decodes]]

@@ -27,6 +27,9 @@ def lengths(texts: Sequence[str]) -> np.ndarray:
     # 1.000 is one if every length has decimals, and otherwise a thousand.
     decimals = all(re.fullmatch(rf"(\d|{_GROUPING})+[.,]0+", text) for text in distinct)
 
+    if decimals and all(re.fullmatch(r"[1-9]\d{0,2}[.,]000", text) for text in distinct):
+        raise BadCell(texts[0], "may have decimals or thousands; write it without either mark")
+
     def length(text: str) -> float:
         digits = re.sub(r"[.,]0+$" if decimals else r"[.,]00?$", "", text.removeprefix("+"))
         if not re.fullmatch(rf"\d{{1,9}}|\d{{1,3}}({_GROUPING}\d{{3}}){{1,2}}", digits):
@@ -45,7 +48,7 @@ def times(texts: Sequence[str], milliseconds: bool) -> np.ndarray:
     for mark in ".,":
         marked = [text for text in texts if mark in text]
         grouped = all(re.fullmatch(rf"[1-9]\d{{0,2}}(\{mark}\d{{3}})+", text) for text in marked)
-        if marked and grouped and len(marked) < len(texts):
+        if marked and grouped and len(marked) < len(texts) and texts[0].count(mark) < 2:
             raise BadCell(marked[0], "may have decimals or thousands; write it without either mark")
     while seconds.max() > 1e11:
         seconds, milliseconds = seconds / 1000, False
@@ -57,6 +60,8 @@ def _each(texts: Sequence[str], value: Callable[[str], float]) -> np.ndarray:
 
 
 def _number(text: str) -> float:
+    if re.fullmatch(r"\d{1,3}([.,])\d{3}(\1\d{3})+", text):  # A decimal mark cannot repeat.
+        return int(re.sub(r"\D", "", text))
     # Of a point and a comma, the last is the decimal mark.
     plain = re.sub(rf"{_GROUPING}(?=\d{{3}}[.,])|['’\s]", "", text)  # noqa: RUF001
     try:

@@ -59,8 +59,10 @@ def read_log(path: Path) -> np.ndarray:
         try:
             values.append(cells.lengths(texts) if values else cells.times(texts, milliseconds))
         except cells.BadCell as error:
-            line = numbers[texts.index(error.text)]
-            raise ValueError(f"{path}, line {line}: the {name} {error}.") from None
+            index = texts.index(error.text)
+            # One JSON value may hold them all.
+            which = f", request {index + 1}" if numbers.count(numbers[index]) > 1 else ""
+            raise ValueError(f"{path}, line {numbers[index]}{which}: the {name} {error}.") from None
     # To the microsecond, so that the way a time is written cannot change which step it meets.
     values[0] = (values[0] - values[0].min()).round(6)
     return np.stack(values, axis=1)[np.lexsort(values[::-1])]
@@ -84,7 +86,9 @@ def _find_columns(names: tuple[str, ...]) -> tuple[list[int], bool]:
 
 def _csv_records(path: Path, head: list[str], rest: Iterator[str]) -> Iterator[_Record]:
     above, separator, places, milliseconds = _find_header(path, head)
-    rows = csv.reader(chain(head[above:], rest), delimiter=separator, skipinitialspace=True)
+    rows = csv.reader(
+        chain(head[above:], rest), delimiter=separator, skipinitialspace=True, strict=True
+    )
     try:
         header = next(rows)
         for row in rows:

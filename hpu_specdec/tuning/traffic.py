@@ -109,11 +109,12 @@ def _read_passes(plan: TuningPlan) -> list[tuple]:
     lines = tqdm(read_lines(plan.source, MAX_BYTES), "Reading", unit="pass", unit_scale=True)
     for number, line in enumerate(lines, 1):
         if line.startswith("{") and line.rstrip().endswith("}"):
-            if (size := _header(plan.source, number, line)["block_size"]) != plan.block_size:
-                raise ValueError(
-                    f"{plan.source}, line {number}: its blocks have {size} tokens, "
-                    f"not {plan.block_size}."
-                )
+            for name, size in _header(plan.source, number, line).items():
+                if size != getattr(plan, name):
+                    raise ValueError(
+                        f"{plan.source}, line {number}: it was recorded with {name} {size}, "
+                        f"not {getattr(plan, name)}."
+                    )
             broken = None  # Only a kill cuts a line, so a restart or the end must follow it.
         elif line.strip():
             if broken:

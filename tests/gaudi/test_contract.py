@@ -10,6 +10,7 @@ from hpu_specdec.devices import device_class
 from hpu_specdec.devices.hpu.operators import OPERATORS
 from hpu_specdec.doctor.report import doctor
 from hpu_specdec.runner.buckets import decode_buckets, prefill_buckets
+from hpu_specdec.runner.ladders import Ranges
 from tests.support.devices import on_sim, when_compiling, when_lazy
 from tests.support.engine import BLOCK, MAX_LEN, Engine, prompt, speculation
 from tests.support.models import save_target
@@ -88,8 +89,8 @@ def test_nothing_compiles_after_ready(target, head_folder, monkeypatch):
 @pytest.mark.parametrize(("max_len", "most"), [(4096, 90), (32768, 120)])
 def test_the_default_number_of_shapes(max_len, most):
     limits = device_class().limits
-    prefills = prefill_buckets(limits, 2048, max_len, limits.block_size)
-    decodes = decode_buckets(limits, 128, [4], max_len, limits.block_size)
+    prefills = prefill_buckets(limits, 2048, max_len, limits.block_size, Ranges.read())
+    decodes = decode_buckets(limits, 128, [4], max_len, limits.block_size, Ranges.read())
     assert len(prefills.shapes) + len(decodes.shapes) <= most
 
 

@@ -206,8 +206,8 @@ def _garbage(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) 
         if written.data_ptr() not in CARD.spoiled:  # Once will do, and a cache is large.
             CARD.spoiled.add(spoil(written).data_ptr())
         return written
-    # It runs only for its shapes, and garbage will not do as an index.
-    args = mapped(lambda t: t if t.is_floating_point() else torch.zeros_like(t), args)
+    if place := _INDEX_ARGUMENT.get(name_of(operator)):  # It runs only for its shapes.
+        args = (*args[:place], mapped(torch.zeros_like, args[place]), *args[place + 1 :])
     return mapped(spoil, _run(operator, args, kwargs))
 
 
