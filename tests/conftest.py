@@ -28,9 +28,7 @@ from tests.support.engine import Engine, speculation  # noqa: E402
 from tests.support.models import make_head, save_head, save_letters, save_target  # noqa: E402
 
 # scripts/gaudi-ci runs these, once in each mode.
-collect_ignore = [
-    f"gaudi/test_{n}.py" for n in ("contract", "models", "simulator") if DEVICE == "cpu"
-]
+collect_ignore = ["gaudi"] if DEVICE == "cpu" else []
 
 
 @pytest.fixture(scope="session")
@@ -54,9 +52,22 @@ def head_folder(head, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def engines(target, head_folder):
+def started():
+    return {}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _forget_cold_engines(started):
+    yield
+    for key in [key for key in started if "('warm', False)" in key]:
+        del started[key]
+    gc.unfreeze()  # vLLM freezes the heap as each engine starts, which would keep them all.
+    gc.collect()
+
+
+@pytest.fixture(scope="session")
+def engines(target, head_folder, started):
     """Engines on the tiny target, shared between the tests that ask for the same one."""
-    started = {}
 
     def engine(k=3, **options):
         options = {"warm": k == 3 and options in ({}, TIGHT)} | options

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from hpu_specdec.adaptive import Pacer, StepCosts
+from hpu_specdec.scheduler.pacing import Pacer, StepCosts
 from tests.support.devices import DEVICE
 from tests.support.engine import Engine, assert_drafts, prompt, speculation
 from tests.support.reference import assert_greedy

@@ -70,10 +70,14 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize(("layout", "options"), LAYOUTS.values(), ids=LAYOUTS)
-def test_layout(target, tmp_path, layout, options):
+def test_layout(target, tmp_path, layout, options, monkeypatch):
+    for name, least in {"PROMPT_QUERY": 48, "DECODE_BLOCK": 28}.items():  # A shorter warm-up.
+        monkeypatch.setenv(f"VLLM_{name}_BUCKET_MIN", str(least))
     head = make_head(target, steps=100, **options)
     config = speculation(save_head(head, tmp_path / "head", layout), method=head.method)
-    engine = Engine(target, config, max_model_len=448, max_num_seqs=2, max_num_batched_tokens=48)
+    engine = Engine(
+        target, config, True, max_model_len=448, max_num_seqs=2, max_num_batched_tokens=48
+    )
     answers = engine.run([prompt(3), prompt(30), prompt(400)], 24)
     assert_greedy(target, answers)
     assert_drafts(head, answers)

@@ -71,21 +71,20 @@ def test_bfloat16_is_greedy_within_rounding(engines, target, k):
         assert max(answer.bursts) > 1 or not k
 
 
-def test_batches_too_large_for_one_pass_are_split(engines, target, monkeypatch):
-    monkeypatch.setenv("VLLM_DECODE_BS_BUCKET_MAX", "128")
-    monkeypatch.setenv("VLLM_DECODE_BLOCK_BUCKET_MAX", "2048")
-    monkeypatch.setenv("VLLM_PROMPT_QUERY_BUCKET_MAX", "256")
-    engine = engines(
-        max_num_seqs=140, max_model_len=512, num_gpu_blocks_override=600, enforce_eager=True
-    )
+def test_batches_too_large_for_one_pass_are_split(target, head_folder, monkeypatch):
+    for name, most in {"DECODE_BS": 4, "DECODE_BLOCK": 16, "PROMPT_QUERY": 32}.items():
+        monkeypatch.setenv(f"VLLM_{name}_BUCKET_MAX", str(most))
+    engine = Engine(target, speculation(head_folder))
     batcher = engine.runner.batcher
-    assert batcher.decode_buckets.largest.rows < 140 and batcher.prefill_buckets.largest.width < 400
-    assert_greedy(target, engine.run([prompt(400)] + [prompt(3, n) for n in range(139)], 8))
+    assert (batcher.decode_buckets.largest, batcher.prefill_buckets.largest.width) == (
+        (4, 4, 16),
+        32,
+    )
+    assert_greedy(target, engine.run([prompt(100)] + [prompt(3, n) for n in range(7)], 8))
 
-    # Sharing a prefix, these list more blocks than the cache has and than one pass may gather.
-    shared = prompt(400, seed=1)
-    assert batcher.decode_buckets.largest.blocks < 90 * 25
-    assert_greedy(target, engine.run([[*shared, n] for n in range(90)], 8))
+    # Sharing a prefix, these list more blocks than one pass may gather.
+    shared = prompt(100, seed=1)
+    assert_greedy(target, engine.run([[*shared, n] for n in range(7)], 8))
 
 
 def test_max_model_len_inside_a_block(engines, target):

@@ -56,7 +56,7 @@ def test_real_traffic_fits_in_the_profiled_memory(tmp_path):
     assert 64 * 8 * 8192 * 4 < peak <= engine.stats["working_memory_bytes"]
 
 
-def test_ranks_break_ties_alike(tmp_path, monkeypatch):
+def test_ranks_break_ties_alike(head_folder, tmp_path, monkeypatch):
     """vllm#17498: ranks accepted different numbers of tokens, and waited for each other."""
     target = save_target(tmp_path)
     weights = load_file(target / "model.safetensors")
@@ -65,7 +65,7 @@ def test_ranks_break_ties_alike(tmp_path, monkeypatch):
     save_file(weights, target / "model.safetensors", {"format": "pt"})
 
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-    config = {"method": "ngram_gpu", "num_speculative_tokens": 3, "prompt_lookup_max": 1}
+    config = speculation(head_folder)
     engine = Engine(target, config, dtype="bfloat16", tensor_parallel_size=2, max_num_seqs=2)
     answers = engine.run([prompt(5), prompt(9)], 60)
     first, second = engine.llm.collective_rpc(lambda worker: worker.runner.tables.lengths.tolist())

@@ -1,14 +1,18 @@
 """The KV cache gets what is left after the drafter and the widest verify."""
 
+from dataclasses import replace
+
+from hpu_specdec.devices.cpu import CPUDevice
 from tests.support.engine import BLOCK
 from tests.support.models import VOCAB
 
-FREE = 24 * 2**20
+FREE = 256 * 2**20
 LAYER_BYTES = BLOCK * 2 * 2 * 16 * 4  # keys and values, two heads of 16, float32
 
 
 def test_sizing(engines, monkeypatch):
-    monkeypatch.setattr("hpu_specdec.devices.cpu.CPUDevice.free_memory", lambda _: FREE)
+    monkeypatch.setattr(CPUDevice, "free_memory", lambda _: FREE)
+    monkeypatch.setattr(CPUDevice, "limits", replace(CPUDevice.limits, max_cache_tokens=2**24))
     working = {}
     for k, layers in [(0, 8), (8, 9)]:
         engine = engines(

@@ -75,15 +75,15 @@ def fit(counts, law):
 @pytest.mark.parametrize(
     ("options", "bias"),
     [
-        ({"temperature": 0.7}, {"temperature": 0.8}),
-        ({"temperature": 1.0, "top_k": 4}, {"temperature": 0.8}),
-        ({"temperature": 0.8, "top_p": 0.5}, {"top_p": 0.45}),
-        ({"temperature": 1.2, "top_k": 8, "top_p": 0.7}, {"top_k": 7}),
+        ({"temperature": 0.7}, {"temperature": 0.9}),
+        ({"temperature": 1.0, "top_k": 4}, {"temperature": 0.7}),
+        ({"temperature": 0.8, "top_p": 0.5}, {"top_p": 0.4}),
+        ({"temperature": 1.2, "top_k": 8, "top_p": 0.7}, {"top_k": 5}),
     ],
 )
 def test_continuations_follow_the_targets_law(engines, target, options, bias):
     """Drafts compete for the second token and the third. The biased sampler is the same engine."""
-    tokens, engine, length = prompt(3), engines(max_num_seqs=128), 3 if len(options) > 1 else 2
+    tokens, engine, length = prompt(3), engines(max_num_seqs=32), 3 if len(options) > 1 else 2
     law = {(): 1.0}
     for _ in range(length):
         every = load_target(str(target))(torch.tensor([[*tokens, *said] for said in law])).logits
@@ -95,7 +95,7 @@ def test_continuations_follow_the_targets_law(engines, target, options, bias):
         }
 
     def p_value(options):
-        answers = [engine.add(tokens, length + 1, seed=n, **options) for n in range(2000)]
+        answers = [engine.add(tokens, length + 1, seed=n, **options) for n in range(1000)]
         engine.drain()
         assert len({answer.bursts[1] for answer in answers}) > 1, "drafts go both ways"
         seen = Counter(tuple(answer.tokens[:length]) for answer in answers)

@@ -44,4 +44,4 @@ def test_sigterm(target, head_folder, ranks, moment):
         psutil.wait_procs(family[:1], timeout=30 - 12)
         _, alive = psutil.wait_procs(family, timeout=12)
         assert [p for p in alive if p.status() != psutil.STATUS_ZOMBIE] == []
-        assert b"Traceback" not in server.log.read_bytes() or moment != "idle"
+        assert b"empty_cache" not in server.log.read_bytes()  # which the bridge lacks

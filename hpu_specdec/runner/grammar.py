@@ -9,7 +9,7 @@ from vllm.utils.math_utils import cdiv
 
 from hpu_specdec.runner.batches import Batch, Row
 from hpu_specdec.runner.slots import NO_TOKEN
-from hpu_specdec.scheduler import Grammars
+from hpu_specdec.scheduler.grammars import Grammars
 
 
 def constrained(rows: Sequence[Row], grammars: Grammars) -> Iterator[Row]:

@@ -8,7 +8,6 @@ from vllm import SamplingParams
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 
-from hpu_specdec.adaptive import StepCosts
 from hpu_specdec.attention import PagedAttention
 from hpu_specdec.devices import Device
 from hpu_specdec.ops.layout import Layout, locate, pick
@@ -24,7 +23,8 @@ from hpu_specdec.runner.requests import Request, Requests
 from hpu_specdec.runner.sampler import Sampler
 from hpu_specdec.runner.slots import SlotTables
 from hpu_specdec.runner.target import States, Target
-from hpu_specdec.scheduler import Grammars
+from hpu_specdec.scheduler.grammars import Grammars
+from hpu_specdec.scheduler.pacing import StepCosts
 from hpu_specdec.settings import draft_counts
 
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
-from hpu_specdec.adaptive import OutputWithCosts, StepCosts
 from hpu_specdec.runner.batches import Row
 from hpu_specdec.runner.logprobs import unpack
 from hpu_specdec.runner.monitor import Monitor
 from hpu_specdec.runner.slots import NO_TOKEN
+from hpu_specdec.scheduler.pacing import OutputWithCosts, StepCosts
 
 
 class StepOutput(AsyncModelRunnerOutput):

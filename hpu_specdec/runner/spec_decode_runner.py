@@ -96,9 +96,8 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         return DraftTokenIds(list(drafts), list(drafts.values()))
 
     def _next_row(self, row: Row) -> Row:
-        room = min(
-            len(row.request.blocks) * self.block_size, self.config.model_config.max_model_len
-        )
+        max_len = self.config.model_config.max_model_len
+        room = min(len(row.request.blocks) * self.block_size, max_len)
         return Row(row.request, row.end, min(1 + self._next_drafts, room - row.end))
 
     def decode(self, batch: Batch) -> None:
@@ -176,9 +175,8 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
     ) -> tuple[Tensor, Tensor]:  # [B, W], [B]
         seeds = self.tables.seeds.index_select(0, rows[0])
         positions = self.tables.lengths.index_select(0, rows[0])
-        return keep_at_rates(
-            window, sampled, rows[1], rates[: window.shape[1] - 1], seeds, positions
-        )
+        rates = rates[: window.shape[1] - 1]
+        return keep_at_rates(window, sampled, rows[1], rates, seeds, positions)
 
     def _swap_live_rows(
         self,

@@ -30,7 +30,7 @@ from hpu_specdec.runner.output import StepOutput
 from hpu_specdec.runner.spec_decode_runner import HPUSpecDecodeModelRunner
 from hpu_specdec.runner.timing import time_passes
 from hpu_specdec.runner.warmup import capture_graphs, working_memory
-from hpu_specdec.scheduler import Grammars
+from hpu_specdec.scheduler.grammars import Grammars
 from hpu_specdec.settings import settings_of
 
 
@@ -153,13 +153,13 @@ class HPUWorker(WorkerBase):
             runner.target.model.to("meta")  # vLLM keeps references to it.
 
     def hpu_specdec_stats(self) -> dict[str, Any]:
+        free_slots = self.runner.requests.free_slots
         return {
             "steps": self.runner.steps,
             **self.hardware.transfers(),
             **self.runner.monitor.figures(),
             "cpu_fallbacks": self.hardware.cpu_fallbacks(),
-            "slots_in_use": self.scheduler_config.max_num_seqs
-            - len(self.runner.requests.free_slots),
+            "slots_in_use": self.scheduler_config.max_num_seqs - len(free_slots),
             "graphs_by_family": dict(self.hardware.counters.graphs),
             "working_memory_bytes": self._working_memory,
         }

@@ -47,7 +47,6 @@ def test_text_and_acceptance(engine, target, head):
     assert_greedy(target, edges.cache_hits(engine) + edges.draining(engine))
 
 
-@pytest.mark.skipif(DEVICE == "cpu", reason="is about cards")
 def test_ranks_take_the_listed_cards(engine):
     assert engine.llm.collective_rpc(lambda _: os.environ["HLS_MODULE_ID"]) == CARDS
 

@@ -7,7 +7,6 @@ import pytest
 DEVICE = os.environ["HPU_SPECDEC_DEVICE"]
 LAZY = DEVICE != "cpu" and os.environ.get("PT_HPU_LAZY_MODE", "0") != "0"
 
-on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="is about the CPU device")
 on_sim = pytest.mark.skipif(DEVICE != "sim", reason="looks inside the simulator")
 when_lazy = pytest.mark.skipif(not LAZY, reason="is about HPU graphs")
 when_compiling = pytest.mark.skipif(DEVICE == "cpu" or LAZY, reason="is about torch.compile")

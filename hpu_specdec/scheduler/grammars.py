@@ -1,0 +1,44 @@
+"""Letting a grammar see its drafts, and telling the runner which it allowed."""
+
+from dataclasses import dataclass
+
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.request import Request
+
+from hpu_specdec.scheduler.lifecycle import LifecycleScheduler
+
+
+@dataclass
+class Grammars(GrammarOutput):
+    """With the drafts that the masks were made for. From a -1 on, a mask constrains nothing."""
+
+    drafts: dict[str, list[int]]
+
+
+class GrammarScheduler(LifecycleScheduler):
+    def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> Grammars | None:
+        drafts = scheduler_output.scheduled_spec_decode_tokens
+        for request in (
+            self._known(drafts) if scheduler_output.has_structured_output_requests else ()
+        ):
+            key = request.request_id
+            if unusable := self._past_end_of_reasoning(request, drafts[key]):
+                drafts[key] = drafts[key][:-unusable] + [-1] * unusable
+                invalid = scheduler_output.num_invalid_spec_tokens or {}
+                scheduler_output.num_invalid_spec_tokens = invalid | {key: unusable}
+        if (masks := super().get_grammar_bitmask(scheduler_output)) is None:
+            return None
+        ids = masks.structured_output_request_ids
+        return Grammars(ids, masks.grammar_bitmask, {key: drafts.get(key, []) for key in ids})
+
+    def _past_end_of_reasoning(self, request: Request, drafts: list[int]) -> int:
+        """Drafts from the marker on. vLLM starts a grammar rightly only if that ends a burst."""
+        manager = self.structured_output_manager
+        if not request.use_structured_output or manager.should_fill_bitmask(request):
+            return 0
+        reasoner, text = manager._get_reasoner(request), list(request.all_token_ids)
+        for index, draft in enumerate(drafts):
+            text.append(draft)
+            if draft < 0 or (reasoner and reasoner.is_reasoning_end_streaming(text, [draft])):
+                return len(drafts) - index
+        return 0
