@@ -61,7 +61,7 @@ def test_drafts_that_pay_only_if_nearly_all_are_right(pacer):
     pacer.costs = costs = StepCosts(
         [4], 128, {0: [10], 1: [18], 3: [32]}, dict.fromkeys([0, 1, 3], 0)
     )
-    assert pace(pacer, 0.98, rows=4, costs=costs)[0][3] > 0.9
+    assert pace(pacer, 0.98, rows=4, costs=costs)[0][3] > 0.85
 
 
 def test_context_and_vllms_table_hold_it_back(pacer):

@@ -18,9 +18,8 @@ class Grammars(GrammarOutput):
 class GrammarScheduler(LifecycleScheduler):
     def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> Grammars | None:
         drafts = scheduler_output.scheduled_spec_decode_tokens
-        for request in (
-            self._known(drafts) if scheduler_output.has_structured_output_requests else ()
-        ):
+        any_grammar = scheduler_output.has_structured_output_requests
+        for request in self._known(drafts) if any_grammar else ():
             key = request.request_id
             if unusable := self._past_end_of_reasoning(request, drafts[key]):
                 drafts[key] = drafts[key][:-unusable] + [-1] * unusable

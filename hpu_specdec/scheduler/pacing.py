@@ -7,8 +7,8 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 _RETAINED = 0.995  # of what was seen, a step
 _HOPE = 0.75  # that a first draft is right, until some have been seen
-# Without drafts nothing new is seen. So wherever they could pay at all, try some this often.
-_IDLE_STEPS = 40
+# Without drafts nothing new is seen. So wherever they could pay at all, try some now and then.
+_PROBING = 0.005  # the share of time that this may take
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Pacer:
         # For each position: drafts whose predecessors were all accepted, and those accepted too.
         self._tried = [0.0] * most
         self._accepted = [0.0] * most
-        self._idle = _IDLE_STEPS
+        self._idle = 0  # steps without drafts
 
     def observe(self, drafts: int, accepted: int) -> None:
         for position in range(min(drafts, accepted + 1)):
@@ -68,7 +68,9 @@ class Pacer:
         # Fewer drafts than a width holds cost as much as a full one.
         seconds = {min(k, most): costs.seconds(k, rows, context) for k in reversed(costs.passes)}
         best = max(seconds, key=lambda k: tokens[k] / seconds[k])
-        if best == 0 and self._idle >= _IDLE_STEPS:
-            best = min((k for k in seconds if 1 + k > seconds[k] / seconds[0]), default=0)
+        if best == 0:
+            extras = {k: seconds[k] / seconds[0] - 1 for k in seconds}
+            due = (k for k, extra in extras.items() if extra < min(k, self._idle * _PROBING))
+            best = min(due, default=0)
         self._idle = 0 if best else self._idle + 1
         return best
