@@ -22,6 +22,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from vllm import EngineArgs, SamplingParams
 from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers import rotary_embedding
 
 from hpu_specdec import DEMO_HEAD, DEMO_TARGET
 from hpu_specdec.devices import Device
@@ -127,7 +128,11 @@ def traced_runner(target: str, head: str | None, limits: Limits, **options) -> H
         **options,
     ).create_engine_config()
     config.load_config.device = "meta"
-    with set_current_vllm_config(config), patch("hpu_specdec.drafters.eagle.load_head", empty_head):
+    with (
+        set_current_vllm_config(config),
+        patch("hpu_specdec.drafters.eagle.load_head", empty_head),
+        patch.dict(rotary_embedding._ROPE_DICT, clear=True),  # vLLM shares these between models.
+    ):
         runner = (HPUSpecDecodeModelRunner if head else HPUModelRunner)(config, Counting(limits))
     runner.allocate(blocks=1)
     return runner
@@ -227,7 +232,10 @@ def check_on_this_cpu() -> None:
             measured = timed(lambda: engine.step(rows, end - 1 - drafts))  # noqa: B023
             projected = seconds(total(step(traced, rows, end)), cpu)
             times = f"{1000 * projected:.0f} | {1000 * measured:.0f}"
-            print(f"| {drafts} | {rows} | {end} | {times} | {projected / measured - 1:+.0%} |")
+            print(
+                f"| {drafts} | {rows} | {end} | {times} | {projected / measured - 1:+.0%} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ def read_log(path: Path) -> np.ndarray:
     if not numbers:
         raise ValueError(f"{path} holds no requests.")
 
-    values = []
+    values: list[np.ndarray] = []
     for name, texts in zip(_COLUMNS, columns, strict=True):
         try:
             values.append(cells.lengths(texts) if values else cells.times(texts, milliseconds))

@@ -31,7 +31,8 @@ def best_edges(
     below = passes.cumsum()
     rest = (below[-1] - below) * overflow
     # The cost of passes up to each edge, if it is the last so far.
-    costs, previous = below * prices, []
+    costs = below * prices
+    previous: list[np.ndarray] = []
     results: list[tuple[float, list[int]]] = [(float(below[-1] * overflow), [])]
     steps = (below[:, None] - below) * prices[:, None]  # [edge, the edge before it]
     steps[np.triu_indices(len(passes))] = np.inf

@@ -121,8 +121,10 @@ def _read_passes(plan: TuningPlan) -> list[tuple]:
                 raise ValueError(f"{plan.source}, line {broken}: not the sizes of a pass.")
             if line not in known:
                 known[line] = _parsed(line)
-            passes += [known[line]] if known[line] else []
-            broken = None if known[line] else number
+            if (sizes := known[line]) is None:
+                broken = number
+            else:
+                passes.append(sizes)
     return passes
 
 

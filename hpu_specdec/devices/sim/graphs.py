@@ -45,7 +45,8 @@ class Tape(TorchDispatchMode):
         with self:
             self.result = function()
         self._outputs = mapped(self._value, self.result)
-        CARD.recipes.add(object())
+        self.recipe = object()
+        CARD.recipes.add(self.recipe)
 
     def replay(self, inputs: Sequence[Tensor]) -> Any:
         """The results, as host tensors."""
@@ -142,7 +143,7 @@ def wrap_in_hpu_graph_func(
             return captured[key][0].result
         tape, static = captured[key]
         if inputs:  # The copy is a recipe too, and only a replay makes it.
-            CARD.recipes.add(tape)
+            CARD.recipes.add((tape.recipe, "copy"))
         _copy(static, inputs)
         _copy(tape.result, tape.replay(static))
         return tape.result
