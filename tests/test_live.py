@@ -60,6 +60,13 @@ def test_a_stop_string_at_each_offset_of_a_burst(server):
         assert usage["completion_tokens"] == length
 
 
+@pytest.mark.parametrize("best", [0, 1])
+def test_the_logprob_of_a_single_prompt_token_can_be_sent(server, best):
+    body = {"prompt": [5, 6], "max_tokens": 1, "prompt_logprobs": best, "logprobs": best}
+    reply = soak.Client(server).http.post("/v1/completions", json=body, timeout=60).json()
+    assert "6" in reply["choices"][0]["prompt_logprobs"][1]
+
+
 def test_our_figures_reach_prometheus(server):
     client = soak.Client(server)
     before = client.metrics()

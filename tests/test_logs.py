@@ -21,7 +21,7 @@ FORMS = {
     "clean": "\n".join([HEADER, *(",".join(map(str, row)) for row in ROWS)]),
     "spreadsheet": (
         "\ufeffOur traffic;;;\r\n;;;\r\nModel;Output Length;TIME;Prompt Len\r\n"
-        "a;1.000;1.252.901,25;7\r\n;;;\r\n\r\nb; 44 ;100;374\r\nc;9;101,5;1.200\r\n"
+        "a;1.000;1.252.901,25;7\r\n;;;\r\n\r\nb; 44 ;100;374\r\nc;9;101,5;1,2E+03\r\n"
     ),
     "BurstGPT": (
         "Timestamp\tModel\tRequest tokens\tResponse tokens\tTotal tokens\n"
@@ -59,7 +59,8 @@ def test_forms(tmp_path, form, encoding):
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
-        ("", "no header names"),
+        ("", "is empty"),
+        ("a,b,c", "no header names"),
         (HEADER, "holds no requests"),
         (f"{HEADER},input_length\n1,2,3,4", "line 1: both 'prompt_tokens' and 'input_length'"),
         (f"{HEADER}\n1,2,3\n\n4,-5,6", "line 4: the prompt length '-5' is not a number"),

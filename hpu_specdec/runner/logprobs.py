@@ -71,5 +71,7 @@ def _tile(final: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:  # [W, H], [2
 def unpack(scores: Sequence[Tensor], best: int) -> LogprobsTensors:  # [n, 2 * count + 3] each
     """In vLLM's form, with only the `best` alternatives that were asked for."""
     rows = torch.cat(list(scores))
-    ids, logprobs = (half[:, : 1 + best].contiguous() for half in rows[:, :-1].chunk(2, dim=1))
-    return LogprobsTensors(ids.int(), logprobs, rows[:, -1].int())
+    ids, logprobs = (half[:, : 1 + best] for half in rows[:, :-1].chunk(2, dim=1))
+    # vLLM cannot send a strided tensor, and `contiguous` leaves one of a single element so.
+    parts = (ids.int(), logprobs, rows[:, -1].int())
+    return LogprobsTensors(*(part.clone(memory_format=torch.contiguous_format) for part in parts))

@@ -31,6 +31,8 @@ def lengths(texts: Sequence[str]) -> np.ndarray:
         raise BadCell(texts[0], "may have decimals or thousands; write it without either mark")
 
     def length(text: str) -> float:
+        if re.fullmatch(r"\d([.,]\d+)?[eE]\+?0*[0-8]", text) and _number(text).is_integer():
+            return _number(text)
         digits = re.sub(r"[.,]0+$" if decimals else r"[.,]00?$", "", text.removeprefix("+"))
         if not re.fullmatch(rf"\d{{1,9}}|\d{{1,3}}({_GROUPING}\d{{3}}){{1,2}}", digits):
             raise BadCell(text, "is not a number of tokens")

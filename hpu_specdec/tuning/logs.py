@@ -36,6 +36,8 @@ def read_log(path: Path) -> np.ndarray:
     """[n, 3] in order: arrival in seconds, prompt length, output length."""
     lines = read_lines(path, MAX_BYTES)
     head = list(islice(lines, _TITLE_LINES))
+    if not head:
+        raise ValueError(f"{path} is empty.")
     is_json = "".join(head).lstrip().startswith(("{", "["))
     records = (
         _json_records(path, chain(head, lines)) if is_json else _csv_records(path, head, lines)
