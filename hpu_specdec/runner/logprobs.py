@@ -73,5 +73,8 @@ def unpack(scores: Sequence[Tensor], best: int) -> LogprobsTensors:  # [n, 2 * c
     rows = torch.cat(list(scores))
     ids, logprobs = (half[:, : 1 + best] for half in rows[:, :-1].chunk(2, dim=1))
     # vLLM cannot send a strided tensor, and `contiguous` leaves one of a single element so.
-    parts = (ids.int(), logprobs, rows[:, -1].int())
-    return LogprobsTensors(*(part.clone(memory_format=torch.contiguous_format) for part in parts))
+    ids, logprobs, ranks = (
+        part.clone(memory_format=torch.contiguous_format)
+        for part in (ids.int(), logprobs, rows[:, -1].int())
+    )
+    return LogprobsTensors(ids, logprobs, ranks)
