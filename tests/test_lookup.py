@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.edges import EDGES, TIGHT
 from tests.support.engine import Engine, prompt, speculation
+from tests.support.options import assert_follows
 from tests.support.reference import assert_greedy
 from tests.support.workloads import WORDS
 
@@ -76,3 +77,11 @@ def test_beside_a_head(target, head, head_folder):
     answers += engine.run([answer.tokens[:70] for answer in answers], 30)
     assert_greedy(target, answers)
     assert len(assert_lookups(answers, (3, 8), head.drafter)) == 4
+
+
+def test_penalties_count_the_drafts_before_each_position(target):
+    """Among three tokens, a window repeats one, which a head's drafts seldom do."""
+    options = {"allowed_token_ids": [4, 5, 6], "frequency_penalty": 2.0}
+    [answer] = Engine(target, ngram("ngram_gpu", 6)).run([prompt(9)], 60, **options)
+    assert_follows(target, answer, options)
+    assert max(answer.bursts) > 3
