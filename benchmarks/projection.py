@@ -14,6 +14,7 @@ from collections import defaultdict
 from contextlib import nullcontext
 from pathlib import Path
 from statistics import median
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -79,7 +80,7 @@ class Products(TorchDispatchMode):
 class Counting(Device):
     """Has no data. It notes the products of each family of graphs."""
 
-    describe = free_memory = peak_memory = read = None
+    describe = free_memory = peak_memory = read = stage = None
 
     def __init__(self, limits: Limits) -> None:
         super().__init__()
@@ -113,7 +114,7 @@ def empty_head(config, target, device):
     shape = read_config(draft, config.model_config.hf_text_config.to_dict(), eagle3=True)
     with torch.device("meta"):
         head = EagleHead(shape, config.model_config.max_model_len)
-    return head.to("meta").to(config.model_config.dtype)
+    return SimpleNamespace(head=head.to("meta").to(config.model_config.dtype))
 
 
 def traced_runner(target: str, head: str | None, limits: Limits, **options) -> HPUModelRunner:
@@ -130,7 +131,7 @@ def traced_runner(target: str, head: str | None, limits: Limits, **options) -> H
     config.load_config.device = "meta"
     with (
         set_current_vllm_config(config),
-        patch("hpu_specdec.drafters.eagle.load_head", empty_head),
+        patch("hpu_specdec.drafters.eagle.HeadLoader", empty_head),
         patch.dict(rotary_embedding._ROPE_DICT, clear=True),  # vLLM shares these between models.
     ):
         runner = (HPUSpecDecodeModelRunner if head else HPUModelRunner)(config, Counting(limits))

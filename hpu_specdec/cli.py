@@ -11,6 +11,7 @@ from typing import Any
 
 from hpu_specdec import DEMO_HEAD, DEMO_TARGET
 from hpu_specdec.bench.plan import MAX_CONCURRENCY, BenchPlan, Configuration
+from hpu_specdec.training.decode_plan import read_plan
 from hpu_specdec.training.plan import Plan
 from hpu_specdec.tuning.plan import FORMATS, MAX_GRAPHS, TuningPlan
 
@@ -44,9 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             return 0 if doctor() else 1
         else:
-            from hpu_specdec.training.run import train
-
-            train(Plan(**options))
+            _train(**{name: value for name, value in options.items() if value is not None})
     except (ValueError, OSError) as error:
         print(f"hpu-specdec {command}: {error}", file=sys.stderr)
         return 1
@@ -55,6 +54,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"\nInterrupted.{hint}", file=sys.stderr)
         return 130
     return 0
+
+
+def _train(with_decode: bool, config: Path | None = None, **options: Any) -> None:
+    if with_decode:
+        plan = read_plan(config, options)
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+        from hpu_specdec.training.with_decode import train_with_decode
+
+        return train_with_decode(plan)
+    for name in [*(["config"] if config else []), *options.keys() - Plan.__dataclass_fields__]:
+        raise ValueError(f"--{name.replace('_', '-')} needs --with-decode.")
+    if "target" not in options:
+        raise ValueError("Give a TARGET.")
+    from hpu_specdec.training.run import train
+
+    train(Plan(**options))
 
 
 def _bench_plan(
@@ -87,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
         ("doctor", lambda _: None, "check the installation, and the device against the CPU"),
         ("bench", _bench_options, "compare configurations, in turns, over a sweep of concurrency"),
         ("tune-buckets", _tuning_options, "find the buckets that waste least on your traffic"),
-        ("train", _train_options, "train an EAGLE-3 head on a target's own answers"),
+        ("train", _train_options, "train a head on a target's own answers, or as it serves"),
     ]:
         add_options(commands.add_parser(name, help=meaning))
     return parser
@@ -172,11 +187,11 @@ def _add_number(
 
 
 def _train_options(train: argparse.ArgumentParser) -> None:
-    train.add_argument("target", metavar="TARGET", help="a model's name or folder")
-    train.add_argument("--output", type=Path, required=True, help="the head's folder")
-    train.add_argument(
-        "--prompts", type=Path, help="text or JSON Lines (default: the target invents them)"
-    )
+    # No option has a default here, since one that is not given may be in a configuration.
+    add = train.add_argument
+    add("target", metavar="TARGET", nargs="?", help="a model's name or folder")
+    add("--output", type=Path, required=True, help="the head's folder")
+    add("--prompts", type=Path, help="text, JSON or JSON Lines (default: the target invents them)")
     for name, parse, meaning in [
         ("tokens", _within(int, 1), "answer tokens to generate"),
         ("max_answer_tokens", _within(int, 2, 8192), "the longest answer"),
@@ -186,10 +201,15 @@ def _train_options(train: argparse.ArgumentParser) -> None:
         ("draft_vocab_size", _within(int, 1), "tokens that the head can draft"),
         ("seed", _within(int, 0, 2**31 - 1), "of the prompts, the answers and the training"),
     ]:
-        _add_number(train, Plan, name, parse, meaning)
-    train.add_argument(
-        "--dtype",
-        choices=["float32", "bfloat16"],
-        default=Plan.dtype,
-        help="of the target (default: %(default)s)",
-    )
+        default = f"(default without --with-decode: {getattr(Plan, name)})"
+        add(f"--{name.replace('_', '-')}", type=parse, help=f"{meaning} {default}")
+    add("--dtype", choices=["float32", "bfloat16"], help=f"of the target (default: {Plan.dtype})")
+
+    add = train.add_argument_group("with decode").add_argument
+    add("--with-decode", action="store_true", help="train the head while it drafts")
+    add("--config", type=Path, help="settings in YAML or JSON, which these options outrank")
+    add("--spool", type=Path, help="follow the server that fills this folder; start no engine")
+    add("--draft", help="the head to start from (default: the server's, or else a new one)")
+    add("--method", choices=["eagle3", "eagle"], help="(default: the server's, or else eagle3)")
+    add("--sync-steps", type=_within(int, 1), help="between offers of new weights (default: 25)")
+    add("--minutes", type=_within(float, 0.01), help="stop after this long")

@@ -14,6 +14,10 @@ _COUNTERS = {
     "blocks": "KV blocks that the target's passes have needed.",
     "padded_blocks": "The same, with the padding of their buckets.",
     "captures_after_warmup": "Graphs captured since the server was ready.",
+    "samples_written": "Requests that were captured into the spool.",
+    "samples_dropped": "Requests that were not, for lack of room or time.",
+    "swaps": "Times that the drafter took new weights.",
+    "swaps_refused": "Checkpoints that it refused.",
 }
 _GAUGES = {
     "graphs": "Captured graphs.",
@@ -30,7 +34,7 @@ class _Figures(Collector):
             for name, meaning in figures.items():
                 metric = kind(f"hpu_specdec:{name}", meaning, labels=["rank"])
                 for rank, stats in enumerate(self._workers):
-                    metric.add_metric([str(rank)], stats[name])
+                    metric.add_metric([str(rank)], stats.get(name, 0))
                 yield metric
 
 

@@ -20,6 +20,7 @@ VLLM_SERIES = "0.26"
 MAX_DRAFTS = 8
 TARGETS = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 METHODS = ("eagle", "eagle3", "ngram", "ngram_gpu")
+TRAINABLE = ("eagle", "eagle3")
 MAX_LOOKUP = 32
 
 MAX_LOGPROBS = 128
@@ -146,6 +147,9 @@ def _unsupported(config: "VllmConfig") -> Iterator[str]:
     settings = settings_of(config)
     if config.speculative_config is None and (settings.adaptive or settings.lookup):
         yield "the settings adaptive and lookup without a --speculative-config"
+    method = config.speculative_config and config.speculative_config.method
+    if (settings.spool or settings.watch) and method not in TRAINABLE:
+        yield f"the settings spool and watch without the method {' or '.join(TRAINABLE)}"
 
 
 def _unsupported_in_model(model: "ModelConfig") -> Iterator[str]:

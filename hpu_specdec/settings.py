@@ -2,12 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 MAX_WIDTHS = 4  # Each multiplies the target's decode graphs.
+# A request is not captured if its `extra_args` has 0 for this.
+CAPTURE = "hpu_specdec_capture"
 
 
 class Settings(BaseModel):
@@ -17,6 +19,9 @@ class Settings(BaseModel):
     lookup: bool = False
     buckets: str | None = None
     trace: str | None = None
+    spool: str | None = Field(default=None, min_length=1)
+    spool_mb: int = Field(default=4096, ge=1)
+    watch: str | None = Field(default=None, min_length=1)
 
 
 def settings_of(config: "VllmConfig") -> Settings:

@@ -1,7 +1,9 @@
-"""Opening a user's text file."""
+"""Opening a user's text file, and writing a file so that it appears whole or not at all."""
 
 import json
+import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -20,3 +22,21 @@ def read_lines(path: Path, max_bytes: int) -> Iterator[str]:
         text = path.read_text(encoding, errors="replace")
         line = text.count("\n", 0, text.index("\ufffd")) + 1
         raise ValueError(f"{path}, line {line}: not Unicode text; save it as UTF-8.") from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A hidden file to write, which then takes the place of `path`."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield partial
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 from vllm import LLM, SamplingParams, TokensPrompt
-from vllm.utils.math_utils import cdiv
 
 from hpu_specdec.bench.plan import BenchPlan, Configuration
 from hpu_specdec.devices import device_class
+from hpu_specdec.limits import cdiv
 
 # Which of the device's graph families does what. The rest is bookkeeping between them.
 _WORK = {

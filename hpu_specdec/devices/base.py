@@ -39,6 +39,7 @@ class Device(ABC):
     Pass it whole tensors, each once: a view or a repeat may count as another combination.
     """
 
+    torch_device: ClassVar[str]
     dist_backend: ClassVar[str]
     communicator: ClassVar[str]  # vLLM's class for collectives
     opaque_collectives: ClassVar[bool]  # whether a graph needs them wrapped in vLLM's operators
@@ -70,6 +71,13 @@ class Device(ABC):
         """Move a loaded model here and give it this device's kernels."""
 
     @abstractmethod
+    def stage(self, adopted: nn.Module, fresh: nn.Module) -> Callable[[], None]:
+        """Prepare to give a model the weights of its twin on the host. Any thread may do this.
+
+        Calling the result puts them in place, where captured graphs will find them.
+        """
+
+    @abstractmethod
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
 
     @abstractmethod
@@ -79,6 +87,9 @@ class Device(ABC):
     @abstractmethod
     def read(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Queue a copy of a tensor as it is now. Calling the result waits for the copy."""
+
+    def launch(self) -> None:  # noqa: B027
+        """Start the operators that were called outside graphs, if they have only been noted."""
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for all that is queued."""

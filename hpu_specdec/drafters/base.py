@@ -1,7 +1,8 @@
 """The interface between the runner and a drafter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
@@ -38,6 +39,10 @@ class Drafter(ABC):
     def state(self) -> Iterator[Tensor]:
         """Whatever else a pass may write."""
         return iter(())
+
+    def stage(self, folder: Path, tensors: dict[str, Tensor]) -> Callable[[], None]:
+        """Check a checkpoint, in any thread. Calling the result makes it the drafter's."""
+        raise ValueError("This drafter cannot take new weights.")
 
     @abstractmethod
     def propose(

@@ -6,7 +6,9 @@ but a block then depends on no token after it and can be shared exactly as the t
 Position 0 has no such row, and is hidden.
 """
 
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +17,7 @@ from vllm.config import VllmConfig
 from hpu_specdec.attention import PagedAttention, cache_spec
 from hpu_specdec.devices import Device
 from hpu_specdec.drafters.base import Drafter, DraftStart, Noise
-from hpu_specdec.drafters.eagle_checkpoint import load_head
+from hpu_specdec.drafters.eagle_checkpoint import HeadLoader
 from hpu_specdec.drafters.eagle_head import Attend
 from hpu_specdec.ops.layout import Layout, hide_first_key, locate
 from hpu_specdec.ops.sampling import greedy, sample
@@ -23,7 +25,8 @@ from hpu_specdec.ops.sampling import greedy, sample
 
 class EagleDrafter(Drafter):
     def __init__(self, config: VllmConfig, target: nn.Module, device: Device) -> None:
-        self.head = load_head(config, target, device)
+        self._loader = HeadLoader(config, target, device)
+        self.head = self._loader.head
         shape = self.head.config
         self.taps, self.feature_size = shape.taps, shape.feature_size
         self._block_size = config.cache_config.block_size
@@ -45,6 +48,9 @@ class EagleDrafter(Drafter):
         self._fuse = device.graph("draft_input", self.head.fuse, self.head)
         self._draft = device.graph("draft", self._draft_one, self.head, *self._caches)
         self._ingest = device.graph("ingest", self._write_rows, self.head, *self._caches)
+
+    def stage(self, folder: Path, tensors: dict[str, Tensor]) -> Callable[[], None]:
+        return self._loader.stage(folder, tensors)
 
     def propose(
         self,

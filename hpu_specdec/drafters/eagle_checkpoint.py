@@ -1,65 +1,105 @@
 """Loading an EAGLE or EAGLE-3 checkpoint as it was published."""
 
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
-from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.transformers_utils.config import get_config
 
 from hpu_specdec.devices import Device
 from hpu_specdec.drafters.eagle_config import EagleConfig, read_config
 from hpu_specdec.drafters.eagle_head import EagleHead
+from hpu_specdec.drafters.weights import TargetHead, check_weights, draft_weights
 from hpu_specdec.parallel import Gathered, keep_inputs, keep_outputs
 
-_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 # Training state, and what some trainers save beside the head although it never runs.
 _UNUSED = ("t2d", "mask_hidden", "rotary_emb.inv_freq", "hidden_norm.weight", "verifier_")
 
 
-class _TargetHead(nn.Module):
-    def __init__(self, target: Any) -> None:
-        super().__init__()
-        self.lm_head = target.lm_head
-        self.logits_processor = target.logits_processor
+class HeadLoader:
+    """Builds a head on the device, and later twins of it with other weights."""
 
-    def forward(self, final: Tensor) -> Tensor:  # [T, H] -> [T, V]
-        return self.logits_processor(self.lm_head, final)
+    def __init__(self, config: VllmConfig, target: Any, device: Device) -> None:
+        self._config, self._device = config, device
+        tensors = read_weights(config)
+        self._shape = head_shape(config, tensors)
+        self._shared = shared_names(self._shape, tensors)
+        self.head = self._build(tensors)
+        device.adopt(self.head)
+        theirs = {"embed_tokens": target.model.embed_tokens, "lm_head": TargetHead(target)}
+        for name in self._shared:
+            setattr(self.head, name, theirs[name])
+
+    def stage(self, folder: Path, tensors: dict[str, Tensor]) -> Callable[[], None]:
+        tensors = _renamed(tensors.items())
+        if (folder / "config.json").exists():
+            # Weights of the right shapes may still be for other layers, or other norms.
+            found = get_config(folder, trust_remote_code=False, config_format="hf").to_dict()
+            ours = asdict(self._shape)
+            for key, value in asdict(head_shape(self._config, tensors, found)).items():
+                if key != "max_positions" and value != ours[key]:
+                    raise ValueError(f"Its config has {value} for {key}, not {ours[key]}.")
+        return self._device.stage(self.head, self._build(tensors))
+
+    def _build(self, tensors: dict[str, Tensor]) -> EagleHead:
+        speculation, model = self._config.speculative_config, self._config.model_config
+        assert speculation is not None
+        sizes = model.get_vocab_size(), model.max_model_len
+        head = build_head(self._shape, tensors, self._shared, *sizes)
+        if speculation.draft_parallel_config.tensor_parallel_size > 1:
+            _shard(head)
+        return head.to(model.dtype)
 
 
-def load_head(config: VllmConfig, target: Any, device: Device) -> EagleHead:
-    """Build the head on the device. An embedding or `lm_head` that it lacks is the target's."""
-    speculation, model = config.speculative_config, config.model_config
+def head_shape(
+    config: VllmConfig, tensors: dict[str, Tensor], draft: dict[str, Any] | None = None
+) -> EagleConfig:
+    speculation = config.speculative_config
     assert speculation is not None
-    tensors = _read_tensors(config)
-    shape = read_config(
-        speculation.draft_model_config.hf_config.to_dict(),
-        model.hf_text_config.to_dict(),
+    return read_config(
+        draft or speculation.draft_model_config.hf_config.to_dict(),
+        config.model_config.hf_text_config.to_dict(),
         eagle3=speculation.method == "eagle3",
         tensors=tensors,
     )
-    with torch.device("meta"):
-        head = EagleHead(shape, model.max_model_len)
 
-    shared = _shared_modules(shape, tensors, target)
+
+def shared_names(shape: EagleConfig, tensors: dict[str, Tensor]) -> list[str]:
+    """The modules that a head lacks, and can take from the target."""
+    fits = shape.hidden_size == shape.target_hidden_size
+    sharable = {
+        "embed_tokens": fits,
+        "lm_head": fits and shape.draft_vocab_size == shape.vocab_size,
+    }
+    return [name for name, can in sharable.items() if can and f"{name}.weight" not in tensors]
+
+
+def build_head(
+    shape: EagleConfig,
+    tensors: dict[str, Tensor],
+    shared: Collection[str],
+    target_vocab: int,
+    max_len: int,
+) -> EagleHead:
+    """On the host, and without the modules that it shares."""
+    tensors = dict(tensors)
+    with torch.device("meta"):
+        head = EagleHead(shape, max_len)
     for name in shared:
         delattr(head, name)
     if shape.draft_vocab_size == shape.vocab_size:
         tensors.setdefault("d2t", torch.zeros(shape.vocab_size, dtype=torch.int32))
-    _check(tensors, head.state_dict())
-    tensors["d2t"] = _offsets(tensors["d2t"], shape, model.get_vocab_size())
+    check_weights(tensors, head.state_dict(), _UNUSED)
+    tensors["d2t"] = _offsets(tensors["d2t"], shape, target_vocab)
     if "lm_head" in shared:  # It scores the target's vocabulary, however that is padded.
-        head.d2t = tensors["d2t"] = torch.zeros(model.get_vocab_size(), dtype=torch.int32)
-
+        head.d2t = tensors["d2t"] = torch.zeros(target_vocab, dtype=torch.int32)
     # Cloned, or the weights would stay mapped from a file that someone may replace.
     head.load_state_dict({name: tensors[name].clone() for name in head.state_dict()}, assign=True)
-    if speculation.draft_parallel_config.tensor_parallel_size > 1:
-        _shard(head)
-    device.adopt(head.to(model.dtype))
-    for name, module in shared.items():
-        setattr(head, name, module)
     return head
 
 
@@ -85,50 +125,15 @@ def _shard(head: Any) -> None:
     head.config = replace(shape, heads=shape.heads // ranks, kv_heads=shape.kv_heads // kv_parts)
 
 
-def _read_tensors(config: VllmConfig) -> dict[str, Tensor]:
-    assert config.speculative_config is not None
-    speculation = config.speculative_config
-    # The target's load format says nothing of how the head is stored.
-    load = speculation.draft_load_config or replace(
-        config.load_config, load_format="hf", model_loader_extra_config={}
-    )
-    weights = DefaultModelLoader(load).get_all_weights(speculation.draft_model_config, nn.Module())
+def read_weights(config: VllmConfig) -> dict[str, Tensor]:
+    return _renamed(draft_weights(config))
+
+
+def _renamed(weights: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
     return {
         name.removeprefix("model.").replace("midlayer.", "layers.0."): tensor
         for name, tensor in weights
     }
-
-
-def _shared_modules(
-    shape: EagleConfig, tensors: dict[str, Tensor], target: Any
-) -> dict[str, nn.Module]:
-    shared: dict[str, nn.Module] = {}
-    if shape.hidden_size == shape.target_hidden_size:
-        if _EMBEDDING not in tensors:
-            shared["embed_tokens"] = target.model.embed_tokens
-        if _HEAD not in tensors and shape.draft_vocab_size == shape.vocab_size:
-            shared["lm_head"] = _TargetHead(target)
-    return shared
-
-
-def _check(found: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
-    for name, wanted in expected.items():
-        if name not in found:
-            raise ValueError(f"The drafter's checkpoint lacks the tensor {name}.")
-        if found[name].shape != wanted.shape:
-            raise ValueError(
-                f"The drafter's tensor {name} has shape {list(found[name].shape)}, "
-                f"but its config calls for {list(wanted.shape)}."
-            )
-        if not found[name].isfinite().all():
-            raise ValueError(f"The drafter's tensor {name} holds values that are not finite.")
-    for name in found.keys() - expected.keys():
-        # Dropping a tensor would leave the text right and the drafts quietly useless.
-        if not any(part in name for part in _UNUSED):
-            raise ValueError(
-                f"The drafter's checkpoint has a tensor {name} that its method and config "
-                "have no place for."
-            )
 
 
 def _offsets(d2t: Tensor, shape: EagleConfig, target_vocab: int) -> Tensor:  # [draft vocabulary]

@@ -1,6 +1,7 @@
 """Drafting by looking the end of the text up in the text itself, alone or over a learned head."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -96,6 +97,9 @@ class HeadWithLookup(Drafter):
     def state(self) -> Iterator[Tensor]:
         for drafter in self._drafters:
             yield from drafter.state()
+
+    def stage(self, folder: Path, tensors: dict[str, Tensor]) -> Callable[[], None]:
+        return self._drafters[0].stage(folder, tensors)
 
     def propose(
         self,

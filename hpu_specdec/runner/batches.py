@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from vllm.utils.math_utils import cdiv
 
 from hpu_specdec.devices import Device
+from hpu_specdec.limits import cdiv
 from hpu_specdec.ops.layout import SPARE_BLOCK
 from hpu_specdec.runner.buckets import Buckets, Shape
 from hpu_specdec.runner.needs import Needs
@@ -48,6 +48,7 @@ class Batch:
     members: Sequence[Row]  # without the padding
     rows: Tensor  # [3, B] slot, number of real tokens, index in `blocks` of the row's first
     blocks: Tensor  # [3, N] cache block, owning row, position of the block's first token
+    listed: int  # blocks that are not padding
     needs: Needs  # of any member; without members everything, so that warm-up reaches it
 
 
@@ -96,7 +97,7 @@ class Batcher:
             blocks[2, 0] = 0  # Fused kernels may give NaN for a query that sees no key.
         uploaded = (self._device.upload(torch.from_numpy(table)) for table in (rows, blocks))
         needs = reduce(or_, {row.request.needs for row in members} or {~Needs.NOTHING})
-        return Batch(shape, members, next(uploaded), next(uploaded), needs)
+        return Batch(shape, members, next(uploaded), next(uploaded), listed, needs)
 
     def _blocks(self, row: Row) -> int:
         return cdiv(row.end, self._block_size)

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from vllm.utils.math_utils import cdiv
 
+from hpu_specdec.limits import cdiv
 from hpu_specdec.runner.batches import Batch, Row
 from hpu_specdec.runner.slots import NO_TOKEN
 from hpu_specdec.scheduler.grammars import Grammars

@@ -1,6 +1,7 @@
 """Plain decoding on static shapes."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -82,6 +83,15 @@ class HPUModelRunner:
         for tables in (self.tables, self.sampler.rules, self.logprobs):
             yield from tables.buffers(recurse=False)
 
+    def ready(self) -> None:
+        self.monitor.ready()
+
+    def figures(self) -> dict[str, int]:
+        return self.monitor.figures()
+
+    def close(self) -> None:
+        self.target.release()
+
     def choose_buckets(self) -> None:
         prefill, decode = buckets_for(self.config, self.device.limits, self.widths)
         self.batcher = Batcher(prefill, decode, self.block_size, self.device)
@@ -110,8 +120,12 @@ class HPUModelRunner:
         self.monitor.log_when_due()
         scored = any(row.request.params.logprobs is not None for row in rows)
         outbox = self.logprobs.with_outbox() if scored else self.tables.outbox
+        return StepOutput(rows, self.device.read(outbox), self.monitor, self.news())
+
+    def news(self) -> dict[str, Any]:
+        """For the scheduler, as fields of `OutputWithNews`."""
         costs, self.costs = self.costs, None
-        return StepOutput(rows, self.device.read(outbox), self.monitor, costs)
+        return {"costs": costs}
 
     def _row(self, request: Request, count: int) -> Row:
         if not request.prefilling:

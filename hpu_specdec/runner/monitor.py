@@ -11,7 +11,6 @@ from vllm.distributed.parallel_state import is_global_first_rank
 
 from hpu_specdec import logger
 from hpu_specdec.devices import Device
-from hpu_specdec.limits import cdiv
 from hpu_specdec.runner.batches import Batch
 from hpu_specdec.runner.requests import Request
 from hpu_specdec.runner.trace import TraceWriter
@@ -49,8 +48,7 @@ class Monitor:
 
     def count_pass(self, batch: Batch) -> None:
         shape, first = batch.shape, batch.members[0]
-        tokens = sum(row.count for row in batch.members)
-        blocks = sum(cdiv(row.end, self._config.cache_config.block_size) for row in batch.members)
+        tokens, blocks = sum(row.count for row in batch.members), batch.listed
         self._totals.update(
             tokens=tokens,
             padded_tokens=shape.rows * shape.width,

@@ -1,6 +1,7 @@
 """A step's result, on its way to the host."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
@@ -9,7 +10,7 @@ from hpu_specdec.runner.batches import Row
 from hpu_specdec.runner.logprobs import unpack
 from hpu_specdec.runner.monitor import Monitor
 from hpu_specdec.runner.slots import NO_TOKEN
-from hpu_specdec.scheduler.pacing import OutputWithCosts, StepCosts
+from hpu_specdec.scheduler.messages import OutputWithNews
 
 
 class StepOutput(AsyncModelRunnerOutput):
@@ -20,13 +21,13 @@ class StepOutput(AsyncModelRunnerOutput):
         rows: Sequence[Row],
         outbox: Callable[[], Tensor],
         monitor: Monitor,
-        costs: StepCosts | None,
+        news: dict[str, Any],
     ) -> None:
         """`outbox` gives [slots, W], or if any row wants logprobs, those too on a third axis."""
         self._rows = rows
         self._outbox = outbox
         self._monitor = monitor
-        self._costs = costs
+        self._news = news
         # Taken now, because the next step may preempt a request and give its slot away.
         self._slots = [row.request.slot for row in rows]
         self._samples = [row.samples for row in rows]
@@ -39,10 +40,10 @@ class StepOutput(AsyncModelRunnerOutput):
 
     def get_output(self) -> ModelRunnerOutput:
         requests = [row.request for row in self._rows]
-        output = OutputWithCosts(
+        output = OutputWithNews(
             req_ids=[request.id for request in requests],
             req_id_to_index={request.id: index for index, request in enumerate(requests)},
-            costs=self._costs,
+            **self._news,
         )
         outbox = self._outbox()
         if outbox.dim() == 3:

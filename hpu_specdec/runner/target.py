@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
 from vllm.model_executor.model_loader import get_model
 
 from hpu_specdec.attention import CurrentPass, PagedAttention, TargetAttention, cache_spec
@@ -47,6 +48,14 @@ class Target:
     def tap(self, layers: Sequence[int]) -> None:
         """Have `features` hold the residual stream as it enters each of these layers."""
         self.model.set_aux_hidden_state_layers(tuple(layers))
+
+    def release(self) -> None:
+        """Free the weights, although vLLM keeps references to the model."""
+        for module in self.model.modules():
+            if not isinstance(module, RotaryEmbeddingBase):  # vLLM lends those to later models.
+                own = *module.named_parameters(recurse=False), *module.named_buffers(recurse=False)
+                for name, _ in own:
+                    delattr(module, name)
 
     def _forward(self, tokens: Tensor, layout: Layout) -> States:  # tokens: [B, W]
         self._current.layout = layout

@@ -10,6 +10,7 @@ from hpu_specdec.ops.layout import SPARE_BLOCK
 from hpu_specdec.runner.batches import Row
 from hpu_specdec.runner.model_runner import HPUModelRunner
 from hpu_specdec.runner.requests import Request
+from hpu_specdec.runner.warmup import is_quiet
 from hpu_specdec.scheduler.pacing import StepCosts
 
 _CONTEXT = 128
@@ -26,7 +27,7 @@ def time_passes(runner: HPUModelRunner) -> StepCosts:
     long = min(max(_LONG_CONTEXT // few, 2 * short), max_len)
 
     sizes = [*((n, short) for n in rows), (few, long)]
-    quiet = not runner.config.load_config.use_tqdm_on_load
+    quiet = is_quiet(runner)
     *times, stretched = (
         _by_width(runner, *size) for size in tqdm(sizes, "Timing steps", disable=quiet)
     )

@@ -15,6 +15,11 @@ def _passes(runner: HPUModelRunner) -> list[tuple[Callable[[Batch], None], Bucke
     return [(runner.prefill, batcher.prefill_buckets), (runner.decode, batcher.decode_buckets)]
 
 
+def is_quiet(runner: HPUModelRunner) -> bool:
+    """Whether to draw no progress bar."""
+    return not (runner.config.load_config.use_tqdm_on_load and is_global_first_rank())
+
+
 def working_memory(runner: HPUModelRunner) -> int:
     """The bytes that the largest prefill or decode needs, drafting and sampling included."""
     runner.allocate(blocks=1)
@@ -29,7 +34,7 @@ def working_memory(runner: HPUModelRunner) -> int:
 def capture_graphs(runner: HPUModelRunner) -> None:
     # Largest first, so that smaller shapes reuse its memory.
     work = [(run, shape) for run, buckets in _passes(runner) for shape in buckets.shapes[::-1]]
-    quiet = not (runner.config.load_config.use_tqdm_on_load and is_global_first_rank())
+    quiet = is_quiet(runner)
     with runner.device.compile_only(runner.state()):
         runs = range(runner.device.warm_up_runs)
         for _ in runs:

@@ -3,17 +3,18 @@
 import os
 import time
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from vllm import envs
 from vllm.config import set_current_vllm_config
 from vllm.distributed import (
     ensure_model_parallel_initialized,
     get_tp_group,
     init_distributed_environment,
 )
-from vllm.utils.math_utils import cdiv
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
@@ -24,7 +25,9 @@ from hpu_specdec import logger
 from hpu_specdec.devices import device_class
 from hpu_specdec.environment import flag
 from hpu_specdec.lifetime import end_with_parent
+from hpu_specdec.limits import cdiv
 from hpu_specdec.runner.ladders import ignored_settings
+from hpu_specdec.runner.learning_runner import HPULearningModelRunner
 from hpu_specdec.runner.model_runner import HPUModelRunner
 from hpu_specdec.runner.output import StepOutput
 from hpu_specdec.runner.spec_decode_runner import HPUSpecDecodeModelRunner
@@ -59,7 +62,7 @@ class HPUWorker(WorkerBase):
         return int(cards[self.local_rank % len(cards)])
 
     def runner_class(self) -> type[HPUModelRunner]:
-        return HPUModelRunner if self.speculative_config is None else HPUSpecDecodeModelRunner
+        return HPUModelRunner if self.speculative_config is None else HPULearningModelRunner
 
     def init_device(self) -> None:
         init_distributed_environment(
@@ -125,7 +128,7 @@ class HPUWorker(WorkerBase):
             logger.info("Captured %d graphs: %s", graphs.total(), dict(graphs))
         if settings_of(self.vllm_config).adaptive:
             self.runner.costs = time_passes(self.runner)
-        self.runner.monitor.ready()
+        self.runner.ready()
         return CompilationTimes(language_model=time.perf_counter() - began, encoder=0.0)
 
     @torch.inference_mode()
@@ -150,14 +153,25 @@ class HPUWorker(WorkerBase):
     def shutdown(self) -> None:
         self.hardware.close()
         if (runner := vars(self).pop("runner", None)) is not None:  # It may never have loaded.
-            runner.target.model.to("meta")  # vLLM keeps references to it.
+            runner.close()
+
+    def hpu_specdec_load_draft(self, folder: str) -> dict[str, Any]:
+        """It reports a refusal and does not raise one, which would leave ranks out of step."""
+        error: str | None
+        if envs.VLLM_SERVER_DEV_MODE:
+            error = "With VLLM_SERVER_DEV_MODE anyone can call this over HTTP, so it is off."
+        elif not isinstance(self.runner, HPULearningModelRunner):
+            error = "The engine has no drafter."
+        else:
+            error = self.runner.swapper.load(Path(folder).expanduser())
+        return {"loaded": error is None, "error": error}
 
     def hpu_specdec_stats(self) -> dict[str, Any]:
         free_slots = self.runner.requests.free_slots
         return {
             "steps": self.runner.steps,
             **self.hardware.transfers(),
-            **self.runner.monitor.figures(),
+            **self.runner.figures(),
             "cpu_fallbacks": self.hardware.cpu_fallbacks(),
             "slots_in_use": self.scheduler_config.max_num_seqs - len(free_slots),
             "graphs_by_family": dict(self.hardware.counters.graphs),

@@ -8,10 +8,11 @@ from vllm.v1.engine import EngineCoreOutputs
 
 from hpu_specdec.scheduler.drafts import DraftScheduler
 from hpu_specdec.scheduler.grammars import GrammarScheduler
+from hpu_specdec.scheduler.learning import LearningScheduler
 from hpu_specdec.scheduler.stops import StopScheduler
 
 
-class HPUScheduler(DraftScheduler, GrammarScheduler, StopScheduler):
+class HPUScheduler(DraftScheduler, GrammarScheduler, LearningScheduler, StopScheduler):
     pass
 
 

@@ -7,7 +7,8 @@ from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 
 from hpu_specdec.scheduler.lifecycle import LifecycleScheduler
-from hpu_specdec.scheduler.pacing import OutputWithCosts, Pacer
+from hpu_specdec.scheduler.messages import OutputWithNews
+from hpu_specdec.scheduler.pacing import Pacer
 from hpu_specdec.settings import settings_of
 
 
@@ -43,6 +44,6 @@ class DraftScheduler(LifecycleScheduler):
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
-        if self.pacer is not None and isinstance(model_runner_output, OutputWithCosts):
+        if self.pacer is not None and isinstance(model_runner_output, OutputWithNews):
             self.pacer.costs = model_runner_output.costs or self.pacer.costs
         return super().update_from_output(scheduler_output, model_runner_output)

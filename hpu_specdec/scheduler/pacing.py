@@ -3,8 +3,6 @@
 from bisect import bisect_left
 from dataclasses import dataclass
 
-from vllm.v1.outputs import ModelRunnerOutput
-
 _RETAINED = 0.995  # of what was seen, a step
 _HOPE = 0.75  # that a first draft is right, until some have been seen
 # Without drafts nothing new is seen. So wherever they could pay at all, try some now and then.
@@ -26,13 +24,6 @@ class StepCosts:
         times = self.passes[drafts]
         fixed = full * times[-1] + (times[bisect_left(self.rows, rest)] if rest else 0)
         return fixed + self.per_token[drafts] * max(context - rows * self.context, 0)
-
-
-@dataclass
-class OutputWithCosts(ModelRunnerOutput):
-    """How the worker's timings reach the scheduler: with its first step."""
-
-    costs: StepCosts | None = None
 
 
 class Pacer:

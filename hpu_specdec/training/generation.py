@@ -7,18 +7,18 @@ from itertools import islice
 from typing import Any
 
 import torch
-from jinja2 import TemplateError
 from tqdm import tqdm
 from vllm import LLM, SamplingParams, TokensPrompt
 from vllm.transformers_utils.config import get_config
 
 from hpu_specdec.prompts import Conversation
-from hpu_specdec.training.files import Sample, write_samples, write_tensors, write_text
+from hpu_specdec.tensorfiles import write_tensors
+from hpu_specdec.textfiles import write_text
+from hpu_specdec.training import asking
+from hpu_specdec.training.files import Sample, write_samples
 from hpu_specdec.training.plan import Plan
 from hpu_specdec.training.recorder import RECORD
 
-MAX_PROMPT_TOKENS = 1024
-_INVENTED_TOKENS = 64
 _CONCURRENCY = 128
 _ROUND = 1024  # prompts invented at a time; the batch drains at the end of each round
 _SHARD = 64  # samples in a file, which is the most that an interruption loses
@@ -29,8 +29,8 @@ class Generator:
         self.plan = plan
         # Recordings are handed over in memory.
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        positions = get_config(plan.target, trust_remote_code=False).max_position_embeddings
-        self.max_len = min(positions, MAX_PROMPT_TOKENS + plan.max_answer_tokens)
+        positions = get_config(plan.target, False).get_text_config().max_position_embeddings
+        self.max_len = min(positions, asking.MAX_PROMPT_TOKENS + plan.max_answer_tokens)
         self.llm = LLM(
             plan.target,
             dtype=plan.dtype,  # type: ignore[arg-type]
@@ -50,13 +50,7 @@ class Generator:
 
     def run(self, prompts: Sequence[Conversation] | None, done: Sequence[Sample]) -> None:
         """Add to `done` until there are enough answer tokens, or the user's prompts run out."""
-        for number, prompt in enumerate(prompts or ()):  # Fail now, and not hours in.
-            try:
-                self._render(prompt)
-            except TemplateError as error:
-                raise ValueError(
-                    f"{self.plan.prompts}, prompt {number + 1}: the chat template says: {error}"
-                ) from None
+        asking.check_prompts(self.tokenizer, prompts or (), self.plan.prompts)
         answered = {sample.number for sample in done}
         have = sum(sample.answer_length for sample in done)
         with tqdm(desc="Answering", total=self.plan.tokens, initial=have, unit="token") as bar:
@@ -82,18 +76,13 @@ class Generator:
         return [[{"role": "user", "content": text}] for text in texts]
 
     def _continue_user_turn(self, numbers: range) -> list[str]:
-        if not self.tokenizer.chat_template:
-            raise ValueError(
-                f"{self.plan.target} has no chat template to invent prompts with; give --prompts."
-            )
-        mark = "<the user's words>"
-        turn = self.tokenizer.apply_chat_template(
-            [{"role": "user", "content": mark}], tokenize=False
-        )
-        opening = self.tokenizer.encode(turn.partition(mark)[0], add_special_tokens=False)
+        opening = asking.user_turn_opening(self.tokenizer)
         outputs = self.llm.generate(
             [TokensPrompt(prompt_token_ids=opening)] * len(numbers),
-            [SamplingParams(max_tokens=_INVENTED_TOKENS, seed=self._seed(~n)) for n in numbers],
+            [
+                SamplingParams(max_tokens=asking.INVENTED_TOKENS, seed=self._seed(~n))
+                for n in numbers
+            ],
             use_tqdm=lambda *args, **options: tqdm(
                 *args, **options | {"desc": "Inventing", "leave": False}
             ),
@@ -117,19 +106,8 @@ class Generator:
                     bar.update(sample.answer_length)
                     yield sample
 
-    def _render(self, prompt: Conversation) -> str:
-        if not self.tokenizer.chat_template:
-            return "\n".join(message["content"] for message in prompt)
-        return self.tokenizer.apply_chat_template(
-            prompt, tokenize=False, add_generation_prompt=True
-        )
-
     def _submit(self, number: int, prompt: Conversation) -> None:
-        # A chat template brings its own special tokens.
-        special = not self.tokenizer.chat_template
-        ids = self.tokenizer.encode(self._render(prompt), add_special_tokens=special)
-        # Of a long prompt the end is kept, since it holds the cue to answer.
-        ids = ids[-min(MAX_PROMPT_TOKENS, self.max_len * 7 // 8) :]
+        ids = asking.encode(self.tokenizer, prompt, self.max_len)
         params = SamplingParams(
             temperature=self.plan.temperature,
             max_tokens=self.plan.max_answer_tokens,
@@ -147,4 +125,4 @@ class Generator:
         return Sample(number, len(output.prompt_token_ids), torch.tensor(tokens), *states)
 
     def _seed(self, number: int) -> int:
-        return (self.plan.seed << 32) + number % 2**32
+        return asking.seed_of(self.plan.seed, number)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 _MOMENTUM = 0.9
+_WEIGHT_DECAY = 0.2  # Keeps the steps from shrinking against the weights in a long run.
 # The quintic of Jordan et al., "Muon: an optimizer for hidden layers in neural networks".
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 
@@ -25,7 +26,9 @@ class Muon(torch.optim.Optimizer):
                     state["momentum"] = torch.zeros_like(matrix)
                 momentum = state["momentum"].lerp_(matrix.grad, 1 - _MOMENTUM)
                 direction = _orthogonalise(matrix.grad.lerp(momentum, _MOMENTUM))
-                matrix.add_(direction, alpha=-group["lr"] * 0.2 * max(matrix.shape) ** 0.5)
+                change = direction * (0.2 * max(matrix.shape) ** 0.5) + matrix * _WEIGHT_DECAY
+                # As a tensor, or each new rate could be a new compilation.
+                matrix.sub_(change * torch.tensor(group["lr"]).to(matrix.device))
 
 
 def _orthogonalise(matrix: Tensor) -> Tensor:  # [m, n] -> [m, n]

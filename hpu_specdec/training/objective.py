@@ -1,4 +1,4 @@
-"""What an EAGLE-3 head learns: the target's next distribution, also from its own earlier drafts."""
+"""What a head learns: the target's next token, also from its own earlier drafts."""
 
 from typing import NamedTuple
 
@@ -6,99 +6,77 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hpu_specdec.drafters.eagle_head import EagleHead
-from hpu_specdec.training.files import Sample
+from hpu_specdec.training.head import Student
+from hpu_specdec.training.lessons import Lesson
+from hpu_specdec.training.unrolling import Chains
 
-UNROLL = 2
-_STEP_DECAY = 0.8
+UNROLL = 3
 # With little data, the target's whole final state teaches more than its distribution alone.
-_REGRESSION_WEIGHT = 2.0
+_REGRESSION_WEIGHT = 4.0
+_COPYING_WEIGHT = 0.5
+_SHARPNESS = 2.0  # A draft is one token, so the target's best matters most.
+# The loss sees only the tokens that could matter in a lesson, which saves most of its cost.
+_CANDIDATES = 1024
+_SCOUTING_STRIDE = 4
 
 
 class Score(NamedTuple):
-    """Sums over a sample's answer."""
+    """Sums over a lesson."""
 
     loss: Tensor  # []
-    right: Tensor  # [steps] rows whose draft is the answer's token
-    rows: Tensor  # [steps]
+    right: Tensor  # [UNROLL] chains whose drafts are all right so far
+    tried: Tensor  # [UNROLL] chains whose earlier drafts were
 
 
-class UnrolledAttention:
-    """Attention as serving will see it, for every starting row at once.
+def score(student: Student, lesson: Lesson) -> Score:
+    wanted = lesson.final.float()
+    with torch.no_grad():
+        candidates = _candidates(student, lesson, wanted)
+        ids, weights, theirs = (t.index_select(0, candidates) for t in student.vocabulary())
+        teacher = (F.linear(wanted, theirs) * _SHARPNESS).softmax(1)
+        size = (wanted.square().mean(1).sum() / lesson.real[-len(wanted) :].sum()).sqrt()
 
-    At step j, a row sees the prompt's keys, those of step 0 causally, and of steps 1 to j only
-    its own.
-    """
+    chains, alive = Chains(student.head, lesson), torch.ones_like(wanted[:, 0])
+    losses, right, tried = [], [], []
+    for step in range(UNROLL):
+        final, rows, real = chains.draft()
+        logits = F.linear(final, weights)
+        loss = -(logits.log_softmax(1) * teacher.index_select(0, rows)).sum(1)
+        if student.aligned:
+            states = final / size, wanted.index_select(0, rows) / size
+            loss = loss + _REGRESSION_WEIGHT * F.smooth_l1_loss(*states, reduction="none").mean(1)
+        if student.copy_heads:
+            loss = loss + _COPYING_WEIGHT * chains.copying(rows, student.copy_heads)
+        losses.append((loss * real).sum())
 
-    def __init__(
-        self,
-        keys: Tensor,  # [prompt rows, Hkv * D]
-        values: Tensor,  # [prompt rows, Hkv * D]
-        head_size: int,
-    ) -> None:
-        self._prompt = keys, values
-        self._steps: list[tuple[Tensor, Tensor]] = []
-        self._kv_heads, self._head_size = keys.shape[1] // head_size, head_size
-
-    def __call__(
-        self,
-        queries: Tensor,  # [T, Hq * D]; later steps drop rows from the end
-        keys: Tensor,  # [T, Hkv * D]
-        values: Tensor,  # [T, Hkv * D]
-    ) -> Tensor:  # [T, Hq * D]
-        rows = len(queries)
-        self._steps.append((keys, values))
-        first, *later = ([half[:rows] for half in step] for step in self._steps)
-        keys, values = (self._by_head(torch.cat(p)) for p in zip(self._prompt, first, strict=True))
-        queries = self._by_head(queries) * self._head_size**-0.5
-
-        seen = keys.shape[2]
-        causal = torch.full((rows, seen), float("-inf")).triu(seen - rows + 1)
-        scores = [queries @ keys.mT + causal]
-        scores += [(queries * self._by_head(own)).sum(3, keepdim=True) for own, _ in later]
-        weights = torch.cat(scores, 3).softmax(3).split([seen] + [1] * len(later), 3)
-        output = weights[0] @ values
-        for weight, (_, own) in zip(weights[1:], later, strict=True):
-            output = output + weight * self._by_head(own)
-        return output.permute(2, 0, 1, 3).reshape(rows, -1)
-
-    def _by_head(self, projection: Tensor) -> Tensor:  # [T, heads * D] -> [Hkv, group, T, D]
-        return projection.unflatten(1, (self._kv_heads, -1, self._head_size)).permute(1, 2, 0, 3)
+        tried.append((alive * real).sum())
+        drafts = ids.index_select(0, logits.argmax(1))
+        alive = alive * real * (drafts == lesson.labels.index_select(0, rows))
+        right.append(alive.sum())
+        if step + 1 < UNROLL:
+            # Half of the chains go on: those that serving would go on with, spread evenly.
+            order = 4 * alive + 2 * real + (rows * 7 % 16) / 16
+            kept = order.topk(len(rows) // 2).indices
+            chains.keep(kept)
+            alive = alive.index_select(0, kept)
+    return Score(torch.stack(losses).sum(), torch.stack(right), torch.stack(tried))
 
 
-def unroll(head: EagleHead, sample: Sample, steps: int) -> list[Tensor]:  # [rows - step, H] each
-    """The head's final states. Row t of step j stands for the target's at answer token t + j."""
-    start = sample.prompt_length
-    # As in serving, each token goes with the features before it, and the prompt gives only KV.
-    hidden = head.fuse(sample.features[:-1].float())
-    prompt = head.last_keys_values(
-        sample.tokens[1:start], hidden[: start - 1], torch.arange(1, start), []
-    )
-    attention = [UnrolledAttention(*prompt, head.config.head_size)]
-    hidden, finals = hidden[start - 1 :], []
-    for step in range(min(steps, len(hidden))):
-        tokens = sample.tokens[start + step : -1]
-        positions = torch.arange(len(tokens)) + start + step
-        final, hidden = head(tokens, hidden[: len(tokens)], positions, attention)
-        finals.append(final)
-    return finals
+def _candidates(student: Student, lesson: Lesson, wanted: Tensor) -> Tensor:  # wanted: [A, H]
+    """Of the draft vocabulary: the lesson's own tokens, then those that the target ranks high."""
+    ids, _, theirs = student.vocabulary()
+    likely = F.linear(wanted[::_SCOUTING_STRIDE], theirs).log_softmax(1).amax(0)
+    own = torch.cat([lesson.tokens, lesson.labels]).long()
+    counts = likely.new_zeros(student.target_vocab).scatter_add(0, own, likely.new_ones(len(own)))
+    return (likely + 1e3 * counts.index_select(0, ids)).topk(min(_CANDIDATES, len(ids))).indices
 
 
-def score(head: EagleHead, sample: Sample, steps: int = UNROLL) -> Score:
-    wanted = sample.final[sample.prompt_length :].float()
-    teacher = head.lm_head(wanted).softmax(1)
-    ids = torch.arange(len(head.d2t)) + head.d2t
-    answer = sample.tokens[sample.prompt_length + 1 :]
-    size = wanted.square().mean().sqrt()
-
-    loss, right, rows = torch.zeros(()), torch.zeros(steps), torch.zeros(steps)
-    for step, final in enumerate(unroll(head, sample, steps)):
-        logits = head.lm_head(final)
-        distance = F.smooth_l1_loss(final / size, wanted[step:] / size, reduction="none")
-        loss = loss + _STEP_DECAY**step * (
-            F.cross_entropy(logits, teacher[step:], reduction="sum")
-            + _REGRESSION_WEIGHT * distance.mean(1).sum()
-        )
-        right[step] = (ids[logits.argmax(1)] == answer[step:]).sum()
-        rows[step] = len(final)
-    return Score(loss, right, rows)
+@torch.no_grad()
+def hits(student: Student, lesson: Lesson, drafts: int) -> Tensor:  # [drafts, A]
+    """For the chain from each row: 1 where a draft is right, 0 where wrong, -1 past the end."""
+    chains, (ids, weights, _), found = Chains(student.head, lesson), student.vocabulary(), []
+    for _ in range(drafts):
+        final, rows, real = chains.draft()
+        guesses = ids.index_select(0, F.linear(final, weights).argmax(1))
+        found.append(real * (guesses == lesson.labels.index_select(0, rows)) + real - 1)
+    return torch.stack(found)

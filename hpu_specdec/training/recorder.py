@@ -12,14 +12,10 @@ from hpu_specdec.runner.batches import Batch
 from hpu_specdec.runner.model_runner import HPUModelRunner
 from hpu_specdec.runner.target import States
 from hpu_specdec.runner.worker import HPUWorker
+from hpu_specdec.training.scratch import training_taps
 
 # A request is recorded under the number that its `extra_args` has for this key.
 RECORD = "hpu_specdec_record"
-
-
-def training_taps(depth: int) -> list[int]:
-    """EAGLE-3's low, middle and high layer, and the last one's output."""
-    return sorted({tap for tap in (2, depth // 2, depth - 3, depth) if 0 <= tap <= depth})
 
 
 class RecordingRunner(HPUModelRunner):

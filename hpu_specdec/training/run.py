@@ -9,11 +9,14 @@ from typing import Any
 import torch
 
 from hpu_specdec.prompts import Conversation, read_prompts
-from hpu_specdec.training.files import Sample, read_samples, read_tensors
+from hpu_specdec.tensorfiles import read_tensors
+from hpu_specdec.textfiles import write_text
+from hpu_specdec.training.files import Sample, read_samples
 from hpu_specdec.training.generation import Generator
-from hpu_specdec.training.head import export, head_config, new_head
+from hpu_specdec.training.head import export
 from hpu_specdec.training.plan import Plan
-from hpu_specdec.training.trainer import Trainer, accuracy
+from hpu_specdec.training.scratch import calibrate, head_config, new_student
+from hpu_specdec.training.trainer import Trainer
 
 _HELD_BACK = 50  # One sample in this many is kept for measuring.
 
@@ -29,14 +32,19 @@ def train(plan: Plan) -> None:
     weights, facts = read_tensors(plan.work / "target.safetensors")
     config = head_config(facts["config"], plan.draft_vocab_size)
     torch.manual_seed(plan.seed)
-    head = new_head(config, facts["config"], weights, samples)
-    Trainer(plan, head, samples).run()
-    export(head, config, plan.output)
+    student = new_student(config, facts["config"], weights)
+    answers = torch.cat([sample.tokens[sample.prompt_length :] for sample in samples])
+    student.choose_vocabulary(answers.bincount(minlength=student.target_vocab))
+    calibrate(student, samples[:32])
+    trainer = Trainer(plan, student, samples)
+    trainer.run()
+    export(student, student.tensors(), plan.output)
+    write_text(plan.output / "config.json", json.dumps(config, indent=2) + "\n")
 
     tokens = sum(sample.answer_length for sample in samples)
     print(f"Trained on {tokens:,} tokens in {len(samples):,} answers, and wrote {plan.output}.")
     if held_back:
-        rates = ", ".join(f"{rate:.0%}" for rate in accuracy(head, held_back, steps=3))
+        rates = ", ".join(f"{rate:.0%}" for rate in trainer.learner.ability(held_back, 3).accuracy)
         print(
             f"On {len(held_back)} held-back answers, drafts 1 to 3 are right {rates} of the time."
         )

@@ -5,6 +5,7 @@ from typing import Any
 
 from hpu_specdec.limits import cdiv
 from hpu_specdec.runner.bucket_files import BucketFile
+from hpu_specdec.textfiles import write_text
 from hpu_specdec.tuning.demand import Bucket
 from hpu_specdec.tuning.plan import TuningPlan
 from hpu_specdec.tuning.report import print_report, write_page
@@ -24,10 +25,7 @@ def tune_buckets(**options: Any) -> None:
 
     result = tune(plan)
     spell = _as_vllm_gaudis if plan.for_vllm_gaudi else _as_ours
-    # Whole or not at all, since a server may be about to start from it.
-    partial = plan.output.with_name(f".{plan.output.name}.partial")
-    partial.write_text(spell(plan, *result.compared["tuned"].buckets))
-    partial.replace(plan.output)
+    write_text(plan.output, spell(plan, *result.compared["tuned"].buckets))
     write_page(result, page)
     print_report(result)
     print(f"\nWrote {plan.output} and {page}.")

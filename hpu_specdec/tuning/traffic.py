@@ -66,11 +66,15 @@ def _from_log(plan: TuningPlan) -> Traffic:
     return Traffic(demands[0], demands[-1], notes)
 
 
+def _nothing_left(plan: TuningPlan, notes: list[str]) -> ValueError:
+    return ValueError(f"{plan.source} leaves nothing to tune or score on. {' '.join(notes)}")
+
+
 def _split(plan: TuningPlan, items: Any, notes: list[str]) -> list[Any]:
     first = round(len(items) * (1 - plan.hold_out))
     parts = [items[:first], items[first:]] if plan.hold_out else [items]
     if not all(map(len, parts)):
-        raise ValueError(f"{plan.source} leaves nothing to tune or score on. {' '.join(notes)}")
+        raise _nothing_left(plan, notes)
     if plan.hold_out:
         notes.append(
             f"Tuned on the first {first:,}, and scored on the last {len(items) - first:,}."
@@ -100,7 +104,7 @@ def _from_trace(plan: TuningPlan) -> Traffic:
     if too_large:
         notes.append(f"{too_large:,} exceed --max-model-len or the batch sizes, and are left out.")
     if not all(prefill.tokens + decode.tokens for prefill, decode in demands):
-        raise ValueError(f"{plan.source} leaves nothing to tune or score on. {' '.join(notes)}")
+        raise _nothing_left(plan, notes)
     return Traffic(demands[0], demands[-1], notes)
 
 

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import numpy as np
 import psutil
@@ -18,6 +18,7 @@ from hpu_specdec.limits import CPU
 
 
 class CPUDevice(Device):
+    torch_device = "cpu"
     dist_backend = "gloo"
     communicator = (
         "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
@@ -44,6 +45,18 @@ class CPUDevice(Device):
         from hpu_specdec.devices.cpu.modules import tune
 
         tune(model)
+
+    def stage(self, adopted: nn.Module, fresh: nn.Module) -> Callable[[], None]:
+        self.adopt(fresh)
+        own = dict(chain(adopted.named_parameters(), adopted.named_buffers()))
+        pairs = [(own[n], new) for n, new in chain(fresh.named_parameters(), fresh.named_buffers())]
+
+        def commit() -> None:
+            # A trace holds the tensors and not their memory, whose packing may differ.
+            for old, new in pairs:
+                old.data = new.data
+
+        return commit
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         # NumPy takes pages that are zero already, so cache that is never used costs no memory.

@@ -76,6 +76,17 @@ class HPUDevice(Device):
                 delattr(module, name)
                 module.register_buffer(name, moved[tensor])
 
+    def stage(self, adopted: nn.Module, fresh: nn.Module) -> Callable[[], None]:
+        pairs = [(adopted.get_buffer(name), new) for name, new in fresh.state_dict().items()]
+
+        def commit() -> None:
+            htorch.hpu.synchronize()  # The step before may still be reading them.
+            for old, new in pairs:
+                old.copy_(new)
+            htorch.hpu.synchronize()
+
+        return commit
+
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         tensor = torch.zeros(shape, dtype=dtype, device=self.torch_device)
         htorch.core.mark_step()  # Else it would become part of the first graph that uses it.
@@ -102,6 +113,9 @@ class HPUDevice(Device):
             return copy
 
         return wait
+
+    def launch(self) -> None:
+        htorch.core.mark_step()
 
     def synchronize(self) -> None:
         htorch.hpu.synchronize()

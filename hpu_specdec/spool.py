@@ -1,0 +1,96 @@
+"""The spool: a private folder through which a server hands finished requests to a trainer."""
+
+import json
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from hpu_specdec.tensorfiles import FORMAT_VERSION, read_tensors, write_tensors
+from hpu_specdec.textfiles import write_text
+
+_SOURCE = "source.json"
+_RESCAN_SECONDS = 1.0
+_HEADER_BYTES = 1024  # at most
+
+
+class Captured(NamedTuple):
+    """A request's text, and the target's states at the last L of the tokens that it read.
+
+    It never read the last token. Earlier rows are missing if they came from the prefix cache.
+    """
+
+    tokens: Tensor  # [N]
+    loss_mask: Tensor  # [L] true where the row's token belongs to the completion
+    features: Tensor  # [L, F] bfloat16
+    final: Tensor  # [L, H] bfloat16
+    taps: list[int]  # the layers that `features` holds; with none it is `final` again
+    verifies: int  # steps in which the request had drafts
+    accepted: int  # drafts that stood
+
+
+def make_private(folder: Path) -> None:
+    """It will hold users' text. A folder that has other uses keeps its permissions."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if folder.stat().st_mode & 0o077:
+        if any(folder.iterdir()):
+            raise ValueError(
+                f"{folder} would hold users' text, but others can open it. "
+                "Name a new folder, or give this one mode 700."
+            )
+        folder.chmod(0o700)
+
+
+class Spool:
+    """A server's end of it."""
+
+    def __init__(self, folder: Path, max_bytes: int, source: dict[str, Any]) -> None:
+        make_private(folder)
+        write_text(folder / _SOURCE, json.dumps({"version": FORMAT_VERSION, **source}))
+        self._folder, self._max_bytes = folder, max_bytes
+        self._bytes, self._scanned_at = 0, -_RESCAN_SECONDS
+
+    def write(self, sample: Captured) -> None:
+        """Raises OSError, and leaves nothing behind, if the spool or its disk is full."""
+        facts = sample._asdict()
+        tensors = {name: facts.pop(name) for name in ("tokens", "loss_mask", "features", "final")}
+        if not sample.taps:
+            del tensors["features"]
+        size = _HEADER_BYTES + sum(tensor.nbytes for tensor in tensors.values())
+        if self._held() + size > self._max_bytes:
+            raise OSError(f"it is at its limit of {self._max_bytes >> 20} MiB")
+        path = self._folder / f"{time.time_ns():020}-{os.getpid()}.safetensors"
+        write_tensors(path, tensors, private=True, **facts)
+        self._bytes += size
+
+    def _held(self) -> int:
+        # The trainer takes files and other replicas add them, but a scan is too slow for each.
+        if time.monotonic() - self._scanned_at >= _RESCAN_SECONDS:
+            self._bytes, self._scanned_at = 0, time.monotonic()
+            for path in self._folder.iterdir():
+                with suppress(FileNotFoundError):
+                    self._bytes += path.stat().st_size
+        return self._bytes
+
+
+def waiting(folder: Path) -> list[Path]:
+    """The samples in a folder, oldest first."""
+    return sorted(folder.glob("[0-9]*.safetensors"))
+
+
+def read_captured(path: Path) -> Captured:
+    tensors, facts = read_tensors(path)
+    return Captured(**{"features": tensors["final"]} | tensors | facts)
+
+
+def read_source(folder: Path) -> dict[str, Any]:
+    """The `target`, `method` and `draft` of the server that last used a spool, if one has."""
+    if not (path := folder / _SOURCE).exists():
+        return {}
+    source = json.loads(path.read_text(encoding="utf-8"))
+    if (version := source.pop("version", None)) != FORMAT_VERSION:
+        raise ValueError(f"{path} has format version {version}, not {FORMAT_VERSION}.")
+    return source

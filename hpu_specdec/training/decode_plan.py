@@ -1,0 +1,114 @@
+"""What `hpu-specdec train --with-decode` was asked to do, from a file and from its options."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from hpu_specdec.textfiles import read_lines
+
+MAX_FILE_BYTES = 2**20
+
+
+class _Checked(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class HeadShape(_Checked):
+    """How a scratch head differs from one layer of its target."""
+
+    num_attention_heads: int | None = Field(default=None, ge=1)
+    num_key_value_heads: int | None = Field(default=None, ge=1)
+    head_dim: int | None = Field(default=None, ge=2, multiple_of=2)
+    intermediate_size: int | None = Field(default=None, ge=1)
+    rope_theta: float | None = Field(default=None, gt=1)
+
+    def as_config(self) -> dict[str, Any]:
+        keys = self.model_dump(exclude_none=True)
+        if theta := keys.pop("rope_theta", None):
+            keys["rope_parameters"] = {"rope_type": "default", "rope_theta": theta}
+        return keys
+
+
+class DecodePlan(_Checked):
+    target: str = Field(min_length=1)
+    output: Path
+    spool: Path | None = None  # of a server to follow; without one, the run has its own engine
+    seed: int = Field(default=0, ge=0, lt=2**31)
+    tokens: int | None = Field(default=None, ge=1)
+    minutes: float | None = Field(default=None, gt=0)
+
+    # The head
+    draft: str | None = Field(default=None, min_length=1)
+    method: Literal["eagle3", "eagle"] | None = None
+    draft_vocab_size: int = Field(default=8192, ge=1)
+    head: HeadShape = HeadShape()
+
+    # The engine
+    prompts: Path | None = None
+    num_speculative_tokens: int = Field(default=3, ge=1, le=8)
+    concurrency: int = Field(default=32, ge=1, le=4096)
+    max_answer_tokens: int = Field(default=256, ge=2, le=8192)
+    temperature: float = Field(default=0.0, ge=0, le=2)
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    spool_mb: int = Field(default=4096, ge=1)
+    engine: dict[str, Any] = {}  # further arguments of vLLM's `LLM`
+
+    # The trainer
+    epochs: int = Field(default=4, ge=1)
+    learning_rate: float | None = Field(default=None, gt=0, le=1)
+    batch_tokens: int = Field(default=2048, ge=1)
+    sync_steps: int = Field(default=25, ge=1)
+    pool_mb: int = Field(default=8192, ge=1)
+    trainer_card: int | None = Field(default=None, ge=0)
+
+    @property
+    def work(self) -> Path:
+        """Everything that a restart needs. vLLM does not look into subfolders of a checkpoint."""
+        return self.output / "decode"
+
+    @property
+    def inbox(self) -> Path:
+        return self.spool or self.work / "spool"
+
+    @property
+    def goal(self) -> int | None:
+        """Answer tokens to learn from. A server is followed for as long as it is let."""
+        return self.tokens or (None if self.spool else 500_000)
+
+
+def read_plan(path: Path | None, options: dict[str, Any]) -> DecodePlan:
+    """Options outrank the file."""
+    given = {} if path is None else _read_file(path)
+    try:
+        plan = DecodePlan.model_validate(given | options)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = ".".join(map(str, first["loc"]))
+        where = f"{path}: " if first["loc"][0] in given.keys() - options.keys() else ""
+        if first["type"] == "missing":
+            raise ValueError("Give a TARGET, or a --config that has one.") from None
+        if first["type"] in ("extra_forbidden", "invalid_key"):
+            raise ValueError(f"{where}there is no setting {name!r}.") from None
+        raise ValueError(f"{where}{name} is {first['input']!r}: {first['msg'].lower()}.") from None
+    if plan.spool is not None and "prompts" in options:
+        raise ValueError("With --spool the server's traffic is the data, so --prompts has no use.")
+    return plan
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    text = "".join(read_lines(path, MAX_FILE_BYTES))
+    try:
+        # JSON is YAML too, but for its tabs.
+        given = yaml.safe_load(text.expandtabs(2))
+    except yaml.YAMLError as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
+        line = f", line {mark.line + 1}" if mark else ""
+        raise ValueError(f"{path}{line}: not YAML or JSON ({problem}).") from None
+    if not isinstance(given, dict):
+        raise ValueError(f"{path} must map the names of settings to their values.")
+    for name in ("prompts", "spool"):
+        if isinstance(given.get(name), str):
+            given[name] = path.parent / Path(given[name]).expanduser()
+    return given

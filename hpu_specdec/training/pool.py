@@ -1,0 +1,141 @@
+"""The samples that a trainer has taken from a spool, and which of them it learns from next."""
+
+import random
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+from tqdm import tqdm
+
+from hpu_specdec.spool import Captured, read_captured, waiting
+from hpu_specdec.textfiles import replacing
+from hpu_specdec.training.files import Sample
+from hpu_specdec.training.head import Student
+
+HELD_BACK = 32  # the most at a time; an older one is then released for training
+_SPARINGLY, _AT_FIRST = 16, 4  # One sample in this many is held back.
+
+
+@dataclass
+class _Entry:
+    tokens: Tensor  # the distinct ones
+    answer_length: int
+    size: int  # in bytes
+
+
+@dataclass
+class Ledger:
+    """What a checkpoint has to say of the pool."""
+
+    uses: dict[str, int]
+    held_back: list[str]
+    samples: int = 0  # ever taken
+    tokens: int = 0  # of answers ever given to training
+    skipped: int = 0  # files that could not be used
+
+
+class Pool:
+    def __init__(self, folder: Path, max_bytes: int, student: Student, ledger: Ledger) -> None:
+        self._folder, self._max_bytes, self._student = folder, max_bytes, student
+        self.ledger = ledger
+        self._entries: dict[str, _Entry] = {}
+        self.verifies = self.accepted = 0  # in serving, of the samples taken since they were reset
+        folder.mkdir(exist_ok=True)
+        for path in waiting(folder):
+            self._enter(path.name, read_captured(path))
+        ledger.uses = {name: n for name, n in ledger.uses.items() if name in self._entries}
+        ledger.held_back = [name for name in ledger.held_back if name in self._entries]
+
+    def collect(self, spool: Path, most_tokens: int) -> None:
+        """Take samples until they have this many more answer tokens."""
+        enough = self.ledger.tokens + most_tokens
+        for path in waiting(spool):
+            if self.ledger.tokens >= enough:
+                break
+            if (captured := self._usable(path)) is not None:
+                self.verifies += captured.verifies
+                self.accepted += captured.accepted
+                with replacing(self._folder / path.name) as partial:  # It may be another disk.
+                    shutil.move(path, partial)
+                self._enter(path.name, captured)
+        self._shrink()
+
+    def _usable(self, path: Path) -> Captured | None:
+        try:
+            captured = read_captured(path)
+            states = captured.features, captured.final
+            if not (captured.loss_mask[1:].any() and all(s.isfinite().all() for s in states)):
+                raise SafetensorError("it has no finite states of an answer")
+        except (SafetensorError, KeyError, TypeError) as error:
+            tqdm.write(f"Skipping {path}, which is now named .bad: {error}")
+            path.rename(path.with_suffix(".bad"))
+            self.ledger.skipped += 1
+            return None
+        shape = self._student.head.config
+        found = captured.taps, captured.features.shape[1]
+        if found != (list(shape.taps), shape.feature_size):
+            raise ValueError(
+                f"{path} holds {found[1]} features of the layers {found[0]}, but the head reads "
+                f"{shape.feature_size} of {list(shape.taps)}. Serve the head that is being trained."
+            )
+        return captured
+
+    def _enter(self, name: str, captured: Captured) -> None:
+        ledger, size = self.ledger, (self._folder / name).stat().st_size
+        self._entries[name] = _Entry(
+            captured.tokens.unique(), _sample(captured).answer_length, size
+        )
+        if name in ledger.uses or name in ledger.held_back:
+            return
+        ledger.samples += 1
+        if ledger.samples % (_SPARINGLY if len(ledger.held_back) > 8 else _AT_FIRST) == 2:
+            ledger.held_back.append(name)
+            if len(ledger.held_back) <= HELD_BACK:
+                return
+            name = ledger.held_back.pop(0)
+        ledger.uses[name] = 0
+        ledger.tokens += self._entries[name].answer_length
+
+    def _shrink(self) -> None:
+        """The oldest go first."""
+        size = sum(entry.size for entry in self._entries.values())
+        for name in list(self.ledger.uses)[:-1]:
+            if size <= self._max_bytes:
+                break
+            size -= self._entries.pop(name).size
+            del self.ledger.uses[name]
+            (self._folder / name).unlink()
+
+    def draw(self, tokens: int, chance: random.Random) -> list[Sample]:
+        """About this many answer tokens, mostly from the samples that have been used least."""
+        uses, batch = self.ledger.uses, []
+        for name in sorted(uses, key=lambda name: chance.expovariate(1) * (1 + uses[name]) ** 4):
+            batch.append(self._read(name))
+            uses[name] += 1
+            if (tokens := tokens - batch[-1].answer_length) <= 0:
+                break
+        return batch
+
+    def unseen_tokens(self) -> int:
+        return sum(self._entries[name].answer_length for name, n in self.ledger.uses.items() if not n)
+
+    def held_back(self) -> list[Sample]:
+        return [self._read(name) for name in self.ledger.held_back]
+
+    def counts(self) -> Tensor:  # [V]
+        """In how many of the training samples each token stands."""
+        tokens = torch.cat([self._entries[name].tokens for name in self.ledger.uses])
+        return tokens.bincount(minlength=self._student.target_vocab)
+
+    def _read(self, name: str) -> Sample:
+        return _sample(read_captured(self._folder / name))
+
+
+def _sample(captured: Captured) -> Sample:
+    """The part of it that has states. The first row lacks those of the token before."""
+    rows = len(captured.final)
+    prompt_length = max(rows - int(captured.loss_mask.sum()), 1)
+    return Sample(0, prompt_length, captured.tokens[-rows - 1 :], captured.features, captured.final)
