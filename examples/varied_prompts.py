@@ -15,7 +15,8 @@ from vllm import LLM, SamplingParams
 
 OPENINGS = [
     "Write a Python function that|Write a program to|Implement a|Write a C++ function"
-    "|In JavaScript,|Fix the bug in this code:\n```python\ndef|Write a SQL query|Create a script that",
+    "|In JavaScript,|Fix the bug in this code:\n```python\ndef|Write a SQL query"
+    "|Create a script that",
     "Solve|Find the value of|A shop sells|What is the probability|If x|A rectangle has|Let f(x) ="
     "|A train|Calculate the|There are 12|How many|Tom has|The sum of",
     "Suppose that|Here is a riddle:|Which of these|If all|Alice, Bob and|True or false:"

@@ -99,6 +99,10 @@ class CurrentPass:
     """Carries the layout past vLLM's layers, which have no argument for it."""
 
     layout: Layout
+    rows: Tensor | None = None  # [3, B] as in `Batch`, for recurrent layers
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.layout, *([] if self.rows is None else [self.rows])]
 
 
 class TargetAttention(PagedAttention):

@@ -127,7 +127,7 @@ def _demo_options(demo: argparse.ArgumentParser) -> None:
 def _bench_options(bench: argparse.ArgumentParser) -> None:
     add = bench.add_argument
     add("target", metavar="TARGET", nargs="?", default=DEMO_TARGET, help="(default: %(default)s)")
-    add("--head", help="for the eagle configurations (default: ours, for the default target)")
+    add("--head", help="the drafter, where one is needed (default: ours, for the default target)")
     add(
         "--compare",
         nargs="+",

@@ -53,6 +53,27 @@ class Rotary(nn.Module):
         return rotate(values, angles)
 
 
+class PartialRotary(nn.Module):
+    """Rotates only the start of each head."""
+
+    def __init__(self, rotary: Rotary, head_size: int) -> None:
+        super().__init__()
+        self.rotary = rotary
+        self.sizes = [rotary.table.shape[2], head_size - rotary.table.shape[2]]
+
+    def forward(
+        self,
+        positions: Tensor,  # [T]
+        *projections: Tensor,  # [T, heads * D] each
+    ) -> tuple[Tensor, ...]:
+        parts = [p.unflatten(1, (-1, sum(self.sizes))).split(self.sizes, 2) for p in projections]
+        turned = self.rotary(positions, *[start.flatten(1) for start, _ in parts])
+        return tuple(
+            torch.cat([start.unflatten(1, (-1, self.sizes[0])), rest], 2).flatten(1)
+            for start, (_, rest) in zip(turned, parts, strict=True)
+        )
+
+
 def our_layer(module: nn.Module) -> RMSNorm | Rotary | None:
     """Ours in place of vLLM's norm or rotary embedding, where it computes the same."""
     if isinstance(module, layernorm.RMSNorm):

@@ -1,11 +1,13 @@
 """The platform that vLLM loads: it picks our worker, scheduler and attention back end."""
 
+import logging
 import os
 from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from hpu_specdec import logger
 from hpu_specdec.devices import device_class
 from hpu_specdec.lifetime import heed_sigterm_while_starting
 from hpu_specdec.middleware import validating
@@ -63,6 +65,7 @@ class HPUPlatform(Platform):
         check_engine(vllm_config)
         heed_sigterm_while_starting()
 
+        _adjust_for_model(vllm_config)
         device = device_class()
         device.configure(vllm_config)
         if not vllm_config.cache_config.user_specified_block_size:
@@ -118,6 +121,24 @@ class HPUPlatform(Platform):
     @classmethod
     def manual_seed_all(cls, seed: int) -> None:
         """Sampling uses no generator on the device."""
+
+
+def _adjust_for_model(config: "VllmConfig") -> None:
+    cache, parallel = config.cache_config, config.parallel_config
+    if config.model_config.is_hybrid:
+        logger.log(
+            logging.WARNING if cache.enable_prefix_caching else logging.INFO,
+            "hpu-specdec keeps prefix caching off: a recurrent layer's state is in no KV block, "
+            "so a cached prefix could not restore it.",
+        )
+        cache.enable_prefix_caching, cache.mamba_cache_mode = False, "none"
+        cache.mamba_block_size = None
+    if parallel.enable_expert_parallel and config.model_config.is_moe:
+        logger.warning(
+            "hpu-specdec gives each rank a slice of every expert, and so turns "
+            "--enable-expert-parallel off."
+        )
+        parallel.enable_expert_parallel = False
 
 
 def _register_heads() -> None:

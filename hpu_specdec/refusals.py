@@ -18,9 +18,11 @@ if TYPE_CHECKING:
 
 VLLM_SERIES = "0.26"
 MAX_DRAFTS = 8
-TARGETS = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
-METHODS = ("eagle", "eagle3", "ngram", "ngram_gpu")
-TRAINABLE = ("eagle", "eagle3")
+TARGETS = (
+    *("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"),
+    *("MixtralForCausalLM", "Qwen3MoeForCausalLM"),
+    *("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration"),
+)
 MAX_LOOKUP = 32
 
 MAX_LOGPROBS = 128
@@ -105,9 +107,9 @@ def check_prompt(tokens: Sequence[int], vocab_size: int) -> None:
 
 
 def _unsupported(config: "VllmConfig") -> Iterator[str]:
-    yield from _unsupported_in_model(config.model_config)
+    yield from unsupported_in_model(config.model_config)
     if config.speculative_config is not None:
-        yield from _unsupported_in_speculation(config.speculative_config)
+        yield from _unsupported_in_speculation(config, config.speculative_config)
         # These cannot take back a rejected draft.
         if (backend := config.structured_outputs_config.backend) in (
             "outlines",
@@ -127,6 +129,11 @@ def _unsupported(config: "VllmConfig") -> Iterator[str]:
         yield "KV connectors or KV offloading"
     if cache.prefix_match_unit not in (None, cache.block_size):
         yield "prefix matching within a block (--prefix-match-unit)"
+    if config.model_config.is_moe and parallel.data_parallel_size > 1:
+        # vLLM spreads the experts over the replicas, with --enable-expert-parallel or without.
+        yield "expert parallelism across data-parallel ranks; run a server for each replica"
+    if parallel.enable_eplb:
+        yield "expert load balancing (--enable-eplb)"
     if parallel.pipeline_parallel_size > 1:
         yield "pipeline parallelism"
     if parallel.distributed_executor_backend not in ("uni", "mp"):
@@ -147,16 +154,20 @@ def _unsupported(config: "VllmConfig") -> Iterator[str]:
     settings = settings_of(config)
     if config.speculative_config is None and (settings.adaptive or settings.lookup):
         yield "the settings adaptive and lookup without a --speculative-config"
-    method = config.speculative_config and config.speculative_config.method
-    if (settings.spool or settings.watch) and method not in TRAINABLE:
-        yield f"the settings spool and watch without the method {' or '.join(TRAINABLE)}"
+    if config.speculative_config is None and (settings.spool or settings.watch):
+        yield "the settings spool and watch without a --speculative-config"
 
 
-def _unsupported_in_model(model: "ModelConfig") -> Iterator[str]:
+def unsupported_in_model(model: "ModelConfig") -> Iterator[str]:
     if model.runner_type == "pooling":
         yield "pooling models"
-    if model.is_multimodal_model:
-        yield "multimodal models"
+    if (media := model.multimodal_config) is not None:
+        if model.architecture not in TARGETS:
+            yield "multimodal models"
+        elif not media.language_model_only:
+            yield "images or video; set --language-model-only"
+    if model.enable_return_routed_experts:
+        yield "--enable-return-routed-experts"
     if model.is_deepseek_mla:
         yield "multi-head latent attention (MLA)"
     if model.quantization is not None:
@@ -184,9 +195,18 @@ def _unsupported_in_model(model: "ModelConfig") -> Iterator[str]:
         yield "custom logits processors"
 
 
-def _unsupported_in_speculation(speculation: "SpeculativeConfig") -> Iterator[str]:
+def _unsupported_in_speculation(
+    config: "VllmConfig", speculation: "SpeculativeConfig"
+) -> Iterator[str]:
+    from hpu_specdec.drafters import METHODS, drafter_class
+
     if speculation.method not in METHODS:
         yield f"the speculation method {speculation.method!r}, only {', '.join(METHODS)}"
+        return
+    drafter, settings = drafter_class(config), settings_of(config)
+    yield from drafter.unsupported(config)
+    if (settings.spool or settings.watch) and not drafter.learns:
+        yield f"the settings spool and watch with the method {speculation.method}"
     if speculation.num_speculative_tokens > MAX_DRAFTS:
         yield f"num_speculative_tokens above {MAX_DRAFTS}"
     if (speculation.prompt_lookup_max or 0) > MAX_LOOKUP:

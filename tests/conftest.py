@@ -1,5 +1,6 @@
 import gc
 import os
+from functools import partial
 
 # Before vLLM is imported, since it picks its platform once.
 os.environ.update(
@@ -19,6 +20,10 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 gc.set_threshold(100_000, 20, 100)
 
 import pytest  # noqa: E402
+from vllm.model_executor.models import registry  # noqa: E402
+
+# vLLM would start a Python for each model class that it has not seen, to keep CUDA out of this one.
+registry._run_in_subprocess = lambda inspect: inspect()
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -26,6 +31,7 @@ from tests.support.devices import DEVICE  # noqa: E402
 from tests.support.edges import TIGHT  # noqa: E402
 from tests.support.engine import Engine, speculation  # noqa: E402
 from tests.support.models import make_head, save_head, save_letters, save_target  # noqa: E402
+from tests.support.pairs import make_pair  # noqa: E402
 
 # scripts/gaudi-ci runs these, once in each mode.
 collect_ignore = ["gaudi"] if DEVICE == "cpu" else []
@@ -49,6 +55,12 @@ def head(target):
 @pytest.fixture(scope="session")
 def head_folder(head, tmp_path_factory):
     return save_head(head, tmp_path_factory.mktemp("head"))
+
+
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    """The other families of target, each with a drafter, by their names in `PAIRS`."""
+    return partial(make_pair, root=tmp_path_factory.mktemp("pairs"))
 
 
 @pytest.fixture(scope="session")

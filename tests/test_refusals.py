@@ -64,7 +64,7 @@ def test_engine_options(target, options, name):
 @pytest.mark.parametrize(
     ("options", "name"),
     [
-        ({"method": "draft_model"}, "the speculation method 'draft_model'"),
+        ({"method": "dflash"}, "the speculation method 'dflash'"),
         ({"k": 9}, "num_speculative_tokens above 8"),
         ({"parallel_drafting": True}, "parallel_drafting"),
         ({"max_model_len": 64}, "max_model_len in the speculative config"),

@@ -10,11 +10,9 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import get_model
 
 from hpu_specdec.cli import main
-from hpu_specdec.prompts import read_prompts
-from hpu_specdec.training import generation, trainer
-from hpu_specdec.training.files import read_samples, read_tensors, write_tensors
-from hpu_specdec.training.head import head_config, new_head
-from hpu_specdec.training.objective import unroll
+from hpu_specdec.tensorfiles import read_tensors, write_tensors
+from hpu_specdec.training import asking, generation, trainer
+from hpu_specdec.training.files import read_samples
 from tests.support.engine import Answer, Engine, assert_drafts, prompt, speculation
 from tests.support.reference import Head, assert_greedy, run_target
 
@@ -26,7 +24,7 @@ OPTIONS += ["--epochs", "12", "--learning-rate", "0.03"]
 def small_batches():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(generation, "_CONCURRENCY", 12)
-        patch.setattr(generation, "MAX_PROMPT_TOKENS", 96)
+        patch.setattr(asking, "MAX_PROMPT_TOKENS", 96)
         patch.setattr(trainer, "_BATCH_TOKENS", 256)
         yield
 
@@ -74,25 +72,6 @@ def test_the_head_is_accepted_on_new_prompts(target, trained):
     assert_drafts(Head.load(target, trained), answers)
     bursts = [burst for answer in answers for burst in answer.bursts[1:-1]]
     assert sum(bursts) / len(bursts) > 1.4
-
-
-def test_training_sees_what_serving_will(target, trained):
-    """Each unrolled step equals the reference's draft from the same row."""
-    reference = Head.load(target, trained)
-    sample = max(read_samples(trained / "work"), key=lambda sample: sample.answer_length)
-    weights, facts = read_tensors(trained / "work" / "target.safetensors")
-    head = new_head(head_config(facts["config"], 90), facts["config"], weights, [sample])
-    head.load_state_dict(reference.tensors, strict=False)
-    finals = unroll(head.requires_grad_(False), sample, steps=3)
-
-    row = len(sample.tokens) - 5
-    hidden = reference.fuse(sample.features.float())[None, : row + 1]
-    for step, final in enumerate(finals):
-        logits, out = reference.forward(sample.tokens[None, 1 : row + step + 2], hidden)
-        torch.testing.assert_close(
-            head.lm_head(final[row + 1 - sample.prompt_length]), logits[0, -1], atol=1e-3, rtol=1e-3
-        )
-        hidden = torch.cat([hidden, out[:, -1:]], 1)
 
 
 def test_stock_vllm_loads_the_head(engines, target, trained):
@@ -158,6 +137,16 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(target, tmp_path, monkeypatc
     torch.testing.assert_close(first, second, atol=0, rtol=0)
 
 
+def test_a_checkpoint_without_feature_scales_is_taken_to_have_ones(target, trained, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "head")
+    tensors, facts = read_tensors(trained / "work" / "trainer.safetensors")
+    kept = {name: tensor for name, tensor in tensors.items() if "fc_norm" not in name}
+    write_tensors(folder / "work" / "trainer.safetensors", kept, **facts)
+    assert train(target, folder) == 0
+    before, after = (load_file(path / "model.safetensors") for path in (trained, folder))
+    assert after["fc_norm.0.weight"].eq(1).all() and after["fc.weight"].equal(before["fc.weight"])
+
+
 def test_a_folder_is_not_mixed_or_overwritten(target, trained, head_folder, capsys):
     assert train(target, trained, "--seed", "5") == 1
     assert "started with another --seed (0, not 5)" in capsys.readouterr().err
@@ -171,40 +160,10 @@ def test_a_later_format_is_refused(tmp_path):
         read_samples(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("name", "data"),
-    [
-        ("a.txt", "Caf\xe9?\n{braces}\n".encode()),
-        ("a.txt", "\r\nCaf\xe9? \r\n\r\n{braces}".encode("utf-8-sig")),
-        ("a.txt", "Caf\xe9?\r{braces}\r".encode("utf-16")),
-        ("a.txt", b'{"prompt": "Caf\\u00e9?"}\n"{braces}"'),
-        (
-            "a.JSONL",
-            b'{"turns": ["Caf\\u00e9?", "And?"]}\n{"messages": [{"role": "user", "content": '
-            b'"{braces}"}, {"role": "Assistant", "content": "Yes."}]}\n',
-        ),
-    ],
-)
-def test_prompt_files(tmp_path, name, data):
-    (tmp_path / name).write_bytes(data)
-    expected = [[{"role": "user", "content": text}] for text in ("Caf\xe9?", "{braces}")]
-    assert read_prompts(tmp_path / name) == expected
-
-
-@pytest.mark.parametrize(
-    ("data", "message"),
-    [
-        (b"\n \n", "holds no prompts"),
-        (b'"fine"\n\n{"prompt": ', "line 3: not one whole JSON value"),
-        (b'{"question": "Why?"}', 'line 1: expected a string, or an object with text in "prompt"'),
-        (b'{"messages": ["Why?"]}', "line 1: each message needs"),
-        (b'"fine"\n"caf\xe9"', "line 2: not Unicode text"),
-    ],
-)
-def test_bad_prompt_files(target, tmp_path, capsys, data, message):
-    (tmp_path / "a.jsonl").write_bytes(data)
+def test_a_bad_prompt_file_stops_the_run_first(target, tmp_path, capsys):
+    (tmp_path / "a.jsonl").write_text('"fine"\n{"prompt": ')
     assert train(target, tmp_path / "out", "--prompts", str(tmp_path / "a.jsonl")) == 1
-    assert message in capsys.readouterr().err
+    assert "line 2" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
 
 

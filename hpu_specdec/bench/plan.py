@@ -6,7 +6,9 @@ from pathlib import Path
 
 PEERS = ("transformers", "transformers-lookup")
 MAX_CONCURRENCY = 1024
-_OURS = re.compile(r"(?P<method>eagle3?|ngram):(?P<k>[1-8])(?P<extras>(\+lookup|\+adaptive)*)")
+_OURS = re.compile(
+    r"(?P<method>eagle3?|mtp|draft_model|medusa|ngram):(?P<k>[1-8])(?P<extras>(\+lookup|\+adaptive)*)"
+)
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,10 @@ class Configuration:
     drafts: int = 0
     settings: tuple[str, ...] = ()
 
+    @property
+    def needs_head(self) -> bool:
+        return self.method not in (None, "ngram", "mtp")
+
     @classmethod
     def parse(cls, name: str) -> "Configuration":
         if name in ("plain", *PEERS):
@@ -25,7 +31,8 @@ class Configuration:
         if (parts := _OURS.fullmatch(name)) is None:
             raise ValueError(
                 f"{name!r} is not a configuration. Give plain, {', '.join(PEERS)}, or eagle, "
-                "eagle3 or ngram with :K from 1 to 8, then +lookup or +adaptive if you like."
+                "eagle3, mtp, draft_model, medusa or ngram with :K from 1 to 8, then +lookup or "
+                "+adaptive if you like."
             )
         return cls(name, parts["method"], int(parts["k"]), tuple(parts["extras"].split("+")[1:]))
 

@@ -21,12 +21,13 @@ _SPARE_TOKENS = 96  # so that no request ends while a step is being split
 
 
 def bench(plan: BenchPlan) -> None:
-    if plan.head is None and (needy := [c.name for c in plan.configurations if "eagle" in c.name]):
+    if plan.head is None and (needy := [c.name for c in plan.configurations if c.needs_head]):
         raise ValueError(f"{needy[0]} needs --head.")
     plan.output.mkdir(parents=True, exist_ok=True)  # Fail now, and not after the measuring.
     prompts = _tokenised(plan)
     max_len = max(map(len, prompts)) + plan.max_tokens
-    if max_len > (most := get_config(plan.target, trust_remote_code=False).max_position_embeddings):
+    most = get_config(plan.target, False).get_text_config().max_position_embeddings
+    if max_len > most:
         raise ValueError(f"The longest prompt and its answer take {max_len} tokens, of {most}.")
 
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"

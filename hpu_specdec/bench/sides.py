@@ -53,6 +53,7 @@ class Ours:
             enable_prefix_caching=False,  # Prompts come round again, and the peers have none.
             speculative_config=_speculation(plan, configuration),
             additional_config={"hpu_specdec": dict.fromkeys(configuration.settings, True)},
+            language_model_only=True,
             use_tqdm_on_load=False,
         )
         self._engine = self.llm.llm_engine
@@ -113,7 +114,7 @@ def _speculation(plan: BenchPlan, configuration: Configuration) -> dict[str, Any
     if configuration.method is None:
         return None
     method = {"method": configuration.method, "draft_sample_method": plan.draft_sample_method}
-    return {"model": plan.head, **method, **drafts}
+    return {"model": plan.head if configuration.needs_head else None, **method, **drafts}
 
 
 class Peer:

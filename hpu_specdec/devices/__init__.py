@@ -8,9 +8,9 @@ from hpu_specdec.devices.base import NO_GAUDI, Device
 __all__ = ["Device", "device_class"]
 
 
-def device_class() -> type[Device]:
-    """The device that `HPU_SPECDEC_DEVICE` names. There is no fallback."""
-    name = os.environ.get("HPU_SPECDEC_DEVICE", "hpu").strip().lower()
+def device_class(name: str | None = None) -> type[Device]:
+    """By default, the device that `HPU_SPECDEC_DEVICE` names. There is no fallback."""
+    name = name or os.environ.get("HPU_SPECDEC_DEVICE", "hpu").strip().lower()
     if name == "cpu":
         from hpu_specdec.devices.cpu import CPUDevice
 

@@ -105,10 +105,10 @@ class Device(ABC):
         layers: nn.ModuleList,
         shared: Callable[[], Iterable[Tensor]],
     ) -> Function:
-        """Make a graph of a function that runs a stack of like decoder layers.
+        """Make a graph of a function that runs a stack of decoder layers.
 
-        A device may capture one layer and replay it for all. `shared` gives the tensors that a
-        layer reads beside its arguments and its own.
+        A device may capture one layer of each kind and replay it for the others. `shared` gives
+        the tensors that a layer reads beside its arguments and its own.
         """
         return self._timed(family, self._layered_graph(family, function, layers, shared))
 

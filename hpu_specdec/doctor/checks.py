@@ -8,7 +8,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpu_specdec.layers import RMSNorm, Rotary
-from hpu_specdec.ops import attention, layout, logprobs, lookup, noise, rules, sampling, truncation
+from hpu_specdec.models.experts import Experts
+from hpu_specdec.ops import (
+    attention,
+    experts,
+    layout,
+    logprobs,
+    lookup,
+    noise,
+    recurrence,
+    rules,
+    sampling,
+    truncation,
+)
 from hpu_specdec.ops.layers import rms_norm
 
 _SIZE, _BLOCK, _VOCAB = 64, 16, 500
@@ -27,6 +39,7 @@ class Kit(nn.Module):
         self.norm = RMSNorm(_SIZE, 1e-5)
         nn.init.normal_(self.norm.weight)
         self.rotary = Rotary(torch.rand(_VOCAB, _SIZE // 2))
+        self.experts = Experts(torch.randn(4, 32, _SIZE) / 8, torch.randn(4, _SIZE, 16) / 8)
         self.register_buffer("table", torch.zeros(8, _SIZE))
         self.dense_attention = kernels.dense_attention
         self.block_product = kernels.block_product
@@ -199,3 +212,23 @@ def _(kit: Kit, texts: Tensor, positions: Tensor, *rest: Tensor) -> tuple[Tensor
 def _(kit: Kit, window: Tensor, sampled: Tensor, counts: Tensor) -> Tensor:
     kept = sampling.count_kept(window, sampled, counts)
     return torch.stack([kept, layout.pick(sampled, kept), window[:, 0]])
+
+
+@_check(
+    "experts, fused", lambda: [torch.randn(5, _SIZE), torch.rand(5, 4).argsort().float()], _BOTH
+)
+def _(kit: Kit, hidden: Tensor, logits: Tensor) -> Tensor:
+    return kit.experts(hidden, *experts.route(logits, 2, True))
+
+
+def _recurrent() -> list[Tensor]:
+    vectors = F.normalize(torch.randn(3, 2, 2, 5, 16), dim=4)
+    return [torch.randn(2, 2, 16, 16), _ints(6, 2), *torch.randn(2, 2, 2, 5, 1), *vectors]
+
+
+@_check("the gated delta rule, which needs exact float32", _recurrent)
+def _(kit: Kit, state: Tensor, kept: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
+    betas, times, queries, keys, values = rest
+    tokens = recurrence.Tokens(queries, keys, values, betas.sigmoid(), -F.softplus(times))
+    outputs, updates = recurrence.window(state, tokens)
+    return outputs, recurrence.advance(state, updates, kept)

@@ -5,10 +5,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from vllm.config import VllmConfig
 
 from hpu_specdec.attention import PagedAttention
+from hpu_specdec.devices import Device
 from hpu_specdec.ops.layout import Layout
+from hpu_specdec.ops.sampling import greedy, sample
 
 
 class DraftStart(NamedTuple):
@@ -29,9 +33,21 @@ class Noise(NamedTuple):
 
 
 class Drafter(ABC):
-    taps: tuple[int, ...]  # target layers whose inputs are the features; none for its final state
+    taps: tuple[int, ...] = ()  # target layers whose inputs are the features, else its final state
     feature_size: int  # F
     attention: dict[str, PagedAttention]  # these caches use the same block ids as the target's
+    learns = False  # whether it has `stage`, and a trainer
+    # For the warning that almost nothing is accepted. Without it, the checkpoint is blamed.
+    why_rejected: str | None = None
+
+    @abstractmethod
+    def __init__(self, config: VllmConfig, target: nn.Module, device: Device) -> None:
+        """Load the weights, have the device adopt them, and make the graphs."""
+
+    @classmethod
+    def unsupported(cls, config: VllmConfig) -> Iterator[str]:
+        """What it cannot serve in this configuration. This is asked before anything loads."""
+        return iter(())
 
     def allocate(self, blocks: int) -> None:  # noqa: B027
         """Size whatever else is paged, beside the attention caches."""
@@ -62,3 +78,31 @@ class Drafter(ABC):
         layout: Layout,
     ) -> None:
         """Catch up with a pass of the target. Rows of rejected drafts come too, harmlessly."""
+
+
+def unsplit(config: VllmConfig) -> Iterator[str]:
+    """The refusal of a drafter that is built of vLLM's layers, which follow the target's ranks."""
+    speculation, ranks = config.speculative_config, config.parallel_config.tensor_parallel_size
+    if speculation is not None and speculation.draft_tensor_parallel_size != ranks:
+        yield f"a draft_tensor_parallel_size other than the target's for {speculation.method}"
+
+
+def draft_steps(config: VllmConfig, device: Device) -> list[Tensor]:  # [1] each
+    """0 to k - 1 as tensors, because a scalar argument would capture a graph for each value."""
+    steps = range(config.num_speculative_tokens)
+    return [device.upload(torch.tensor([step], dtype=torch.int32)) for step in steps]
+
+
+def put_draft(
+    window: Tensor,  # [B, W]
+    step: Tensor | int,  # [1]
+    logits: Tensor,  # [B, draft vocabulary]
+    positions: Tensor,  # [B] of each window's first token
+    noise: Noise | None,
+    offsets: Tensor | None = None,  # [draft vocabulary] from its ids to the target's
+) -> Tensor:  # [B, W]
+    """Choose a draft as the target will choose its token, and put it after `step` others."""
+    best = greedy(logits) if noise is None else sample(logits, *noise, positions + step, offsets)
+    drafts = best if offsets is None else best + offsets.index_select(0, best)
+    columns = torch.arange(window.shape[1], dtype=torch.int32, device=window.device)
+    return torch.where(columns == step + 1, drafts.unsqueeze(1), window)

@@ -1,112 +1,24 @@
-"""Drafting with an EAGLE or EAGLE-3 head.
-
-The head pairs token t with the target's features at t - 1, and predicts token t + 1. We cache
-that row at position t, where others use t - 1. RoPE sees only distances, so drafts are the same,
-but a block then depends on no token after it and can be shared exactly as the target's are.
-Position 0 has no such row, and is hidden.
-"""
+"""Drafting with an EAGLE or EAGLE-3 head."""
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 
-from hpu_specdec.attention import PagedAttention, cache_spec
 from hpu_specdec.devices import Device
-from hpu_specdec.drafters.base import Drafter, DraftStart, Noise
 from hpu_specdec.drafters.eagle_checkpoint import HeadLoader
-from hpu_specdec.drafters.eagle_head import Attend
-from hpu_specdec.ops.layout import Layout, hide_first_key, locate
-from hpu_specdec.ops.sampling import greedy, sample
+from hpu_specdec.drafters.heads import HeadDrafter
 
 
-class EagleDrafter(Drafter):
+class EagleDrafter(HeadDrafter):
+    learns = True
+
     def __init__(self, config: VllmConfig, target: nn.Module, device: Device) -> None:
         self._loader = HeadLoader(config, target, device)
-        self.head = self._loader.head
-        shape = self.head.config
+        shape = self._loader.head.config
         self.taps, self.feature_size = shape.taps, shape.feature_size
-        self._block_size = config.cache_config.block_size
-
-        spec = cache_spec(config, shape.kv_heads, shape.head_size)
-        scale = shape.head_size**-0.5
-        self._caches = [PagedAttention(spec, scale, device) for _ in self.head.layers]
-        first = config.model_config.hf_text_config.num_hidden_layers
-        self.attention = {
-            f"drafter.layers.{first + index}.attn": cache
-            for index, cache in enumerate(self._caches)
-        }
-
-        # Tensors, because a scalar argument would capture a graph for each of its values.
-        self._steps = [
-            device.upload(torch.tensor([step], dtype=torch.int32))
-            for step in range(config.num_speculative_tokens)
-        ]
-        self._fuse = device.graph("draft_input", self.head.fuse, self.head)
-        self._draft = device.graph("draft", self._draft_one, self.head, *self._caches)
-        self._ingest = device.graph("ingest", self._write_rows, self.head, *self._caches)
+        super().__init__(self._loader.head, shape.kv_heads, shape.head_size, config, device)
 
     def stage(self, folder: Path, tensors: dict[str, Tensor]) -> Callable[[], None]:
         return self._loader.stage(folder, tensors)
-
-    def propose(
-        self,
-        start: DraftStart,
-        blocks: Tensor,  # [3, N]
-        count: int,
-        noise: Noise | None,
-    ) -> Tensor:  # [B, W]
-        window, hidden = start.window, self._fuse(start.features)
-        place = (start.positions, start.counts, start.first_blocks, blocks, noise)
-        for step in self._steps[:count]:
-            # Copied, since the next replay overwrites them.
-            window, hidden = map(torch.clone, self._draft(window, hidden, step, *place))
-        return window
-
-    def ingest(self, tokens: Tensor, features: Tensor, layout: Layout) -> None:  # [B, W], [T, F]
-        # A lone layer attends to nothing here, so its graphs need not vary with the context.
-        context = layout if len(self._caches) > 1 else None
-        self._ingest(tokens, features, layout.positions, layout.cache_rows, context)
-
-    # What follows runs inside graphs.
-
-    def _draft_one(
-        self,
-        window: Tensor,  # [B, W]
-        hidden: Tensor,  # [B, H]
-        step: Tensor,  # [1]
-        positions: Tensor,  # [B] of step 0
-        counts: Tensor,  # [B]
-        first_blocks: Tensor,  # [B]
-        blocks: Tensor,  # [3, N]
-        noise: Noise | None,
-    ) -> tuple[Tensor, Tensor]:  # [B, W], [B, H]
-        starts, wanted = positions + step, counts - step
-        layout = locate(starts, wanted, positions, first_blocks, blocks, 1, self._block_size)
-        tokens = window.index_select(1, step).flatten()
-        final, hidden = self.head(tokens, hidden, layout.positions, self._attends(layout))
-        columns = torch.arange(window.shape[1], dtype=torch.int32, device=window.device)
-        logits, offsets = self.head.lm_head(final), self.head.d2t
-        best = greedy(logits) if noise is None else sample(logits, *noise, starts, offsets)
-        drafts = (best + offsets.index_select(0, best)).unsqueeze(1)
-        return torch.where(columns == step + 1, drafts, window), hidden
-
-    def _write_rows(
-        self,
-        tokens: Tensor,  # [B, W]
-        features: Tensor,  # [T, F]
-        positions: Tensor,  # [T]
-        cache_rows: Tensor,  # [T]
-        context: Layout | None,
-    ) -> None:
-        earlier = [] if context is None else self._attends(context)[:-1]
-        hidden = self.head.fuse(features)
-        keys, values = self.head.last_keys_values(tokens.flatten(), hidden, positions, earlier)
-        self._caches[-1].write(keys, values, cache_rows)
-
-    def _attends(self, layout: Layout) -> list[Attend]:
-        layout = hide_first_key(layout)
-        return [partial(cache.attend, layout=layout) for cache in self._caches]

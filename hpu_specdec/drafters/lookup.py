@@ -23,10 +23,12 @@ class _Pages(nn.Module):
 class LookupDrafter(Drafter):
     """Tokens are paged like a KV cache, so a prefix-cache hit brings its own."""
 
+    why_rejected = "the answers do not repeat their prompts or themselves"
+
     def __init__(self, config: VllmConfig, target: nn.Module, device: Device) -> None:
         speculation = config.speculative_config
         assert speculation is not None
-        self.taps, self.feature_size, self.attention = (), config.model_config.get_hidden_size(), {}
+        self.feature_size, self.attention = config.model_config.get_hidden_size(), {}
         self._shortest = speculation.prompt_lookup_min or _LONG_MATCH
         self._longest = speculation.prompt_lookup_max or _LONGEST_MATCH
         self._block_size = config.cache_config.block_size

@@ -9,4 +9,6 @@ Shapes are written with these letters throughout the package:
     S  tokens in a block               Hkv  key/value heads
     P  blocks in the cache             D    size of a head
                                        M    tokens in all of a request's bad words
+
+A module that needs more defines them itself.
 """

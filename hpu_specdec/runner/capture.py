@@ -14,9 +14,9 @@ from vllm.config import VllmConfig
 
 from hpu_specdec import logger
 from hpu_specdec.devices import Device
+from hpu_specdec.models.decoder import States
 from hpu_specdec.runner.batches import Batch, Row
 from hpu_specdec.runner.recordings import Recording
-from hpu_specdec.runner.target import States
 from hpu_specdec.scheduler.messages import Ended
 from hpu_specdec.settings import CAPTURE, settings_of
 from hpu_specdec.spool import Spool

@@ -11,6 +11,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 
 from hpu_specdec.attention import PagedAttention
 from hpu_specdec.devices import Device
+from hpu_specdec.models.decoder import Decoder, States
 from hpu_specdec.ops.layout import Layout, locate, pick
 from hpu_specdec.refusals import MAX_LOGPROBS
 from hpu_specdec.runner.batches import Batch, Batcher, Row
@@ -23,7 +24,6 @@ from hpu_specdec.runner.output import StepOutput
 from hpu_specdec.runner.requests import Request, Requests
 from hpu_specdec.runner.sampler import Sampler
 from hpu_specdec.runner.slots import SlotTables
-from hpu_specdec.runner.target import States, Target
 from hpu_specdec.scheduler.grammars import Grammars
 from hpu_specdec.scheduler.pacing import StepCosts
 from hpu_specdec.settings import draft_counts
@@ -53,7 +53,7 @@ class HPUModelRunner:
         seed = f"{config.model_config.seed}/{config.parallel_config.data_parallel_index}"
         self.requests = Requests(max_running, seed)
         self.tables = SlotTables(1 + max_running, self.width, device)
-        self.target = Target(config, device)
+        self.target = Decoder(config, device)
         vocab_size, asked = config.model_config.get_vocab_size(), config.model_config.max_logprobs
         self.sampler = Sampler(self.target.model, self.tables, vocab_size, device)
         best = min(asked if asked > 0 else MAX_LOGPROBS, MAX_LOGPROBS, vocab_size)
@@ -80,6 +80,7 @@ class HPUModelRunner:
         """Every tensor that a pass may write."""
         for layer in self.attention.values():
             yield from (layer.keys, layer.values)
+        yield from self.target.state()
         for tables in (self.tables, self.sampler.rules, self.logprobs):
             yield from tables.buffers(recurse=False)
 
@@ -137,6 +138,10 @@ class HPUModelRunner:
         return Row(request, start, end - start)
 
     def _first_position(self, request: Request) -> int:
+        if (
+            self.target.recurrence is not None
+        ):  # Its state is in no block. Only streamed input asks.
+            return 0
         return max(request.cached - self.rerun_tokens, 0)
 
     def admit(self, request: Request | None = None) -> None:
@@ -149,7 +154,7 @@ class HPUModelRunner:
     def decode(self, batch: Batch) -> None:
         tokens, counts = self._last_tokens(batch.rows)
         layout = self._lay_out(batch.rows, batch.blocks, 1)
-        states = self.target.forward(tokens, layout)
+        states = self.target.forward(tokens, layout, batch.rows)
         logits = self.sampler.logits(states.final, batch)
         sampled = self.sampler(logits, tokens, layout.positions, batch)
         self.record(batch, logits, sampled, counts)
@@ -162,7 +167,7 @@ class HPUModelRunner:
         padding = [0] * (batch.shape.width - len(chunk))
         tokens = self.device.upload(torch.tensor([chunk + padding], dtype=torch.int32))
         layout = self._lay_out(batch.rows, batch.blocks, batch.shape.width)
-        states = self.target.forward(tokens, layout)
+        states = self.target.forward(tokens, layout, batch.rows)
         self.logprobs.of_prompt(states.final, batch)
         final, position, counts, sampled = self._chunk_end(
             batch.rows, states.final, layout.positions
@@ -196,6 +201,7 @@ class HPUModelRunner:
     ) -> None:
         """End a pass. Subclasses that want the target's states take them here."""
         self._advance(batch.rows, computed, sampled)
+        self.target.settle(batch.rows, computed, batch.shape.width)
 
     # What follows runs inside graphs.
 

@@ -31,6 +31,7 @@ class Monitor:
         self._graphs_at_ready = self._compilations_at_ready = 0
         self._recent: Counter[str] = Counter()
         self._warned = False
+        self.why_rejected: str | None = None  # as the drafter has it
 
     def ready(self) -> None:
         self._graphs_at_ready = self._device.counters.graphs.total()
@@ -99,8 +100,8 @@ class Monitor:
         assert speculation is not None
         if speculation.rejection_sample_method == "synthetic":
             return "the synthetic acceptance rates ask for it"
-        if str(speculation.method).startswith("ngram"):
-            return "the answers do not repeat their prompts or themselves"
+        if self.why_rejected:
+            return self.why_rejected
         if hot and speculation.draft_sample_method == "greedy":
             return (
                 f"most requests have a temperature of {_HOT:g} or more; "

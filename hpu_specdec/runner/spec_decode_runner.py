@@ -12,6 +12,7 @@ from vllm.v1.outputs import DraftTokenIds
 from hpu_specdec.attention import PagedAttention
 from hpu_specdec.devices import Device
 from hpu_specdec.drafters import DraftStart, Noise, load_drafter
+from hpu_specdec.models.decoder import States
 from hpu_specdec.ops.layout import Layout, pick
 from hpu_specdec.ops.sampling import count_kept, keep_at_rates
 from hpu_specdec.parallel import agreed
@@ -20,7 +21,6 @@ from hpu_specdec.runner.grammar import imposed_drafts
 from hpu_specdec.runner.model_runner import HPUModelRunner
 from hpu_specdec.runner.needs import Needs
 from hpu_specdec.runner.slots import NO_TOKEN
-from hpu_specdec.runner.target import States
 
 
 class HPUSpecDecodeModelRunner(HPUModelRunner):
@@ -36,6 +36,7 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         super().__init__(config, device)
         self.drafter = load_drafter(config, self.target.model, device)
         self.target.tap(self.drafter.taps)
+        self.monitor.why_rejected = self.drafter.why_rejected
 
         shape = (len(self.tables.lengths), self.drafter.feature_size)
         self.previous_hidden_states = device.zeros(
@@ -110,7 +111,7 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
             window = self._impose(window, self.device.upload(imposed_drafts(batch)))
 
         layout = self._lay_out(batch.rows, batch.blocks, batch.shape.width)
-        states = self.target.forward(window, layout)
+        states = self.target.forward(window, layout, batch.rows)
         logits = self.sampler.logits(states.final, batch)
         sampled = self.sampler(logits, window, layout.positions, batch)
         if self._rates is None:

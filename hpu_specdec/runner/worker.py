@@ -11,6 +11,7 @@ from torch import nn
 from vllm import envs
 from vllm.config import set_current_vllm_config
 from vllm.distributed import (
+    destroy_model_parallel,
     ensure_model_parallel_initialized,
     get_tp_group,
     init_distributed_environment,
@@ -72,6 +73,8 @@ class HPUWorker(WorkerBase):
             self.local_rank,
             self.hardware.dist_backend,
         )
+        if self.model_config.is_moe:  # An earlier engine's groups may lack the one for experts.
+            destroy_model_parallel()
         ensure_model_parallel_initialized(self.parallel_config.tensor_parallel_size, 1)
         set_random_seed(self.model_config.seed)
         logger.info("hpu-specdec runs on %s", self.hardware.describe())

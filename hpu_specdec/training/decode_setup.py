@@ -70,7 +70,7 @@ def engine_options(plan: DecodePlan, draft: str | None) -> dict[str, Any]:
             fault = "is set by the run itself" if name in _OURS else "is not an argument of vLLM's"
             raise ValueError(f"engine.{name} {fault}.")
     options = {"model": plan.target, "dtype": plan.dtype, "max_num_seqs": plan.concurrency}
-    options |= plan.engine
+    options |= {"language_model_only": True} | plan.engine
     if draft is not None:
         drafts = {"num_speculative_tokens": plan.num_speculative_tokens}
         options["speculative_config"] = {"method": plan.method, "model": draft, **drafts}

@@ -35,6 +35,7 @@ class Generator:
             plan.target,
             dtype=plan.dtype,  # type: ignore[arg-type]
             max_model_len=self.max_len,
+            language_model_only=True,
             max_num_seqs=_CONCURRENCY,
             worker_cls="hpu_specdec.training.recorder.RecordingWorker",
             enable_prefix_caching=False,  # A cached token's states would go unrecorded.

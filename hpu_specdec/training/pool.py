@@ -120,7 +120,9 @@ class Pool:
         return batch
 
     def unseen_tokens(self) -> int:
-        return sum(self._entries[name].answer_length for name, n in self.ledger.uses.items() if not n)
+        return sum(
+            self._entries[name].answer_length for name, n in self.ledger.uses.items() if not n
+        )
 
     def held_back(self) -> list[Sample]:
         return [self._read(name) for name in self.ledger.held_back]

@@ -7,10 +7,10 @@ from torch import Tensor
 from vllm.config import VllmConfig
 
 from hpu_specdec.devices import Device
+from hpu_specdec.models.decoder import States
 from hpu_specdec.ops.layout import Layout
 from hpu_specdec.runner.batches import Batch
 from hpu_specdec.runner.model_runner import HPUModelRunner
-from hpu_specdec.runner.target import States
 from hpu_specdec.runner.worker import HPUWorker
 from hpu_specdec.training.scratch import training_taps
 

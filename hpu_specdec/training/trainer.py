@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tqdm import tqdm
 
-from hpu_specdec.devices.cpu import CPUDevice
+from hpu_specdec.devices import device_class
 from hpu_specdec.tensorfiles import read_tensors, write_tensors
 from hpu_specdec.training.files import Sample
 from hpu_specdec.training.head import Student
@@ -21,7 +21,7 @@ _SAVE_SECONDS = 60.0
 class Trainer:
     def __init__(self, plan: Plan, student: Student, samples: Sequence[Sample]) -> None:
         self.plan = plan
-        self.learner = Learner(student, CPUDevice())
+        self.learner = Learner(student, device_class("cpu")())
         self.batches = _batches(samples, plan.epochs, plan.seed)
         self.step = 0
         self._path = plan.work / "trainer.safetensors"

@@ -43,8 +43,9 @@ def cache_hits(engine):
     branch = first[: 3 * BLOCK] + prompt(3, seed=4)
     warm = engine.run([first, branch, first + cold.tokens], 8)
     twins = engine.run([prompt(2 * BLOCK + 3, seed=5)] * 2, 8)
-    assert cold.cached == 0 and all(answer.cached for answer in [*warm, twins[1]])
-    assert warm[2].cached > len(first)
+    if engine.core.vllm_config.cache_config.enable_prefix_caching:  # A recurrent target has none.
+        assert cold.cached == 0 and all(answer.cached for answer in [*warm, twins[1]])
+        assert warm[2].cached > len(first)
     return [cold, *warm, *twins]
 
 

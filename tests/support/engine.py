@@ -149,13 +149,13 @@ class Engine:
         return answers
 
 
-def assert_drafts(head, answers):
+def assert_drafts(head, answers, every=1):
     """Every draft that the engine made is the one that the cache-free reference makes."""
     checked = 0
     for answer in answers:
         tokens = answer.prompt + answer.tokens
         reference = head.drafter(tokens)
-        for known, drafts in answer.verifies:
+        for known, drafts in answer.verifies[::every]:
             if known < len(tokens):  # Else the step was in flight as the request ended.
                 assert drafts == reference(known, len(drafts)), f"{answer.id} after {known} tokens"
                 checked += len(drafts)

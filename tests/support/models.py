@@ -34,6 +34,13 @@ def save_target(folder, model_type="llama", **options):
     torch.manual_seed(0)
     sizes = SIZES | {"num_hidden_layers": 8, "initializer_range": 0.05, "eos_token_id": EOS}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | options))
+    make_interesting(model)
+    model.save_pretrained(folder)
+    save_words(folder)
+    return folder
+
+
+def make_interesting(model):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.dim() == 1:  # Norms start at 1 and biases at 0, which would hide faults.
@@ -42,6 +49,8 @@ def save_target(folder, model_type="llama", **options):
                 parameter *= 2
             elif "embed_tokens" in name:  # The last token should count most, as in real text.
                 parameter *= 10
+            elif "experts" in name or ".gate." in name:  # A wrong expert must show.
+                parameter *= 3
             elif "lm_head" in name:
                 parameter *= 5
         # Random next tokens soon fall into a short loop, so lean towards one long cycle.
@@ -50,13 +59,13 @@ def save_target(folder, model_type="llama", **options):
             model.model.norm.weight *= torch.randn(HIDDEN).sign()
         else:
             model.lm_head.weight += 0.2 * embedding.roll(7, 0)
-    model.save_pretrained(folder)
 
+
+def save_words(folder):
     words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(VOCAB)}, unk_token="w0"))
     words.pre_tokenizer, words.decoder = pre_tokenizers.WhitespaceSplit(), decoders.WordPiece()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, chat_template=TEMPLATE)
     tokenizer.save_pretrained(folder)
-    return folder
 
 
 def save_letters(folder, renamed=None):
@@ -112,7 +121,7 @@ def _shapes(method, config, own):
 
 
 @cache
-def _lessons(target, taps):
+def lessons(target, taps):
     tokens = torch.randint(VOCAB, (256, 48), generator=torch.Generator().manual_seed(0))
     return tokens, *run_target(target, tokens, taps)
 
@@ -137,7 +146,7 @@ def make_head(target, method="eagle3", own=(), steps=200, **options):
         tensors["d2t"] = torch.randperm(VOCAB)[:count].sort().values - torch.arange(count)
 
     head = Head(method, target, config, tensors)
-    tokens, features, logits = _lessons(target, tuple(head.taps))
+    tokens, features, logits = lessons(target, tuple(head.taps))
     optimiser = torch.optim.Adam(trained, 1e-2)
     for _ in range(steps):
         rows = torch.randint(len(tokens), (8,))

@@ -10,15 +10,19 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+import transformers
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
 
 
 @cache
 def load_target(name):
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    return model.requires_grad_(False)
+    kind = transformers.PreTrainedConfig.get_config_dict(name)[0]["model_type"]
+    # By name, since vLLM puts its own config classes for these in the automatic table.
+    loader = {"qwen3_5": "Qwen3_5ForCausalLM", "qwen3_5_moe": "Qwen3_5MoeForCausalLM"}
+    model = getattr(transformers, loader.get(kind, "AutoModelForCausalLM"))
+    return model.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
 
 
 def greedy_choices(target, tokens):
@@ -26,11 +30,15 @@ def greedy_choices(target, tokens):
     return load_target(str(target))(torch.tensor([tokens])).logits[0].argmax(-1).tolist()
 
 
-def assert_greedy(target, answers):
+def assert_greedy(target, answers, share=1):
     """By induction, an answer is the greedy one if each token is the best after those before."""
     for answer in answers:
         best = greedy_choices(target, answer.prompt + answer.tokens[:-1])
-        assert answer.tokens == best[len(answer.prompt) - 1 :], f"prompt of {len(answer.prompt)}"
+        best = best[len(answer.prompt) - 1 :]
+        if share < 1:  # In bfloat16, near ties may go the other way.
+            assert sum(a == b for a, b in zip(answer.tokens, best, strict=True)) > share * len(best)
+        else:
+            assert answer.tokens == best, f"prompt of {len(answer.prompt)}"
 
 
 def run_target(target, tokens, taps):
@@ -44,8 +52,21 @@ def run_target(target, tokens, taps):
     return torch.cat(seen or [final], -1), model.lm_head(final)
 
 
+class Drafts:
+    """A reference drafter. Its `drafter(tokens)` maps (n, k) to the k drafts after n of those."""
+
+    def bursts(self, answer, k):
+        """How many tokens each step should bring, when every step may make k drafts."""
+        tokens = answer.prompt + answer.tokens
+        drafts, bursts = self.drafter(tokens), [1]
+        while (known := len(answer.prompt) + sum(bursts)) < len(tokens):
+            pairs = zip(drafts(known, k), tokens[known:-1], strict=False)
+            bursts.append(1 + [*(draft == token for draft, token in pairs), False].index(False))
+        return bursts
+
+
 @dataclass
-class Head:
+class Head(Drafts):
     """A head's config and tensors, under the names of a published checkpoint."""
 
     method: str
@@ -58,13 +79,13 @@ class Head:
         self.rope = LlamaRotaryEmbedding(self.llama)
 
     @classmethod
-    def load(cls, target, folder):
-        """Read an EAGLE-3 head that `hpu-specdec train` wrote."""
+    def load(cls, target, folder, method="eagle3"):
+        """Read a head that `hpu-specdec train` wrote."""
         tensors = {
             name.replace("midlayer.", "layers.0."): t.float() if t.is_floating_point() else t
             for name, t in load_file(folder / "model.safetensors").items()
         }
-        return cls("eagle3", target, json.loads((folder / "config.json").read_text()), tensors)
+        return cls(method, target, json.loads((folder / "config.json").read_text()), tensors)
 
     @property
     def taps(self):
@@ -148,12 +169,3 @@ class Head:
             return inputs[known - 1 :]
 
         return drafts
-
-    def bursts(self, answer, k):
-        """How many tokens each step should bring, when every step may make k drafts."""
-        tokens = answer.prompt + answer.tokens
-        drafts, bursts = self.drafter(tokens), [1]
-        while (known := len(answer.prompt) + sum(bursts)) < len(tokens):
-            pairs = zip(drafts(known, k), tokens[known:-1], strict=False)
-            bursts.append(1 + [*(draft == token for draft, token in pairs), False].index(False))
-        return bursts

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import psutil
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import (
@@ -12,6 +13,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from hpu_specdec.devices.cpu.kernels import match_threads
 from hpu_specdec.devices.cpu.linear import halve, linear, pack
 from hpu_specdec.layers import our_layer, swap_modules
+
+_MAX_PACKED_SHARE = 1 / 4  # of the machine's memory
 
 
 class _PackedLinearMethod(UnquantizedLinearMethod):
@@ -42,23 +45,26 @@ class _PackedLinear(nn.Module):
 def tune(model: nn.Module) -> None:
     match_threads()
     model.requires_grad_(False)
+    # Packing speeds only wide passes, and holds the weights twice.
+    size = sum(weight.nbytes for weight in model.parameters())
+    packs = size < psutil.virtual_memory().total * _MAX_PACKED_SHARE
     head = getattr(model, "lm_head", None)  # Some models use their very embedding module.
     for module in model.modules():
         if isinstance(module, LinearBase):
-            _add_packed_weight(module)
+            _add_packed_weight(module, packs)
             module.quant_method = _PackedLinearMethod()
         elif module is head and isinstance(module, VocabParallelEmbedding):
-            _add_packed_weight(module)
+            _add_packed_weight(module, packs)
             module.quant_method = _PackedHeadMethod()
     swap_modules(model, _leaner)
 
 
-def _add_packed_weight(layer: Any) -> None:
+def _add_packed_weight(layer: Any, packs: bool = True) -> None:
     # A plain tensor, because vLLM's parameter classes add Python to every call.
     weight = layer.weight.data
     del layer.weight
     layer.register_buffer("weight", weight)
-    layer.register_buffer("packed_weight", pack(weight), persistent=False)
+    layer.register_buffer("packed_weight", pack(weight) if packs else None, persistent=False)
 
 
 def _leaner(module: nn.Module) -> nn.Module | None:

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -100,7 +101,7 @@ class Graph:
 
 
 class ReplayedLayer:
-    """The forward pass of a decoder layer, replayed from traces that all the layers share."""
+    """The forward pass of a decoder layer, replayed from traces that layers of a kind share."""
 
     def __init__(
         self, layer: nn.Module, shared: Callable[[], Iterable[Tensor]], traces: Traces
@@ -114,27 +115,31 @@ class ReplayedLayer:
     def _state(self) -> list[Tensor]:
         return _own_tensors(self._layer)
 
+    @cached_property
+    def _kind(self) -> Hashable:
+        """Layers with the same tensors are taken to do the same with them."""
+        own = chain(self._layer.named_parameters(), self._layer.named_buffers())
+        return str([(name, tensor.shape) for name, tensor in own])
+
     def __call__(
         self,
         positions: Tensor,  # [T]
-        hidden: Tensor,  # [T, H]
-        residual: Tensor | None,  # [T, H]
-        **options: None,
+        hidden_states: Tensor,  # [T, H]
+        residual: Tensor,  # [T, H]
     ) -> tuple[Tensor, Tensor]:
+        def run() -> tuple[Tensor, Tensor]:
+            return self._forward(
+                positions=positions, hidden_states=hidden_states, residual=residual
+            )
+
         if not self._traces.enabled():
-            return self._forward(positions, hidden, residual, **options)
-        if residual is None:  # The first layer would otherwise need traces of its own.
-            residual = torch.zeros_like(hidden)
-        varying = [positions, hidden, residual, *self._shared()]
-        key = signature(varying)
+            return run()
+        varying = [positions, hidden_states, residual, *self._shared()]
+        key = self._kind, signature(varying)
         if key in self._traces:
             return self._traces.replay(key, varying + self._state)
         varying[0] = positions = positions.detach()  # It is among the shared tensors too.
-        return self._traces.capture(
-            key,
-            lambda: self._forward(positions, hidden, residual, **options),
-            varying + self._state,
-        )
+        return self._traces.capture(key, run, varying + self._state)
 
 
 def _own_tensors(module: nn.Module) -> list[Tensor]:

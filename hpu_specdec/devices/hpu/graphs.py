@@ -56,7 +56,7 @@ class Recorder:
 
 
 class Compiler:
-    """Eager mode: `torch.compile`, with one trace of a decoder layer for all the layers."""
+    """Eager mode: `torch.compile`, with one trace for all decoder layers of a kind."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -86,23 +86,22 @@ class Compiler:
     def layered_graph(self, family: str, function: Callable, layers: nn.ModuleList) -> Callable:
         compiled = self.graph(family, _run_layer)
 
-        def forward(
-            layer: nn.Module,
-            positions: Tensor,  # [T]
-            hidden: Tensor,  # [T, H]
-            residual: Tensor | None,  # [T, H]
-            **options: None,
-        ) -> tuple[Tensor, Tensor]:
-            if residual is None:  # The first layer would otherwise need traces of its own.
-                residual = torch.zeros_like(hidden)
-            return compiled(layer, positions, hidden, residual, options)
-
         for layer in layers:
-            layer.forward = partial(forward, layer)
+            layer.forward = partial(_by_position, compiled, layer)
         return function
 
     def clear(self) -> None:
         """Traces hold no device memory."""
+
+
+def _by_position(
+    graph: Callable,
+    layer: nn.Module,
+    positions: Tensor,  # [T]
+    hidden_states: Tensor,  # [T, H]
+    residual: Tensor,  # [T, H]
+) -> tuple[Tensor, Tensor]:
+    return graph(layer, positions, hidden_states, residual)
 
 
 def _run_layer(
@@ -110,9 +109,8 @@ def _run_layer(
     positions: Tensor,  # [T]
     hidden: Tensor,  # [T, H]
     residual: Tensor,  # [T, H]
-    options: dict[str, None],
 ) -> tuple[Tensor, Tensor]:
-    return type(layer).forward(layer, positions, hidden, residual, **options)
+    return type(layer).forward(layer, positions=positions, hidden_states=hidden, residual=residual)
 
 
 def _cloned(values: Any) -> Any:

@@ -10,6 +10,7 @@ from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
 from torch import Tensor, nn
 
 from hpu_specdec.layers import RMSNorm, Rotary, our_layer, swap_modules
+from hpu_specdec.models.experts import Experts
 
 
 def fused_attention(
@@ -53,9 +54,41 @@ class _FusedRotary(Rotary):
         return apply_rotary_pos_emb(by_head, cos, sin, None, 0, mode).flatten(1)
 
 
+class _Expert(nn.Module):
+    gate_up: Tensor  # [2 * I, H]
+    down: Tensor  # [H, I]
+
+    def __init__(self, gate_up: Tensor, down: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("gate_up", gate_up)
+        self.register_buffer("down", down)
+
+
+class _FusedExperts(nn.Module):
+    """The kernel takes a list of weights, and slicing one tensor in a graph could copy it."""
+
+    def __init__(self, plain: Experts) -> None:
+        super().__init__()
+        self.each = nn.ModuleList(map(_Expert, plain.gate_up, plain.down))
+
+    def forward(
+        self,
+        hidden: Tensor,  # [T, H]
+        chosen: Tensor,  # [T, k] int64
+        weights: Tensor,  # [T, k]
+    ) -> Tensor:  # [T, H]
+        gate_ups, downs = [e.gate_up for e in self.each], [e.down for e in self.each]
+        as_in_linear, first, last = True, 0, len(downs) - 1
+        return torch.ops.hpu.mixture_of_experts.fused_weights(
+            hidden, chosen, weights, gate_ups, downs, as_in_linear, "silu", first, last
+        )
+
+
 def fuse(model: nn.Module) -> None:
     def fused(module: nn.Module) -> nn.Module | None:
         module = our_layer(module) or module
+        if isinstance(module, Experts):
+            return _FusedExperts(module)
         if isinstance(module, RMSNorm):
             return _FusedNorm(module)
         return _FusedRotary(module) if isinstance(module, Rotary) else None

@@ -30,7 +30,7 @@ OPERATORS: dict[str, frozenset[torch.dtype]] = {
         (_NUMBERS, "amax amin argmax clamp clamp_max clamp_min eq floor_divide ge le lt minimum"),
         (_NUMBERS, "constant_pad_nd new_full remainder stack sub sum"),
         (_FLOATS, "div embedding exp index_reduce linear log log1p matmul mean nan_to_num neg"),
-        (_FLOATS, "_log_softmax gather gt rsqrt scatter_add silu topk"),
+        (_FLOATS, "_log_softmax cumsum gather gt rsqrt scatter_add sigmoid silu softplus topk"),
         (_BITS, "bitwise_and bitwise_or bitwise_right_shift bitwise_xor"),
     ]
     for name in names.split()

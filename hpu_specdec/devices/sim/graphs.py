@@ -15,7 +15,7 @@ from hpu_specdec.devices.sim import card
 from hpu_specdec.devices.sim.card import CARD, GaudiError, mapped, name_of, on_host, tensors_in
 
 # The fused kernels and the collectives, which have checks of their own.
-_BRIDGE = ("hpu_sim", "c10d", "_c10d_functional")
+_BRIDGE = ("hpu", "hpu_sim", "c10d", "_c10d_functional")
 
 # Every operator and type that a graph has used.
 used: set[tuple[str, torch.dtype]] = set()

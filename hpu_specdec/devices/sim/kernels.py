@@ -46,6 +46,46 @@ for _kernel in (_sdpa, _rms_norm, _rotary):
     _kernel.register_fake(lambda first, *_: first.new_empty(first.shape))
 
 
+_bridge = torch.library.Library("hpu", "FRAGMENT")
+_bridge.define(
+    "mixture_of_experts.fused_weights(Tensor hidden_states, Tensor expert_routing_table, "
+    "Tensor router_weights, Tensor[] w12, Tensor[] w3, bool permuted_weights, str activation, "
+    "int experts_min, int experts_max) -> Tensor"
+)
+
+
+def _experts(
+    hidden: Tensor,  # [T, H]
+    chosen: Tensor,  # [T, k]
+    weights: Tensor,  # [T, k]
+    gate_ups: list[Tensor],  # [2 * I, H] each
+    downs: list[Tensor],  # [H, I] each
+    permuted: bool,
+    activation: str,
+    first: int,
+    last: int,
+) -> Tensor:  # [T, H]
+    _require(hidden.dim() == 2 and chosen.shape == weights.shape, "The experts take flat tokens.")
+    _require(chosen.dtype == torch.int64, "The experts' routing table is int64.")
+    dtypes = {tensor.dtype for tensor in (hidden, weights, *gate_ups, *downs)}
+    _require(len(dtypes) == 1, "The experts and their router's weights take one dtype.")
+    _require(len(gate_ups) == len(downs) == last - first + 1, "experts_max is the last expert.")
+    _require(permuted and activation == "silu", "Other layouts and activations are not simulated.")
+    output = torch.zeros(hidden.shape)
+    for expert, (gate_up, down) in enumerate(zip(gate_ups, downs, strict=True), first):
+        rows, places = torch.where(chosen == expert)
+        gate, up = F.linear(hidden[rows].float(), gate_up.float()).chunk(2, 1)
+        own = F.linear(F.silu(gate) * up, down.float()) * weights[rows, places].unsqueeze(1)
+        output.index_add_(0, rows, own)
+    return output.to(hidden.dtype)
+
+
+_bridge.impl("mixture_of_experts.fused_weights", _experts, "CPU")
+torch.library.register_fake(
+    "hpu::mixture_of_experts.fused_weights", lambda first, *_: first.new_empty(first.shape)
+)
+
+
 class FusedSDPA(torch.autograd.Function):
     @staticmethod
     def forward(

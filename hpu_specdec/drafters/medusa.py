@@ -1,0 +1,110 @@
+"""Drafting with Medusa: head i reads the target's last state and guesses the i-th token ahead."""
+
+import re
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from vllm.config import VllmConfig
+
+from hpu_specdec.devices import Device
+from hpu_specdec.drafters.base import Drafter, DraftStart, Noise, put_draft
+from hpu_specdec.drafters.weights import check_weights, draft_weights
+from hpu_specdec.ops.layout import Layout
+
+# From the original release's names to vLLM's.
+_RENAMES = {
+    r"^(model\.)?(medusa_heads?\.)?": "",
+    r"^(\d+)\.(\d+)\.linear\.": r"blocks.\1.layers.\2.",
+    r"^(\d+)\.\d+\.weight$": r"lm_heads.\1.weight",
+    r"^lm_head\.": "lm_heads.0.",
+}
+
+
+class MedusaHeads(nn.Module):
+    d2t: Tensor  # [draft vocabulary] the target's id of a draft token, less its own
+
+    def __init__(self, count: int, size: int, vocab: int, tensors: dict[str, Tensor]) -> None:
+        """The tensors say more than published configs do, so the rest is read from them."""
+        super().__init__()
+        depth = sum(bool(re.fullmatch(r"blocks\.0\.layers\.\d+\.weight", n)) for n in tensors)
+        bias = "blocks.0.layers.0.bias" in tensors
+        self.blocks: Any = nn.ModuleList(
+            nn.ModuleDict(
+                {"layers": nn.ModuleList(nn.Linear(size, size, bias) for _ in range(depth))}
+            )
+            for _ in range(count)
+        )
+        own = count if "lm_heads.1.weight" in tensors else 1  # Else they share one.
+        self.lm_heads = nn.ModuleList(nn.Linear(size, vocab, bias=False) for _ in range(own))
+
+    def forward(self, final: Tensor, index: int) -> Tensor:  # [B, H] -> [B, draft vocabulary]
+        for layer in self.blocks[index]["layers"]:
+            final = final + F.silu(layer(final))
+        return self.lm_heads[index % len(self.lm_heads)](final)
+
+
+class MedusaDrafter(Drafter):
+    """The heads have no memory, so `previous_hidden_states` is all that they need."""
+
+    def __init__(self, config: VllmConfig, target: nn.Module, device: Device) -> None:
+        self.feature_size, self.attention = config.model_config.get_hidden_size(), {}
+        self.heads = _load(config)
+        device.adopt(self.heads)
+        self._draft = device.graph("draft", self._draft_all, self.heads)
+
+    def propose(
+        self,
+        start: DraftStart,
+        blocks: Tensor,  # [3, N]
+        count: int,
+        noise: Noise | None,
+    ) -> Tensor:  # [B, W]
+        if not count:
+            return start.window
+        return self._draft(start.window, start.features, start.positions, noise)
+
+    def ingest(self, tokens: Tensor, features: Tensor, layout: Layout) -> None:  # [B, W], [T, F]
+        pass
+
+    def _draft_all(
+        self,
+        window: Tensor,  # [B, W]
+        final: Tensor,  # [B, H]
+        positions: Tensor,  # [B]
+        noise: Noise | None,
+    ) -> Tensor:  # [B, W]
+        for step in range(len(self.heads.blocks)):
+            logits = self.heads(final, step)
+            window = put_draft(window, step, logits, positions, noise, self.heads.d2t)
+        return window
+
+
+def _load(config: VllmConfig) -> MedusaHeads:
+    tensors, model, count = {}, config.model_config, config.num_speculative_tokens
+    for name, tensor in draft_weights(config):
+        for pattern, ours in _RENAMES.items():
+            name = re.sub(pattern, ours, name)
+        tensors[name] = tensor
+    found = {name.split(".")[1] for name in tensors if name.startswith("blocks.")}
+    if len(found) < count:
+        raise ValueError(
+            f"num_speculative_tokens is {count}, but the drafter has {len(found)} Medusa heads."
+        )
+
+    ids = tensors.pop("token_map", torch.arange(model.get_vocab_size())).long()
+    if ids.dim() != 1 or ids.min() < 0 or ids.max() >= model.get_vocab_size():
+        raise ValueError("The drafter's tensor token_map points outside the target's vocabulary.")
+    for name in [name for name in tensors if name.startswith("lm_heads.")]:
+        if len(tensors[name]) > max(len(ids), ids.max()):  # Its rows are for the whole vocabulary.
+            tensors[name] = tensors[name][ids]
+
+    with torch.device("meta"):
+        heads = MedusaHeads(count, model.get_hidden_size(), len(ids), tensors)
+    spare = [f"{kind}.{n}." for kind in ("blocks", "lm_heads") for n in range(count, len(found))]
+    check_weights(tensors, heads.state_dict(), spare)
+    # Cloned, or the weights would stay mapped from a file that someone may replace.
+    heads.load_state_dict({name: tensors[name].clone() for name in heads.state_dict()}, assign=True)
+    heads.register_buffer("d2t", (ids - torch.arange(len(ids))).int())
+    return heads.to(model.dtype)

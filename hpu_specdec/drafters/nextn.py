@@ -1,0 +1,122 @@
+"""Drafting with the NextN head in a Qwen3.5 checkpoint, which vLLM calls `mtp`."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.config import VllmConfig
+from vllm.model_executor.models.qwen3_5 import Qwen3_5DecoderLayer, Qwen3_5Model, Qwen3_5RMSNorm
+from vllm.model_executor.models.utils import AutoWeightsLoader
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from hpu_specdec.devices import Device
+from hpu_specdec.drafters.base import unsplit
+from hpu_specdec.drafters.eagle_head import Attend
+from hpu_specdec.drafters.heads import HeadDrafter
+from hpu_specdec.drafters.weights import TargetHead, draft_weights
+from hpu_specdec.models.portable import make_portable
+
+
+class NextNLayer(Qwen3_5DecoderLayer):
+    """The ordinary full-attention layer, with its attention passed in."""
+
+    def __init__(self, config: VllmConfig) -> None:
+        super().__init__(config, "full_attention", "mtp.layers.0")
+        del self.self_attn.attn
+
+    def reduced(self, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:  # [T, H], [T]
+        """First-step reduce, as in `DraftLayer.reduced`: only the keys and values."""
+        return self._project(hidden, positions)[1:3]
+
+    def draft(self, hidden: Tensor, positions: Tensor, attend: Attend) -> Tensor:  # [T, H], [T]
+        *projections, gate = self._project(hidden, positions)
+        attended = attend(*projections) if gate is None else attend(*projections) * gate.sigmoid()
+        normed, hidden = self.post_attention_layernorm(self.self_attn.o_proj(attended)[0], hidden)
+        return hidden + self.mlp(normed)
+
+    def _project(self, hidden: Tensor, positions: Tensor) -> Any:  # [T, H], [T]
+        """Queries, keys, values, and the gate on attention's output."""
+        joined, _ = self.self_attn.qkv_proj(self.input_layernorm(hidden))
+        return self.self_attn._project_qkv_gate(joined, positions)
+
+
+class NextNHead(nn.Module):
+    """Named as the checkpoint's `mtp.*` are. The embedding and `lm_head` are the target's."""
+
+    embed_tokens: nn.Module
+    lm_head: nn.Module
+    d2t: Tensor  # [V] zeros, since it drafts in the target's own vocabulary
+
+    def __init__(self, config: VllmConfig) -> None:
+        super().__init__()
+        text = config.model_config.hf_text_config
+        self.pre_fc_norm_embedding, self.pre_fc_norm_hidden, self.norm = (
+            Qwen3_5RMSNorm(text.hidden_size, text.rms_norm_eps) for _ in range(3)
+        )
+        self.fc = nn.Linear(2 * text.hidden_size, text.hidden_size, bias=False)
+        self.layers: Any = nn.ModuleList([NextNLayer(config)])
+        self.register_buffer("d2t", torch.zeros(text.vocab_size, dtype=torch.int32))
+
+    def fuse(self, features: Tensor) -> Tensor:  # [T, H] -> [T, H]
+        return features.clone()
+
+    def forward(
+        self,
+        tokens: Tensor,  # [T]
+        hidden: Tensor,  # [T, H]
+        positions: Tensor,  # [T]
+        attends: Sequence[Attend],
+    ) -> tuple[Tensor, Tensor]:  # [T, H] twice: for `lm_head`, and for the next draft
+        final = self.norm(self.layers[0].draft(self._join(tokens, hidden), positions, *attends))
+        return final, final
+
+    def last_keys_values(
+        self,
+        tokens: Tensor,  # [T]
+        hidden: Tensor,  # [T, H]
+        positions: Tensor,  # [T]
+        attends: Sequence[Attend],
+    ) -> tuple[Tensor, Tensor]:  # [T, Hkv * D] each
+        return self.layers[0].reduced(self._join(tokens, hidden), positions)
+
+    def _join(self, tokens: Tensor, hidden: Tensor) -> Tensor:  # [T], [T, H] -> [T, H]
+        embeds = self.pre_fc_norm_embedding(self.embed_tokens(tokens))
+        return self.fc(torch.cat([embeds, self.pre_fc_norm_hidden(hidden)], dim=1))
+
+
+class NextNDrafter(HeadDrafter):
+    def __init__(self, config: VllmConfig, target: Any, device: Device) -> None:
+        self.feature_size = config.model_config.get_hidden_size()
+        with set_default_torch_dtype(config.model_config.dtype):  # type: ignore[arg-type]
+            head = NextNHead(config)
+        _load(head, config)
+        make_portable(head, config)
+        device.adopt(head)
+        head.embed_tokens, head.lm_head = target.model.embed_tokens, TargetHead(target)
+        attention = head.layers[0].self_attn
+        super().__init__(head, attention.num_kv_heads, attention.head_dim, config, device)
+
+    @classmethod
+    def unsupported(cls, config: VllmConfig) -> Iterator[str]:
+        if not config.model_config.hf_text_config.model_type.startswith("qwen3_5"):
+            yield "the method mtp for a target other than Qwen3.5"
+        yield from unsplit(config)
+
+
+def _load(head: NextNHead, config: VllmConfig) -> None:
+    # Like vLLM, we use the first layer for every draft, however many there are.
+    weights = [
+        (name.removeprefix("mtp."), tensor)
+        for name, tensor in draft_weights(config)
+        if name.startswith("mtp.layers.0." if name.startswith("mtp.layers.") else "mtp.")
+    ]
+    if not weights:
+        raise ValueError("The checkpoint has no NextN head: none of its tensors is named mtp.*.")
+    # A fused parameter counts as loaded if any part of it is, so look for what is still unset.
+    for parameter in head.parameters():
+        parameter.requires_grad_(False).fill_(torch.nan)
+    AutoWeightsLoader(head).load_weights(weights, mapper=Qwen3_5Model.hf_to_vllm_mapper)
+    for name, parameter in head.named_parameters():
+        if not parameter.isfinite().all():
+            raise ValueError(f"The NextN head's mtp.{name} is missing in part, or is not finite.")

@@ -1,0 +1,108 @@
+"""A language model that runs on a device: the target, or a smaller one that drafts for it."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
+from vllm.model_executor.model_loader import get_model
+
+from hpu_specdec.attention import CurrentPass, PagedAttention, TargetAttention, cache_spec
+from hpu_specdec.devices import Device
+from hpu_specdec.layers import swap_modules
+from hpu_specdec.models.portable import make_portable
+from hpu_specdec.ops.layout import Layout
+from hpu_specdec.parallel import ShardedEmbedding
+
+if TYPE_CHECKING:
+    from hpu_specdec.models.recurrence import Recurrence
+
+
+class States(NamedTuple):
+    final: Tensor  # [T, H] what the head reads
+    features: Tensor  # [T, F] the tapped layers side by side; without taps, `final` again
+
+
+class Decoder:
+    def __init__(self, config: VllmConfig, device: Device, family: str = "target") -> None:
+        self.attention: dict[str, PagedAttention] = {}
+        self.recurrence: Recurrence | None = None
+        self._current = CurrentPass(Layout(*[torch.empty(0)] * len(Layout._fields)))
+        self._taps: tuple[int, ...] = ()
+        if config.model_config.is_hybrid:
+            # Late, since vLLM takes seconds to import its own layer, whose place ours then takes.
+            from hpu_specdec.models import recurrence
+
+            self.recurrence = recurrence.Recurrence(config, device, self._current)
+
+        loaded = get_model(vllm_config=config, prefix="" if family == "target" else family)
+        self.model: Any = getattr(loaded, "language_model", loaded)
+
+        def paged(layer: nn.Module) -> nn.Module | None:
+            if not isinstance(layer, Attention):
+                return None
+            # A sliding window is no shorter than a sequence can get, so it never applies.
+            spec = cache_spec(config, layer.num_kv_heads, layer.head_size)
+            ours = TargetAttention(spec, layer.impl.scale, device, self._current)
+            self.attention[layer.layer_name] = ours
+            return ours
+
+        swap_modules(self.model, paged)
+        make_portable(self.model, config)
+        if self.recurrence is not None:
+            self.recurrence.take_over(self.model)
+        device.adopt(self.model)
+        if self.recurrence is not None:
+            self.recurrence.allocate()
+        if config.parallel_config.tensor_parallel_size > 1:
+            self.model.model.embed_tokens = ShardedEmbedding(self.model.model.embed_tokens)
+        layers = self.model.model.layers
+        self._graph = device.layered_graph(family, self._run, layers, self._current.tensors)
+
+    def tap(self, layers: Sequence[int]) -> None:
+        """Have `features` hold the residual stream as it enters each of these layers."""
+        self._taps = tuple(layers)
+
+    def forward(
+        self,
+        tokens: Tensor,  # [B, W]
+        layout: Layout,
+        rows: Tensor | None = None,  # [3, B] as in `Batch`; only recurrent layers need them
+    ) -> States:
+        return self._graph(tokens, layout, None if self.recurrence is None else rows)
+
+    def settle(self, rows: Tensor, kept: Tensor, width: int) -> None:  # [3, B], [B]
+        """Say how many tokens of each row stand. Attention finds that out by position."""
+        if self.recurrence is not None:
+            self.recurrence.settle(rows, kept, width)
+
+    def state(self) -> Iterator[Tensor]:
+        """What a pass may write, beside the attention caches."""
+        return iter(()) if self.recurrence is None else self.recurrence.state()
+
+    def release(self) -> None:
+        """Free the weights, although vLLM keeps references to the model."""
+        for module in self.model.modules():
+            if not isinstance(module, RotaryEmbeddingBase):  # vLLM lends those to later models.
+                own = *module.named_parameters(recurse=False), *module.named_buffers(recurse=False)
+                for name, _ in own:
+                    delattr(module, name)
+
+    def _run(self, tokens: Tensor, layout: Layout, rows: Tensor | None) -> States:
+        """As vLLM's own loop, which not every class lets us tap."""
+        self._current.layout, self._current.rows = layout, rows
+        body, taps = self.model.model, []
+        hidden = body.embed_tokens(tokens.flatten())
+        # Zeros and not None, or the first layer would need traces of its own.
+        residual = hidden.new_zeros(hidden.shape)
+        for index, layer in enumerate(body.layers):
+            taps += [hidden + residual] if index in self._taps else []
+            hidden, residual = layer(
+                positions=layout.positions, hidden_states=hidden, residual=residual
+            )
+        taps += [hidden + residual] if len(body.layers) in self._taps else []
+        final, _ = body.norm(hidden, residual)
+        return States(final, torch.cat(taps, dim=1) if taps else final)

@@ -1,0 +1,174 @@
+"""Qwen3.5's recurrent layers, with their state in slot tables.
+
+A verify cannot know how many of its tokens will stand. So it stores the state from before its
+window and the window's small updates, and the next pass applies as many as were kept. A step
+reads and writes each state once, as plain decoding does, and k adds no copy of it.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from vllm.config import VllmConfig
+from vllm.model_executor.custom_op import PluggableLayer
+from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
+
+from hpu_specdec.attention import CurrentPass
+from hpu_specdec.devices import Device
+from hpu_specdec.ops import recurrence as ops
+from hpu_specdec.ops.layers import rms_norm
+
+
+@PluggableLayer.register_oot(name=QwenGatedDeltaNetAttention.__name__)
+class GatedDeltaNet(QwenGatedDeltaNetAttention):
+    """vLLM's layer builds, shards and loads the weights. `DeltaRule` does the rest."""
+
+    rule: "DeltaRule"
+
+    def forward(self, hidden_states: Tensor) -> Tensor:  # [T, H] -> [T, H]
+        sizes = [self.conv_dim // self.tp_size, self.value_dim // self.tp_size]
+        inputs, gate = self.in_proj_qkvz(hidden_states)[0].split(sizes, dim=1)
+        return self.out_proj(self.rule(inputs, gate, self.in_proj_ba(hidden_states)[0]))[0]
+
+
+class DeltaRule(nn.Module):
+    conv_weight: Tensor  # [K, C]
+    rates: Tensor  # [Hv] of fading
+    time_bias: Tensor  # [Hv]
+    norm_weight: Tensor  # [Dv]
+    # For each slot. A window is as wide as the widest decode.
+    states: Tensor  # [slots, Hv, Dk, Dv] before its latest window
+    updates: Tensor  # [slots, Hv, window, Dk + Dv + 1] of that window
+    inputs: Tensor  # [slots, K - 1 + window, C] of the convolution, before and in that window
+    kept: Tensor  # [slots] tokens of that window that stand; one table for all the layers
+
+    def __init__(self, layer: Any, current: CurrentPass) -> None:
+        super().__init__()
+        self.current = current
+        self.key_heads, self.key_size = layer.num_k_heads // layer.tp_size, layer.head_k_dim
+        self.eps, self.sigmoid_gate = layer.norm.eps, layer.norm.activation == "sigmoid"
+        self.register_buffer("conv_weight", layer.conv1d.weight.data[:, 0].T.float().contiguous())
+        self.register_buffer("rates", layer.A_log.data.float().exp())
+        self.register_buffer("time_bias", layer.dt_bias.data.float())
+        self.register_buffer("norm_weight", layer.norm.weight.data.float())
+
+    def allocate(self, kept: Tensor, window: int, device: Device) -> None:  # kept: [slots]
+        (taps, channels), heads = self.conv_weight.shape, len(self.rates)
+        key_size, value_size = self.key_size, len(self.norm_weight)
+        for name, shape in {
+            "states": (heads, key_size, value_size),
+            "updates": (heads, window, key_size + value_size + 1),
+            "inputs": (taps - 1 + window, channels),
+        }.items():
+            self.register_buffer(name, device.zeros((len(kept), *shape), torch.float32))
+        self.register_buffer("kept", kept)
+
+    def forward(
+        self,
+        inputs: Tensor,  # [T, C] queries, keys and values
+        gate: Tensor,  # [T, Hv * Dv]
+        strengths: Tensor,  # [T, 2 * Hv] of each token's update, then of its fading
+    ) -> Tensor:  # [T, Hv * Dv]
+        assert self.current.rows is not None
+        slots, counts, _ = self.current.rows.unbind()
+        # A token meets later ones with weight 0, which would not stop their NaN.
+        inputs, strengths = (
+            part.float().nan_to_num(0.0, 0.0, 0.0).unflatten(0, (len(slots), -1))
+            for part in (inputs, strengths)
+        )
+        state, history = self._recall(slots)
+        joined = torch.cat([history, inputs], 1)
+        tokens = self._tokens(ops.causal_conv(joined, self.conv_weight), strengths, counts)
+
+        if inputs.shape[1] <= self.updates.shape[2]:
+            outputs, updates = ops.window(state, tokens)
+            self.updates.index_copy_(0, slots.long(), _padded(torch.cat(updates, 3), self.updates))
+        else:  # A prefill's tokens all stand, and `Recurrence.settle` says that none is pending.
+            outputs, state = ops.chunked(state, tokens)
+            joined = ops.rows_from(joined, counts, history.shape[1])
+        self.states.index_copy_(0, slots.long(), state)
+        self.inputs.index_copy_(0, slots.long(), _padded(joined, self.inputs))
+
+        normed = rms_norm(outputs.transpose(1, 2), self.norm_weight, self.eps).reshape(gate.shape)
+        opening = gate.float().sigmoid() if self.sigmoid_gate else F.silu(gate.float())
+        return (normed * opening).to(gate.dtype)
+
+    def _recall(self, slots: Tensor) -> tuple[Tensor, Tensor]:  # [B, Hv, Dk, Dv], [B, K - 1, C]
+        """Each row's state and latest inputs, as of its last token that stands."""
+        tables = self.kept, self.states, self.updates, self.inputs
+        kept, state, updates, inputs = (table.index_select(0, slots) for table in tables)
+        pending = ops.Updates(*updates.split([self.key_size, len(self.norm_weight), 1], 3))
+        history = ops.rows_from(inputs, kept, len(self.conv_weight) - 1)
+        # At position 0, what the slot holds is another request's.
+        fresh = self.current.layout.positions.view(len(slots), -1)[:, :1].unsqueeze(2) == 0
+        state = torch.where(fresh.unsqueeze(3), 0.0, ops.advance(state, pending, kept))
+        return state, torch.where(fresh, 0.0, history)
+
+    def _tokens(
+        self,
+        mixed: Tensor,  # [B, W, C]
+        strengths: Tensor,  # [B, W, 2 * Hv]
+        counts: Tensor,  # [B]
+    ) -> ops.Tokens:
+        heads, size = len(self.rates), self.key_heads * self.key_size
+        queries, keys, values = mixed.split([size, size, mixed.shape[2] - 2 * size], 2)
+
+        def unit(vectors: Tensor) -> Tensor:  # [B, W, Hk * Dk] -> [B, W, Hv, Dk]
+            vectors = vectors.unflatten(2, (self.key_heads, 1, -1))
+            vectors = vectors * torch.rsqrt((vectors * vectors).sum(4, keepdim=True) + 1e-6)
+            return vectors.expand(-1, -1, -1, heads // self.key_heads, -1).flatten(2, 3)
+
+        betas, times = strengths.chunk(2, dim=2)
+        steps = torch.arange(mixed.shape[1], dtype=torch.int32, device=mixed.device)
+        real = (steps < counts.unsqueeze(1)).unsqueeze(2)
+        parts = (
+            unit(queries) * self.key_size**-0.5,
+            unit(keys),
+            values.unflatten(2, (heads, -1)),
+            torch.where(real, betas.sigmoid(), 0.0).unsqueeze(3),
+            torch.where(real, -self.rates * F.softplus(times + self.time_bias), 0.0).unsqueeze(3),
+        )
+        return ops.Tokens(*(part.transpose(1, 2) for part in parts))
+
+
+def _padded(rows: Tensor, table: Tensor) -> Tensor:  # [B, ..., w, n], [slots, ..., widest, n]
+    return F.pad(rows, (0, 0, 0, table.shape[-2] - rows.shape[-2]))
+
+
+class Recurrence(nn.Module):
+    """All of a model's recurrent layers."""
+
+    kept: Tensor  # [slots]
+
+    def __init__(self, config: VllmConfig, device: Device, current: CurrentPass) -> None:
+        super().__init__()
+        self._device, self._current = device, current
+        self._window = 1 + config.num_speculative_tokens
+        self._rules: list[DeltaRule] = []
+        slots = 1 + config.scheduler_config.max_num_seqs
+        self.register_buffer("kept", device.zeros((slots,), torch.int32))
+        self._keep = device.graph("slots", self._write_kept, self)
+
+    def take_over(self, model: nn.Module) -> None:
+        for layer in [module for module in model.modules() if isinstance(module, GatedDeltaNet)]:
+            layer.rule = DeltaRule(layer, self._current)
+            self._rules.append(layer.rule)
+            for name in ("conv1d", "A_log", "dt_bias", "norm", "chunk_gated_delta_rule"):
+                delattr(layer, name)
+
+    def allocate(self) -> None:
+        for rule in self._rules:
+            rule.allocate(self.kept, self._window, self._device)
+
+    def state(self) -> Iterator[Tensor]:
+        yield self.kept
+        for rule in self._rules:
+            yield from (rule.states, rule.updates, rule.inputs)
+
+    def settle(self, rows: Tensor, kept: Tensor, width: int) -> None:  # [3, B], [B]
+        self._keep(rows, kept, width <= self._window)
+
+    def _write_kept(self, rows: Tensor, kept: Tensor, pending: bool) -> None:  # [3, B], [B]
+        self.kept.index_copy_(0, rows[0].long(), kept if pending else kept.new_zeros(len(kept)))

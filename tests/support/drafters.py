@@ -1,0 +1,146 @@
+"""NextN, a draft model and Medusa in plain PyTorch with no cache, each right part of the time.
+
+Nothing here imports the product.
+"""
+
+import json
+import shutil
+from copy import deepcopy
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+from torch import nn
+
+from tests.support.models import HIDDEN, VOCAB, lessons
+from tests.support.reference import Drafts, load_target, run_target
+
+
+def _fit(parameters, loss, steps):
+    optimiser = torch.optim.Adam(parameters, 1e-2)
+    for _ in range(steps):
+        optimiser.zero_grad()
+        loss().backward()
+        optimiser.step()
+
+
+class NextN(nn.Module, Drafts):
+    """`transformers` has no such head, but it has the layer."""
+
+    def __init__(self, target):
+        super().__init__()
+        torch.manual_seed(1)
+        self.target, body = target, load_target(str(target)).model
+        self.fc = nn.Linear(2 * HIDDEN, HIDDEN, bias=False)
+        self.layers = nn.ModuleList([deepcopy(body.layers[-1])])
+        for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+            norm = type(body.norm)(HIDDEN, body.config.rms_norm_eps)
+            nn.init.normal_(norm.weight, 0, 0.2)
+            setattr(self, name, norm)
+        tokens, finals, logits = lessons(target, ())
+
+        def loss():
+            rows = torch.randint(len(tokens), (4,))
+            guess, _ = self(tokens[rows, 1:], finals[rows, :-1])
+            return F.cross_entropy(guess.flatten(0, 1), logits[rows, 1:].flatten(0, 1).softmax(1))
+
+        _fit([self.fc.weight, self.norm.weight], loss, 80)
+        self.requires_grad_(False)
+
+    def forward(self, tokens, hidden):
+        model, length = load_target(str(self.target)), tokens.shape[1]
+        embeds = self.pre_fc_norm_embedding(model.model.embed_tokens(tokens))
+        hidden = self.fc(torch.cat([embeds, self.pre_fc_norm_hidden(hidden)], -1))
+        angles = model.model.rotary_emb(hidden, torch.arange(length).expand(3, 1, -1))
+        causal = torch.full((1, 1, length, length), -torch.inf).triu(1)
+        final = self.norm(self.layers[0](hidden, position_embeddings=angles, attention_mask=causal))
+        return model.lm_head(final), final
+
+    def drafter(self, tokens):
+        finals = run_target(self.target, torch.tensor([tokens]), ())[0]
+
+        def drafts(known, count):
+            inputs, hidden = tokens[1:known], finals[:, : known - 1]
+            for _ in range(count):
+                logits, final = self(torch.tensor([inputs]), hidden)
+                inputs = [*inputs, int(logits[0, -1].argmax())]
+                hidden = torch.cat([hidden, final[:, -1:]], 1)
+            return inputs[known - 1 :]
+
+        return drafts
+
+
+class Smaller(Drafts):
+    """The target's first layers, with a spoilt `lm_head`."""
+
+    def __init__(self, target, folder, layers):
+        self.folder = shutil.copytree(target, folder)
+        self.model = deepcopy(load_target(str(target)))
+        del self.model.model.layers[layers:]
+        self.model.config.num_hidden_layers = layers
+        head = self.model.lm_head.weight
+        head += 0.5 * head.std() * torch.randn(head.shape, generator=torch.manual_seed(1))
+        self.model.save_pretrained(folder)
+
+    def drafter(self, tokens):
+        def drafts(known, count):
+            text = tokens[:known]
+            for _ in range(count):
+                logits = self.model(torch.tensor([text]), use_cache=False).logits
+                text = [*text, int(logits[0, -1].argmax())]
+            return text[known:]
+
+        return drafts
+
+
+class Medusa(nn.ModuleList, Drafts):
+    """As the original release has it: for each head, residual blocks and then its own `lm_head`."""
+
+    def __init__(self, target, heads=4, depth=2):
+        torch.manual_seed(1)
+        super().__init__(
+            nn.Sequential(*(_Block() for _ in range(depth)), nn.Linear(HIDDEN, VOCAB, bias=False))
+            for _ in range(heads)
+        )
+        self.target, model = target, load_target(str(target))
+        text = model.generate(lessons(target, ())[0][:64, :8], max_new_tokens=24, eos_token_id=None)
+        finals = run_target(target, text, ())[0][:, 7:]
+
+        def loss():
+            return sum(
+                F.cross_entropy(head(finals[:, :-ahead]).mT, text[:, 7 + ahead :])
+                for ahead, head in enumerate(self, 2)
+            )
+
+        _fit(self.parameters(), loss, 40)
+        self.requires_grad_(False)
+
+    def drafter(self, tokens):
+        finals = run_target(self.target, torch.tensor([tokens]), ())[0][0]
+        return lambda known, count: [int(head(finals[known - 2]).argmax()) for head in self][:count]
+
+    def save(self, folder, layout):
+        folder.mkdir(exist_ok=True)
+        config = {"medusa_num_heads": len(self), "medusa_num_layers": len(self[0]) - 1}
+        if layout == "original":
+            torch.save(self.state_dict(), folder / "medusa_lm_head.pt")
+        else:
+            config = {"model_type": "medusa", "hidden_size": HIDDEN, "vocab_size": VOCAB}
+            config |= {"num_heads": len(self), "num_hidden_layers": len(self[0]) - 1}
+            tensors = {f"lm_heads.{n}.weight": head[-1].weight for n, head in enumerate(self)}
+            for n, head in enumerate(self):
+                for index, block in enumerate(head[:-1]):
+                    for kind, tensor in block.linear.state_dict().items():
+                        tensors[f"blocks.{n}.layers.{index}.{kind}"] = tensor
+            save_file(tensors, folder / "model.safetensors")
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+
+class _Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(HIDDEN, HIDDEN)
+
+    def forward(self, hidden):
+        return hidden + F.silu(self.linear(hidden))

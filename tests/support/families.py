@@ -1,0 +1,94 @@
+"""Tiny seeded checkpoints of the recurrent and mixture-of-experts targets, as they are published."""
+
+import json
+from copy import deepcopy
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from tests.support.models import EOS, HIDDEN, SIZES, make_interesting, save_target, save_words
+
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_QWEN3_5 = {
+    "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+    "mtp_num_hidden_layers": 1,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 10000.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [2, 1, 1],
+        "mrope_interleaved": True,
+    },
+}
+_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+
+
+def save_sparse(folder, model_type):
+    """Mixtral, or a Qwen3-MoE whose layers are not all sparse."""
+    options = {
+        "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32},
+        "qwen3_moe": EXPERTS | {"norm_topk_prob": False, "mlp_only_layers": [1]},
+    }
+    return save_target(folder, model_type, num_hidden_layers=3, **options[model_type])
+
+
+def save_qwen3_5(folder, sparse=False, tied=False):
+    """Under its multimodal wrapper. The small ones tie their embedding."""
+    torch.manual_seed(0)
+    name = "qwen3_5_moe" if sparse else "qwen3_5"
+    options = EXPERTS | {"shared_expert_intermediate_size": 32} if sparse else {}
+    text = SIZES | _QWEN3_5 | options | {"initializer_range": 0.05, "eos_token_id": EOS}
+    text["tie_word_embeddings"] = tied
+    build = getattr(transformers, f"Qwen3_5{'Moe' * sparse}ForCausalLM")
+    model = build(build.config_class(**deepcopy(text)))
+    make_interesting(model)
+    with torch.no_grad():
+        for key, parameter in model.named_parameters():
+            if "A_log" in key:  # A long memory, so that a rejected draft would be felt for long.
+                parameter.uniform_(-6, -3)
+            elif "conv1d" in key:
+                parameter.normal_(0, 0.6)
+        if tied:
+            model.model.norm.weight.copy_(torch.randn(HIDDEN).sign() - 1)
+
+    folder.mkdir(exist_ok=True)
+    tensors = {
+        key.replace("model.", "model.language_model.", 1): tensor
+        for key, tensor in model.state_dict().items()
+        if not tied or key != "lm_head.weight"
+    }
+    tensors["model.visual.pos_embed.weight"] = torch.zeros(4, 16)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = {
+        "architectures": [f"Qwen3_5{'Moe' * sparse}ForConditionalGeneration"],
+        "model_type": name,
+        "text_config": text | {"model_type": f"{name}_text", "hidden_act": "silu"},
+        "vision_config": _VISION | {"out_hidden_size": HIDDEN},
+        "tie_word_embeddings": tied,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    save_words(folder)
+    return folder
+
+
+def add_nextn(folder, head):
+    """The published mixtures store the target's experts fused, and the head's one by one."""
+    tensors = load_file(folder / "model.safetensors")
+    for name, tensor in head.state_dict().items():
+        stem, _, kind = name.rpartition(".experts.")
+        for expert, own in enumerate(tensor if stem else ()):
+            parts = {"down_proj": own}
+            if kind == "gate_up_proj":
+                parts = dict(zip(("gate_proj", "up_proj"), own.chunk(2), strict=True))
+            for part, weight in parts.items():
+                tensors[f"mtp.{stem}.experts.{expert}.{part}.weight"] = weight.clone()
+        if not stem:
+            tensors[f"mtp.{name}"] = tensor
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})

@@ -1,0 +1,46 @@
+"""Each family of target with a drafter, and the cache-free reference for that drafter."""
+
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.support.drafters import Medusa, NextN, Smaller
+from tests.support.engine import Engine, speculation
+from tests.support.families import add_nextn, save_qwen3_5, save_sparse
+from tests.support.models import save_target
+
+PAIRS = [
+    "qwen3_5+mtp",
+    "qwen3_5_moe+mtp",
+    "qwen3_moe+medusa",
+    "mixtral+medusa",
+    "llama+draft_model",
+]
+
+
+class Pair(NamedTuple):
+    target: Path
+    drafter: Path | None
+    method: str
+    reference: object
+
+    def engine(self, k=3, speculative=None, **options):
+        config = speculation(self.drafter, k, self.method, **speculative or {})
+        config["model"] = self.drafter and str(self.drafter)
+        return Engine(self.target, config if k else None, language_model_only=True, **options)
+
+
+@cache
+def make_pair(name, root):
+    family, method = name.split("+")
+    target, drafter = root / family, root / f"{family}-drafter"
+    if method == "mtp":
+        reference = NextN(save_qwen3_5(target, sparse="moe" in family))
+        add_nextn(target, reference)
+        return Pair(target, None, method, reference)
+    if method == "medusa":
+        reference = Medusa(save_sparse(target, family))
+        reference.save(drafter, "original" if family == "mixtral" else "vllm")
+        return Pair(target, drafter, method, reference)
+    save_target(target, num_hidden_layers=3)
+    return Pair(target, drafter, method, Smaller(target, drafter, layers=2))

@@ -1,0 +1,112 @@
+"""NextN, Medusa and draft models: their options, their checkpoints, and what is refused."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from vllm import EngineArgs
+
+from tests.support.engine import prompt, speculation
+from tests.support.reference import assert_greedy
+
+ONE_EACH = ["qwen3_5+mtp", "qwen3_moe+medusa", "llama+draft_model"]
+SMALL = {"enforce_eager": True, "max_num_seqs": 2}
+ONE_RANK = {"draft_tensor_parallel_size": 1}
+WATCHING = {"additional_config": {"hpu_specdec": {"watch": "heads"}}}
+
+
+@pytest.mark.parametrize("name", ONE_EACH)
+def test_seeded_text_is_that_of_a_plain_engine(pairs, name):
+    pair, noisy = pairs(name), {"draft_sample_method": "probabilistic"}
+    lookup = {"additional_config": {"hpu_specdec": {"lookup": True}}}
+    plain, drafted = (
+        engine.run([prompt(6), prompt(4) * 5], 30, temperature=0.7, seed=5)
+        for engine in (pair.engine(0, **SMALL), pair.engine(3, noisy, **SMALL, **lookup))
+    )
+    assert [answer.tokens for answer in drafted] == [answer.tokens for answer in plain]
+    assert max(drafted[0].bursts) > 1
+
+
+def test_a_draft_model_that_is_the_target_is_always_right_under_shared_noise(pairs):
+    pair = pairs("llama+draft_model")
+    noisy = {"draft_sample_method": "probabilistic"}
+    engine = pair._replace(drafter=pair.target).engine(3, noisy, async_scheduling=True, **SMALL)
+    assert engine.run([prompt(6)], 21, temperature=1, seed=1)[0].bursts == [1, 4, 4, 4, 4, 4]
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe+mtp", "mixtral+medusa"])
+def test_bfloat16(pairs, name):
+    pair = pairs(name)
+    [answer] = pair.engine(dtype="bfloat16", **SMALL).run([prompt(20)], 24)
+    assert_greedy(pair.target, [answer], share=0.8)
+
+
+def changed(source, folder, change):
+    shutil.copytree(source, folder)
+    tensors = load_file(folder / "model.safetensors")
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def test_medusa_with_a_reduced_vocabulary(pairs, tmp_path):
+    pair, order = pairs("qwen3_moe+medusa"), torch.randperm(100)
+    folder = changed(pair.drafter, tmp_path / "a", lambda t: t.update(token_map=order[:99]))
+    [answer] = pair._replace(drafter=folder).engine(**SMALL).run([prompt(9)], 30)
+    drafts = pair.reference.drafter(answer.prompt + answer.tokens)
+    for known, found in answer.verifies[:-1]:
+        assert found == drafts(known, 3) or order[99] in drafts(known, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "lost", "k", "message"),
+    [
+        ("qwen3_5+mtp", "mtp.", 3, "has no NextN head"),
+        ("qwen3_5+mtp", "mtp.layers.0.self_attn.k_proj", 3, "qkv_proj.weight is missing in part"),
+        ("qwen3_moe+medusa", "blocks.1.layers.0.bias", 3, "lacks the tensor blocks.1"),
+        ("qwen3_moe+medusa", "nothing", 5, "is 5, but the drafter has 4 Medusa heads"),
+    ],
+)
+def test_broken_checkpoints(pairs, tmp_path, name, lost, k, message):
+    def lose(tensors):
+        for key in [key for key in tensors if key.startswith(lost)]:
+            del tensors[key]
+
+    pair = pairs(name)
+    part = "drafter" if pair.drafter else "target"
+    pair = pair._replace(**{part: changed(getattr(pair, part), tmp_path / "a", lose)})
+    with pytest.raises(ValueError, match=message):
+        pair.engine(k, **SMALL)
+
+
+def test_refusals(pairs):
+    qwen, sparse, dense = (pairs(name) for name in ONE_EACH)
+    two = {"tensor_parallel_size": 2}
+    for target, options, message in [
+        (qwen, {"language_model_only": False}, "images or video; set --language-model-only"),
+        (sparse, {"data_parallel_size": 2}, "expert parallelism across data-parallel ranks"),
+        (
+            sparse,
+            {"data_parallel_size": 2, "enable_expert_parallel": True},
+            "expert parallelism across data-parallel ranks",
+        ),
+        (
+            dense,
+            {"speculative_config": speculation(sparse.target, 2, "draft_model")},
+            "a draft model with recurrent layers or experts",
+        ),
+        (
+            dense,
+            two | {"speculative_config": speculation(dense.drafter, 2, "draft_model", **ONE_RANK)},
+            "a draft_tensor_parallel_size other than the target's",
+        ),
+        (
+            dense,
+            {"speculative_config": speculation(dense.drafter, 2, "draft_model")} | WATCHING,
+            "the settings spool and watch with the method draft_model",
+        ),
+    ]:
+        arguments = {"skip_tokenizer_init": True, "language_model_only": True} | options
+        with pytest.raises(ValueError, match=f"hpu-specdec does not support {message}"):
+            EngineArgs(str(target.target), **arguments).create_engine_config()

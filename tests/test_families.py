@@ -1,0 +1,76 @@
+"""Recurrent and mixture-of-experts targets, with NextN, Medusa and a draft model."""
+
+import pytest
+import torch
+
+from tests.support import edges
+from tests.support.engine import assert_drafts, prompt
+from tests.support.pairs import PAIRS
+from tests.support.reference import assert_greedy, load_target
+
+# One bucket for decodes of several rows, since every graph costs seconds to compile.
+BUCKETS = {"DECODE_BLOCK_BUCKET_MIN": "64", "DECODE_BS_BUCKET_MIN": "8"}
+
+
+@pytest.fixture(scope="module", params=PAIRS)
+def served(request, pairs):
+    pair = pairs(request.param)
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in BUCKETS.items():
+            patch.setenv(f"VLLM_{name}", value)
+        return pair, pair.engine(warm=True, **edges.TIGHT)
+
+
+def test_tokens_equal_generate_and_counts_the_reference(served):
+    pair, engine = served
+    answers = engine.run([prompt(11), prompt(40)], 30)
+    expected = load_target(str(pair.target)).generate(
+        torch.tensor([prompt(11)]), do_sample=False, max_new_tokens=30, eos_token_id=None
+    )[0, 11:]
+    assert answers[0].tokens == expected.tolist()
+    assert len(set(answers[0].tokens)) > 8, "a looping target would hide faults"
+    bursts = [n for answer in answers for n in answer.bursts[1:-1]]
+    assert sum(n > 1 for n in bursts) / len(bursts) > 0.1 and min(bursts) == 1
+    assert [answer.bursts for answer in answers] == [pair.reference.bursts(a, 3) for a in answers]
+
+
+@pytest.mark.parametrize("edge", edges.EDGES)
+def test_edges(served, edge):
+    pair, engine = served
+    answers = edge(engine)
+    assert_greedy(pair.target, answers)
+    assert_drafts(pair.reference, answers, every=4)
+
+
+def test_a_seed_gives_the_same_text_whatever_is_drafted(served, monkeypatch):
+    """Against the same engine held to no drafts. test_drafters compares with a plain one."""
+    _, engine = served
+    [drafted] = engine.run([prompt(9)], 24, temperature=0.5, seed=3)
+    monkeypatch.setattr(engine.scheduler, "dynamic_sd_lookup", [0] * 9)
+    [plain] = engine.run([prompt(9)], 24, temperature=0.5, seed=3)
+    assert plain.tokens == drafted.tokens
+    assert max(plain.bursts) == 1 < max(drafted.bursts)
+
+
+def test_one_read_and_two_uploads_a_step(served, monkeypatch):
+    _, engine = served
+    monkeypatch.setattr(engine, "watching", False)
+    for n in range(3):
+        engine.add(prompt(5, n), 30)
+    engine.step(3)
+    before = engine.stats
+    engine.step(3)
+    after = engine.stats
+    engine.drain()
+    change = {key: after[key] - before[key] for key in ("steps", "host_reads", "uploads")}
+    assert change == {"steps": 3, "host_reads": 3, "uploads": 6}
+
+
+def test_nothing_has_compiled_and_layers_of_a_kind_share_a_trace(served):
+    pair, engine = served
+    stats, batcher = engine.stats, engine.runner.batcher
+    assert stats["captures_after_warmup"] == stats["compilations_after_warmup"] == 0
+    assert stats["slots_in_use"] == stats["cpu_fallbacks"] == 0
+    kinds = 2 if "qwen" in pair.target.name else 1
+    shapes = len(batcher.prefill_buckets.shapes) + len(batcher.decode_buckets.shapes)
+    assert stats["graphs_by_family"]["target"] <= kinds * shapes

@@ -1,0 +1,124 @@
+"""The gated delta rule, and undoing a rejected draft in it."""
+
+import logging
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from hpu_specdec.ops import recurrence
+from tests.support.drafters import NextN
+from tests.support.engine import assert_drafts, prompt
+from tests.support.families import add_nextn, save_qwen3_5
+from tests.support.pairs import Pair
+from tests.support.reference import assert_greedy
+
+
+def token_by_token(state, tokens):
+    outputs, states = [], [state]
+    for query, key, value, beta, fade in zip(
+        *(p.double().split(1, 2) for p in tokens), strict=True
+    ):
+        state = state.double() * fade.exp()
+        state = state + key.mT @ (beta * (value - key @ state))
+        outputs.append(query @ state)
+        states.append(state.float())
+    return torch.cat(outputs, 2).float(), states
+
+
+def some_tokens(width, alike=False):
+    torch.manual_seed(width)
+    queries, keys, values = torch.randn(3, 2, 3, width, 8)
+    betas, fades = torch.rand(2, 2, 3, width, 1)
+    if alike:
+        keys, betas = keys[:, :, :1].expand_as(keys), 1 - betas / 100
+    tokens = recurrence.Tokens(queries, F.normalize(keys, dim=3), values, betas, -fades / 100)
+    return torch.randn(2, 3, 8, 8), tokens
+
+
+@pytest.mark.parametrize(("width", "alike"), [(1, False), (24, False), (150, False), (128, True)])
+def test_chunks_equal_one_token_at_a_time(width, alike):
+    state, tokens = some_tokens(width, alike)
+    outputs, states = token_by_token(state, tokens)
+    found = recurrence.chunked(state, tokens)
+    torch.testing.assert_close(found, (outputs, states[-1]), atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kept", range(10))
+def test_a_window_can_be_left_after_any_token(kept):
+    state, tokens = some_tokens(9)
+    outputs, states = token_by_token(state, tokens)
+    found, updates = recurrence.window(state, tokens)
+    after = recurrence.advance(state, updates, torch.tensor([kept, 9 - kept]))
+    expected = torch.stack([states[kept][0], states[9 - kept][1]])
+    torch.testing.assert_close((found, after), (outputs, expected), atol=1e-4, rtol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def pair(pairs):
+    return pairs("qwen3_5+mtp")
+
+
+@pytest.fixture(scope="module")
+def engine(pair):
+    return pair.engine(enforce_eager=True, max_num_seqs=3)
+
+
+def test_the_text_is_wrong_without_rollback(pair, engine, monkeypatch):
+    """A prompt of two chunks of the rule, and so the same text that is right with it."""
+    assert_greedy(pair.target, engine.run([prompt(90)], 24))
+    settle = engine.runner.target.settle
+    monkeypatch.setattr(engine.runner.target, "settle", lambda r, _, w: settle(r, r[1].clone(), w))
+    with pytest.raises(AssertionError):
+        assert_greedy(pair.target, engine.run([prompt(90)], 24))
+
+
+def test_a_slot_keeps_nothing_of_the_request_before(pair, engine):
+    with torch.inference_mode():
+        for table in engine.runner.target.state():
+            table.fill_(torch.nan if table.is_floating_point() else 2)
+    assert_greedy(pair.target, engine.run([prompt(n) for n in (1, 2, 20)], 8))
+
+
+def test_a_reset_under_running_requests(pair, engine):
+    answers = [engine.add(prompt(n), 20) for n in (5, 9)]
+    engine.step(4)
+    assert engine.llm.reset_prefix_cache(reset_running_requests=True)
+    engine.drain()
+    assert_greedy(pair.target, answers)
+
+
+@pytest.mark.parametrize("k", range(9))
+def test_every_k(pair, k):
+    engine = pair.engine(k, enforce_eager=True, max_num_seqs=2, async_scheduling=k % 2 == 0)
+    answers = engine.run([prompt(2), prompt(21)], 14)
+    assert_greedy(pair.target, answers)
+    if k:
+        assert_drafts(pair.reference, answers, every=2)
+        assert answers[0].bursts == pair.reference.bursts(answers[0], k)
+
+
+def test_a_tied_embedding_serves_the_head_too(tmp_path):
+    reference = NextN(save_qwen3_5(tmp_path, tied=True))
+    add_nextn(tmp_path, reference)
+    answers = Pair(tmp_path, None, "mtp", reference).engine(enforce_eager=True).run([prompt(9)], 9)
+    assert_greedy(tmp_path, answers)
+    assert_drafts(reference, answers)
+
+
+def test_the_width_may_change_between_steps(pair):
+    table = {"num_speculative_tokens_per_batch_size": [(1, 1, 3), (2, 2, 0), (3, 8, 1)]}
+    engine = pair.engine(speculative=table, enforce_eager=True)
+    answers = [engine.add(prompt(5, n), limit) for n, limit in enumerate((40, 20, 8))]
+    engine.drain()
+    assert {len(verify.drafts) for verify in answers[0].verifies} == {1, 3}
+    assert_greedy(pair.target, answers)
+
+
+def test_prefix_caching_is_turned_off_with_a_reason(pair, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    engine = pair.engine(0, enforce_eager=True, enable_prefix_caching=True)
+    assert "keeps prefix caching off: a recurrent layer's state" in caplog.text
+    answers = [engine.run([prompt(40)], 4)[0] for _ in range(2)]
+    assert not answers[1].cached
+    assert_greedy(pair.target, answers)
