@@ -2,11 +2,11 @@
 #   HPU_SPECDEC_DEVICE=cpu hpu-specdec train --with-decode --config examples/smollm2-cpu.yaml --output my-head
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 dtype: float32
-concurrency: 32
+concurrency: 8
 max_answer_tokens: 256
-tokens: 900000
+tokens: 680000
 epochs: 3
-sync_steps: 10
+sync_steps: 8
 
 # Wide heads and slow rotation let the head find and copy what it has seen before.
 draft_vocab_size: 16384

@@ -81,8 +81,8 @@ def test_long_answers_are_cut_and_no_row_is_lost():
     assert labels.tolist() == list(range(901, 1501))
 
 
-def fill(spool, target, texts, taps=(2, 4, 5, 8), **source):
-    writer = Spool(spool, 2**30, source)
+def fill(spool, target, texts, taps=(2, 4, 5, 8), source=None):
+    writer = Spool(spool, 2**30, source or {})
     for tokens in texts:
         _, _, _, features, final = sample_of(target, tokens, 8, taps)
         mask = torch.arange(len(final)) >= 8
@@ -150,7 +150,7 @@ def test_a_scratch_head_learns_from_a_followed_spool(target, tmp_path, capsys, m
 def test_a_worse_head_is_not_published(target, head, head_folder, tmp_path):
     """It starts from the followed server's head, which a huge learning rate then ruins."""
     source = {"target": str(target), "method": "eagle3", "draft": str(head_folder)}
-    fill(tmp_path / "spool", target, greedy_text(target, 30), head.taps, **source)
+    fill(tmp_path / "spool", target, greedy_text(target, 30), head.taps, source)
     assert follow(target, tmp_path, 400, learning_rate=1) == 0
     assert [line["published"] for line in lines(tmp_path, "published")] == [False, False]
     served = load_file(tmp_path / "out" / "model.safetensors")

@@ -4,6 +4,7 @@ import os
 from importlib.util import find_spec
 
 from hpu_specdec.devices.base import NO_GAUDI, Device
+from hpu_specdec.devices.hpu.environment import set_bridge_defaults
 
 __all__ = ["Device", "device_class"]
 
@@ -19,14 +20,13 @@ def device_class(name: str | None = None) -> type[Device]:
         from hpu_specdec.devices.sim.bridge import install
 
         install()
+        set_bridge_defaults()
         from hpu_specdec.devices.sim.device import SimDevice
 
         return SimDevice
     if name == "hpu":
         if find_spec("habana_frameworks") is None:
             raise ValueError(f"Intel's habana_frameworks is not installed. {NO_GAUDI}")
-        from hpu_specdec.devices.hpu.environment import set_bridge_defaults
-
         set_bridge_defaults()
         from hpu_specdec.devices.hpu.device import HPUDevice
 

@@ -89,7 +89,7 @@ def chunked(
         output, updates = _read(state, _Prepared(*chunk))
         outputs.append(output)
         state = advance(state, updates)
-    return torch.cat(outputs, 2)[:, :, :width], state
+    return torch.cat(outputs, 2).narrow(2, 0, width), state
 
 
 class _Prepared(NamedTuple):

@@ -1,7 +1,7 @@
-"""A head and its optimisers on a device: a step of training, and a measure of what it can do."""
+"""A head and its optimiser on a device: a step of training, and a measure of what it can do."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,8 +10,8 @@ from hpu_specdec.devices import Device
 from hpu_specdec.training.files import Sample
 from hpu_specdec.training.head import Student
 from hpu_specdec.training.lessons import Lesson, lessons
-from hpu_specdec.training.muon import Muon
 from hpu_specdec.training.objective import hits, score
+from hpu_specdec.training.optimiser import Optimiser
 
 
 class Progress(NamedTuple):
@@ -29,10 +29,7 @@ class Learner:
         self.student = student.to(device.torch_device)
         self._device = device
         self.trained = {n: p for n, p in student.head.named_parameters() if p.requires_grad}
-        self._optimisers = [
-            Muon([p for p in self.trained.values() if p.dim() == 2], 0.0),
-            torch.optim.Adam([p for p in self.trained.values() if p.dim() != 2], 0.0, (0.9, 0.95)),
-        ]
+        self._optimiser = Optimiser(dict(self.trained))
 
     def step(self, samples: Sequence[Sample], rate: float) -> Progress:
         tokens = torch.tensor(float(sum(sample.answer_length for sample in samples)))
@@ -47,9 +44,7 @@ class Learner:
         norm = torch.nn.utils.clip_grad_norm_(self.trained.values(), 1.0)
         if not self._device.read(norm)().isfinite():
             raise ValueError("Training has diverged; lower the learning rate.")
-        for optimiser in self._optimisers:
-            optimiser.param_groups[0]["lr"] = rate
-            optimiser.step()
+        self._optimiser.step(rate)
         self._device.launch()
 
         totals = torch.stack([self._device.read(part)() for part in sums]).sum(0)
@@ -74,11 +69,11 @@ class Learner:
                 yield Lesson(*map(self._device.upload, lesson))
 
     def state(self) -> dict[str, Tensor]:
-        """The weights that training sets, in full precision, and their optimisers' state."""
+        """The weights that training sets, in full precision, and the optimiser's state."""
         tensors = {}
         for name, parameter in self.student.head.named_parameters():
             if name in self.trained or name.startswith("fc_norm."):
-                own = {"value": parameter.detach(), **self._state(parameter)}
+                own = {"value": parameter.detach(), **self._optimiser.state[name]}
                 tensors |= {f"{name}/{key}": tensor.cpu() for key, tensor in own.items()}
         return tensors
 
@@ -88,11 +83,5 @@ class Learner:
             parameter = self.student.head.get_parameter(name)
             if key == "value":
                 parameter.data.copy_(tensor)
-            else:  # Adam counts its steps on the host.
-                place = "cpu" if key == "step" else parameter.device
-                self._state(parameter)[key] = tensor.to(place, copy=True)
-
-    def _state(self, parameter: Tensor) -> dict[str, Any]:
-        muon, adam = self._optimisers
-        owner = muon if parameter.dim() == 2 else adam
-        return owner.state[parameter] if parameter.requires_grad else {}
+            else:
+                self._optimiser.state[name][key] = tensor.to(parameter.device, copy=True)

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from tests.support import edges
-from tests.support.devices import DEVICE, LAZY
+from tests.support.devices import DEVICE, LAZY, worker_start
 from tests.support.engine import Engine, prompt, speculation
+from tests.support.learning import assert_captured, other_head, settings, take_samples, until
+from tests.support.models import save_head
 from tests.support.reference import assert_greedy
 from tests.support.workloads import VARIANTS
 
@@ -16,15 +18,21 @@ DRAFT_RANKS = [2, 1] if DEVICE == "hpu" else [1 if LAZY else 2]
 CARDS = os.environ.get("HABANA_VISIBLE_MODULES", "0,1").split(",")[1::-1]
 
 
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
+
+
 @pytest.fixture(scope="module", params=DRAFT_RANKS, ids=lambda n: f"drafter on {n}")
-def engine(target, head_folder, request):
+def engine(target, head_folder, folder, request):
     config = speculation(head_folder, draft_tensor_parallel_size=request.param)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        patch.setenv("VLLM_WORKER_MULTIPROC_METHOD", worker_start())
         patch.setenv("HABANA_VISIBLE_MODULES", ",".join(CARDS))
         patch.setenv("VLLM_DECODE_BS_BUCKET_MIN", "8")
         patch.setenv("VLLM_DECODE_BLOCK_BUCKET_MIN", "64")
-        engine = Engine(target, config, warm=True, tensor_parallel_size=2, **edges.TIGHT)
+        ours = settings(spool=folder / "spool", watch=folder / f"heads-{request.param}")
+        engine = Engine(target, config, warm=True, tensor_parallel_size=2, **edges.TIGHT, **ours)
     yield engine
     engine.core.model_executor.shutdown()
 
@@ -65,6 +73,34 @@ def test_ranks_agree_on_unseeded_requests(engine):
         assert first == second
     assert len({tuple(answer.tokens) for answer in answers}) > 3
     assert any(burst > 1 for answer in answers for burst in answer.bursts)
+
+
+def test_the_first_rank_captures(engine, target, folder):
+    take_samples(engine, folder / "spool")
+    answers = engine.run([prompt(5, 7), prompt(45, 7)], 12)
+    assert_captured(target, take_samples(engine, folder / "spool"), answers)
+
+
+def test_all_ranks_swap_or_none(engine, head, head_folder, folder, tmp_path):
+    def counts(new):
+        engine.run([prompt(2)], 1)
+        [answer] = engine.run([prompt(9)], 30)
+        return answer.bursts == new.bursts(answer, 3), [s["swaps"] for s in engine.all_stats]
+
+    def load(worker, folders):
+        return worker.hpu_specdec_load_draft(str(folders[worker.rank]))["loaded"]
+
+    new = other_head(head)
+    there = save_head(new, tmp_path / "new")
+    for folders in [(there, tmp_path), (there, head_folder)]:
+        assert engine.llm.collective_rpc(load, args=(folders,)) == [False, False]
+    assert counts(head) == (True, [0, 0])
+
+    ranks = engine.core.vllm_config.speculative_config.draft_tensor_parallel_size
+    there.rename(folder / f"heads-{ranks}")
+    until(lambda: engine.run([prompt(3)], 20) and engine.stats["swaps"])
+    assert counts(new) == (True, [1, 1]) and counts(head)[0] is False
+    assert engine.llm.collective_rpc(load, args=([head_folder] * 2,)) == [True, True]
 
 
 def test_no_rank_compiles_for_any_sampler_variant(engine):

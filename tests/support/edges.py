@@ -21,10 +21,11 @@ def block_boundaries(engine):
 
 def to_max_model_len(engine):
     answers = [engine.add(prompt(n), MAX_LEN - n) for n in range(MAX_LEN - 7, MAX_LEN)]
-    assert engine.run([prompt(5)], 10)[0].finish_reason == "length"
+    [short] = engine.run([prompt(5)], 10)
+    assert short.finish_reason == "length"
     for answer in answers:
         assert (len(answer.prompt + answer.tokens), answer.finish_reason) == (MAX_LEN, "length")
-    return answers
+    return [*answers, short]
 
 
 def chunked_prompts(engine):

@@ -1,4 +1,4 @@
-"""Tiny seeded checkpoints of the recurrent and mixture-of-experts targets, as they are published."""
+"""Tiny seeded recurrent and mixture-of-experts targets, laid out as they are published."""
 
 import json
 from copy import deepcopy

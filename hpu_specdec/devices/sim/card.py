@@ -68,6 +68,7 @@ CARD = Card(lazy=os.environ.get("PT_HPU_LAZY_MODE", "0") != "0")
 def register() -> list[torch.library.Library]:
     """Make the device known to PyTorch, for as long as the result is kept."""
     _setup_privateuseone_for_python_backend(DEVICE)
+    torch.autograd.set_multithreading_enabled(False)  # It may have started without this device.
     everything, own, collectives = (torch.library.Library(n, "IMPL") for n in ("_", "aten", "c10d"))
     everything.fallback(execute, "PrivateUse1")
     # PyTorch would build these from others, in ways that hide a transfer or resize a tensor.

@@ -1,11 +1,7 @@
 """The Gaudi device, pointed at the simulated card."""
 
-from hpu_specdec.devices.hpu.environment import set_bridge_defaults
-
-set_bridge_defaults()
-
-from hpu_specdec.devices.hpu.device import HPUDevice  # noqa: E402
-from hpu_specdec.devices.sim.card import CARD, DEVICE  # noqa: E402
+from hpu_specdec.devices.hpu.device import HPUDevice
+from hpu_specdec.devices.sim.card import CARD, DEVICE
 
 
 class SimDevice(HPUDevice):
