@@ -4,12 +4,12 @@ target: HuggingFaceTB/SmolLM2-135M-Instruct
 dtype: float32
 concurrency: 8
 max_answer_tokens: 256
-tokens: 680000
+tokens: 673000
 epochs: 3
 sync_steps: 8
 
 # Wide heads and slow rotation let the head find and copy what it has seen before.
-draft_vocab_size: 16384
+draft_vocab_size: 10752
 head:
   num_attention_heads: 6
   num_key_value_heads: 3

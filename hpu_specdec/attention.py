@@ -100,9 +100,10 @@ class CurrentPass:
 
     layout: Layout
     rows: Tensor | None = None  # [3, B] as in `Batch`, for recurrent layers
+    recalled: tuple[Tensor, ...] = ()  # for the one that is about to run: its rows of its tables
 
     def tensors(self) -> list[Tensor]:
-        return [*self.layout, *([] if self.rows is None else [self.rows])]
+        return [*self.layout, *([] if self.rows is None else [self.rows]), *self.recalled]
 
 
 class TargetAttention(PagedAttention):

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -10,36 +11,41 @@ from hpu_specdec.textfiles import read_lines
 
 Conversation = list[dict[str, str]]
 
-MAX_FILE_BYTES = 256 * 2**20
+MAX_FILE_BYTES = 2**30
 
 _BETWEEN, _IN_LIST = re.compile(r"\S"), re.compile(r"[^\s,]")
 _LIST_OF_OBJECTS = re.compile(r'\s*\[\s*\{\s*"')
 _TURNS = re.compile(r'\[\s*\{\s*"(role|content|from|value)"')
-_ROLES = {
-    **dict.fromkeys(("human", "user"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant"),
-    "developer": "system",
-}
+_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant")
 
 
 def read_prompts(path: Path) -> list[Conversation]:
-    """A JSON list, or JSON Lines if the name or the first line says so, or else plain text."""
-    lines = list(read_lines(path, MAX_FILE_BYTES))
-    filled = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
-    named = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-    first = filled[0][1] if filled else ""
-    if not (named or _is_object(first) or _LIST_OF_OBJECTS.match("".join(lines[:8]))):
-        prompts = [_asking(line) for _, line in filled]
-    else:
-        prompts = []
-        for number, record in _records(path, "".join(lines)):
-            try:
-                prompts += filter(None, [_conversation(record)])
-            except ValueError as error:
-                raise ValueError(f"{path}, line {number}: {error}") from None
-    if not prompts:
+    if not (prompts := [prompt for _, prompt in numbered_prompts(path)]):
         raise ValueError(f"{path} holds no prompts.")
     return prompts
+
+
+def numbered_prompts(path: Path) -> Iterator[tuple[int, Conversation]]:
+    """Each with its line. The file is JSON if its name or its start says so, or else plain text."""
+    text = "".join(read_lines(path, MAX_FILE_BYTES))
+    named = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    listed = _LIST_OF_OBJECTS.match(text) and text[-99:].rstrip().endswith("]")
+    if not (named or listed or _is_object(text.lstrip().partition("\n")[0])):
+        lines = enumerate(text.split("\n"), 1)
+        yield from ((number, _asking(line.strip())) for number, line in lines if line.strip())
+        return
+    for number, record in _records(path, text):
+        try:
+            prompt = _conversation(record)
+            json.dumps(prompt, ensure_ascii=False).encode()
+        except UnicodeEncodeError:
+            raise ValueError(
+                f"{path}, line {number}: it has half of an escaped character."
+            ) from None
+        except ValueError as error:
+            raise ValueError(f"{path}, line {number}: {error}") from None
+        if prompt:
+            yield number, prompt
 
 
 def _records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
@@ -76,28 +82,31 @@ def _conversation(record: Any) -> Conversation:
     match record:
         case str(text) | {"prompt": str(text)} | {"turns": [str(text), *_]} if text.strip():
             return _asking(text)
-        case {"messages": [*messages]} | {"conversations": [*messages]} | [*messages]:
-            conversation = [_message(message) for message in messages]
-            # The target writes the answer itself.
-            while conversation and conversation[-1]["role"] == "assistant":
-                conversation.pop()
-            # ShareGPT's long chats were cut into pieces, and some start with an answer.
-            while conversation and conversation[0]["role"] == "assistant":
-                del conversation[0]
-            if conversation:
-                return conversation
-            if "conversations" in record:  # Its dumps have some with no user in them.
-                return []
+        case {"messages": [*messages]} | [*messages] if conversation := _unanswered(messages):
+            return conversation
+        case {"conversations": [*messages]}:
+            # ShareGPT's long chats were cut into pieces, some with an answer first or alone.
+            return list(dropwhile(lambda turn: turn["role"] == "assistant", _unanswered(messages)))
     raise ValueError(
         'expected a string, or an object with text in "prompt", "turns", "messages" '
         'or "conversations".'
     )
 
 
+def _unanswered(messages: list[Any]) -> Conversation:
+    """The target writes the answer itself."""
+    conversation = [_message(message) for message in messages]
+    while conversation and conversation[-1]["role"] == "assistant":
+        conversation.pop()
+    return conversation
+
+
 def _message(message: Any) -> dict[str, str]:
     match message:
-        case {"role": str(role), "content": content} | {"from": str(role), "value": content}:
-            role = role.strip().lower()
+        case {"role": str(role), "content": content}:
+            return {"role": role.strip().lower(), "content": _text(content)}
+        case {"from": str(speaker), "value": content}:
+            role = speaker.strip().lower()
             return {"role": _ROLES.get(role, role), "content": _text(content)}
         case {"role": "assistant", "tool_calls": _}:
             return {"role": "assistant", "content": ""}

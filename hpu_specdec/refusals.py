@@ -166,6 +166,8 @@ def unsupported_in_model(model: "ModelConfig") -> Iterator[str]:
             yield "multimodal models"
         elif not media.language_model_only:
             yield "images or video; set --language-model-only"
+        elif media.enable_mm_embeds:
+            yield "embeddings of images or video (--enable-mm-embeds)"
     if model.enable_return_routed_experts:
         yield "--enable-return-routed-experts"
     if model.is_deepseek_mla:

@@ -44,11 +44,20 @@ def make_private(folder: Path) -> None:
         folder.chmod(0o700)
 
 
+def model_name(model: str) -> str:
+    """A name that means the same in any working directory."""
+    return str(Path(model).resolve()) if Path(model).is_dir() else model
+
+
 class Spool:
     """A server's end of it."""
 
     def __init__(self, folder: Path, max_bytes: int, source: dict[str, Any]) -> None:
         make_private(folder)
+        if waiting(folder) and (before := read_source(folder).get("target")) != source.get(
+            "target"
+        ):
+            raise ValueError(f"{folder} holds samples of {before}; empty it or name another spool.")
         write_text(folder / _SOURCE, json.dumps({"version": FORMAT_VERSION, **source}))
         self._folder, self._max_bytes = folder, max_bytes
         self._bytes, self._scanned_at = 0, -_RESCAN_SECONDS
@@ -69,11 +78,16 @@ class Spool:
     def _held(self) -> int:
         # The trainer takes files and other replicas add them, but a scan is too slow for each.
         if time.monotonic() - self._scanned_at >= _RESCAN_SECONDS:
-            self._bytes, self._scanned_at = 0, time.monotonic()
-            for path in self._folder.iterdir():
-                with suppress(FileNotFoundError):
-                    self._bytes += path.stat().st_size
+            self._bytes, self._scanned_at = bytes_in(self._folder), time.monotonic()
         return self._bytes
+
+
+def bytes_in(folder: Path) -> int:
+    total = 0
+    for path in folder.iterdir():
+        with suppress(FileNotFoundError):
+            total += path.stat().st_size
+    return total
 
 
 def waiting(folder: Path) -> list[Path]:

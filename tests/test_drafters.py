@@ -7,7 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from vllm import EngineArgs
 
-from tests.support.engine import prompt, speculation
+from tests.support.engine import assert_drafts, prompt, speculation
+from tests.support.models import make_head, save_head
+from tests.support.pairs import Pair
 from tests.support.reference import assert_greedy
 
 ONE_EACH = ["qwen3_5+mtp", "qwen3_moe+medusa", "llama+draft_model"]
@@ -42,12 +44,38 @@ def test_bfloat16(pairs, name):
     assert_greedy(pair.target, [answer], share=0.8)
 
 
+@pytest.mark.parametrize("name", ["qwen3_5+mtp", "qwen3_moe+medusa", "mixtral+medusa"])
+def test_eagle3_reads_the_inner_layers_of_every_family(pairs, tmp_path, name):
+    target = pairs(name).target
+    head = make_head(target, steps=10, eagle_aux_hidden_state_layer_ids=[0, 1, 3])
+    pair = Pair(target, save_head(head, tmp_path), "eagle3", head)
+    answers = pair.engine(**SMALL).run([prompt(20)], 12)
+    assert_greedy(target, answers)
+    assert_drafts(head, answers)
+
+
+def test_a_dense_model_drafts_for_a_recurrent_one(pairs):
+    pair = pairs("llama+draft_model")._replace(target=pairs("qwen3_5+mtp").target)
+    answers = pair.engine(**SMALL).run([prompt(20)], 12)
+    assert_greedy(pair.target, answers)
+    assert_drafts(pair.reference, answers)
+
+
 def changed(source, folder, change):
     shutil.copytree(source, folder)
     tensors = load_file(folder / "model.safetensors")
     change(tensors)
     save_file(tensors, folder / "model.safetensors")
     return folder
+
+
+def test_medusa_heads_stored_beside_their_target(pairs, tmp_path):
+    pair = pairs("qwen3_moe+medusa")
+    folder = shutil.copytree(pair.drafter, tmp_path / "a")
+    heads = {f"medusa_head.{name}": t for name, t in pair.reference.state_dict().items()}
+    save_file(heads | load_file(pair.target / "model.safetensors"), folder / "model.safetensors")
+    answers = pair._replace(drafter=folder).engine(**SMALL).run([prompt(9)], 12)
+    assert_drafts(pair.reference, answers)
 
 
 def test_medusa_with_a_reduced_vocabulary(pairs, tmp_path):
@@ -85,6 +113,12 @@ def test_refusals(pairs):
     two = {"tensor_parallel_size": 2}
     for target, options, message in [
         (qwen, {"language_model_only": False}, "images or video; set --language-model-only"),
+        (qwen, {"enable_mm_embeds": True}, "embeddings of images"),
+        (
+            qwen,
+            {"speculative_config": speculation(pairs("qwen3_5_moe+mtp").target, 2, "draft_model")},
+            "a Qwen3.5 as a draft model",
+        ),
         (sparse, {"data_parallel_size": 2}, "expert parallelism across data-parallel ranks"),
         (
             sparse,

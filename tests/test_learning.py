@@ -4,6 +4,7 @@ import json
 import os
 import stat
 import threading
+import time
 
 import pytest
 import torch
@@ -127,6 +128,7 @@ def test_a_full_disk_drops_samples_and_leaves_no_part_of_one(engine, spool, monk
 @pytest.mark.parametrize("limit", ["MAX_QUEUED_BYTES", "MAX_HELD_BYTES"])
 def test_steps_go_on_while_the_writer_is_stuck(engine, spool, target, monkeypatch, limit):
     monkeypatch.setattr(capture, limit, 30_000)
+    monkeypatch.setattr(engine.runner.capture, "_spool_bytes", 0)
     dropped, stuck = engine.stats["samples_dropped"], threading.Event()
     engine.runner.capture._jobs.put(stuck.wait)
     answers = [engine.run([prompt(n)], most)[0] for n, most in [(3, 3), (50, 30)]]
@@ -170,6 +172,9 @@ def test_a_watched_folder(engine, head, folders, tmp_path):
     folders[1].mkdir()
     (folders[1] / "model.safetensors").write_bytes(data[:-100])
     until(lambda: engine.stats["swaps_refused"] > before["swaps_refused"])
+    # A trainer's starting point has passed no test.
+    write_tensors(folders[1] / "model.safetensors", new.tensors, untested=True)
+    time.sleep(0.5)
     assert_drafts(head, engine.run([prompt(9)]))
     (tmp_path / "model.safetensors").replace(folders[1] / "model.safetensors")
     until(lambda: engine.runner.swapper._staged)

@@ -54,6 +54,12 @@ def test_earlier_turns_are_kept(tmp_path):
     assert [message["role"] for message in chat] == ["system", "user", "assistant", "user"]
 
 
+def test_messages_keep_a_greeting_and_their_roles(tmp_path):
+    chat = [{"role": role, "content": "."} for role in ("assistant", "developer", "user")]
+    (tmp_path / "a.jsonl").write_bytes(as_lines([{"messages": chat}]))
+    assert read_prompts(tmp_path / "a.jsonl") == [chat]
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
@@ -66,6 +72,7 @@ def test_earlier_turns_are_kept(tmp_path):
         (b'[{"role": "user", "content": [{"type": "image_url"}]}]', "line 1: .* other than text"),
         (b'[\n"fine",\n{"prompt": "fine"},\n\n7]', "line 5: expected a string"),
         (b'[\n"fine",\n"cut off"', "line 3: the file ends before its list does"),
+        (b'"fine"\n"cut \\ud83d"', "line 2: it has half of an escaped character"),
         (b'"fine"\n"caf\xe9"', "line 2: not Unicode text"),
     ],
 )

@@ -5,10 +5,12 @@ import logging
 import pytest
 import torch
 import torch.nn.functional as F
+from vllm import SamplingParams
 
+from hpu_specdec.devices import device_class
 from hpu_specdec.ops import recurrence
 from tests.support.drafters import NextN
-from tests.support.engine import assert_drafts, prompt
+from tests.support.engine import Answer, assert_drafts, prompt
 from tests.support.families import add_nextn, save_qwen3_5
 from tests.support.pairs import Pair
 from tests.support.reference import assert_greedy
@@ -113,6 +115,25 @@ def test_the_width_may_change_between_steps(pair):
     engine.drain()
     assert {len(verify.drafts) for verify in answers[0].verifies} == {1, 3}
     assert_greedy(pair.target, answers)
+
+
+def test_more_slots_than_fit_are_refused_with_a_number(pair, monkeypatch):
+    monkeypatch.setattr(device_class(), "free_memory", lambda _: 100_000)
+    with pytest.raises(ValueError, match="8 do not fit beside a KV cache; set --max-num-seqs 5"):
+        pair.engine(0)
+
+
+def test_streamed_input_goes_on_from_the_right_state(pair, engine):
+    core, pieces = engine.llm.llm_engine.engine_core, [(prompt(20), 7), (prompt(3), 6)]
+    for tokens, limit in pieces:
+        rendered = engine.llm.renderer.render_cmpl([{"prompt_token_ids": list(tokens)}])[0]
+        params = SamplingParams(temperature=0, max_tokens=limit, ignore_eos=True)
+        inputs = engine.llm.llm_engine.input_processor.process_inputs
+        core.add_request(inputs("session", rendered, params, ("generate",), resumable=True))
+    reply = [t for _ in range(30) for out in core.get_output().outputs for t in out.new_token_ids]
+    core.abort_requests(["session"])
+    assert len(reply) >= 12
+    assert_greedy(pair.target, [Answer("", prompt(20) + reply[:6] + prompt(3), reply[7:])])
 
 
 def test_prefix_caching_is_turned_off_with_a_reason(pair, caplog, monkeypatch):

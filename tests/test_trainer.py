@@ -178,6 +178,15 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(target, tmp_path, monkeypatc
 
 
 @on_cpu
+def test_a_small_pool_and_one_epoch_use_every_sample(target, tmp_path, monkeypatch):
+    monkeypatch.setattr("hpu_specdec.training.online._BACKLOG", 1)
+    fill(tmp_path / "spool", target, greedy_text(target, 90))
+    assert follow(target, tmp_path, 1700, epochs=1, pool_mb=1, sync_steps=99) == 0
+    assert lines(tmp_path, "published")[-1]["answer_tokens"] >= 1700
+    assert len(waiting(tmp_path / "out" / "decode" / "pool")) < 60
+
+
+@on_cpu
 def test_what_does_not_fit_a_run_is_refused_and_kept(target, head_folder, tmp_path, capsys):
     spool = fill(tmp_path / "spool", target, greedy_text(target, 1), taps=(1, 2))
     for options, settings, message in [
@@ -192,5 +201,8 @@ def test_what_does_not_fit_a_run_is_refused_and_kept(target, head_folder, tmp_pa
         assert follow(target, tmp_path, 100, *options, **settings) == 1
         assert message in capsys.readouterr().err
     assert len(waiting(spool)) == 1
+    Spool(spool, 1, {"draft": str(head_folder)})  # A server that started after the trainer.
+    assert follow(target, tmp_path, 100) == 1
+    assert "but this run began with a scratch head" in capsys.readouterr().err
     assert main(["train", str(target), "--output", str(tmp_path), "--spool", str(spool)]) == 1
     assert "--spool needs --with-decode" in capsys.readouterr().err

@@ -112,6 +112,10 @@ class Device(ABC):
         """
         return self._timed(family, self._layered_graph(family, function, layers, shared))
 
+    def between_layers(self, family: str, function: Function) -> Function:
+        """For a function of tensors that a layered graph calls, to keep it out of any layer's."""
+        return function
+
     @abstractmethod
     def _graph(self, family: str, function: Callable, state: Sequence[nn.Module]) -> Callable: ...
 

@@ -29,6 +29,8 @@ class HeadLoader:
         tensors = read_weights(config)
         self._shape = head_shape(config, tensors)
         self._shared = shared_names(self._shape, tensors)
+        # Kept, since vLLM may shorten the context later.
+        self._sizes = config.model_config.get_vocab_size(), config.model_config.max_model_len
         self.head = self._build(tensors)
         device.adopt(self.head)
         theirs = {"embed_tokens": target.model.embed_tokens, "lm_head": TargetHead(target)}
@@ -49,8 +51,7 @@ class HeadLoader:
     def _build(self, tensors: dict[str, Tensor]) -> EagleHead:
         speculation, model = self._config.speculative_config, self._config.model_config
         assert speculation is not None
-        sizes = model.get_vocab_size(), model.max_model_len
-        head = build_head(self._shape, tensors, self._shared, *sizes)
+        head = build_head(self._shape, tensors, self._shared, *self._sizes)
         if speculation.draft_parallel_config.tensor_parallel_size > 1:
             _shard(head)
         return head.to(model.dtype)

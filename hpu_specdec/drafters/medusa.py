@@ -83,7 +83,10 @@ class MedusaDrafter(Drafter):
 
 def _load(config: VllmConfig) -> MedusaHeads:
     tensors, model, count = {}, config.model_config, config.num_speculative_tokens
-    for name, tensor in draft_weights(config):
+    stored = dict(draft_weights(config))
+    if any("medusa_head" in name for name in stored):  # The whole target may be beside them.
+        stored = {n: t for n, t in stored.items() if "medusa_head" in n or n == "token_map"}
+    for name, tensor in stored.items():
         for pattern, ours in _RENAMES.items():
             name = re.sub(pattern, ours, name)
         tensors[name] = tensor

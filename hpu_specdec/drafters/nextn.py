@@ -101,6 +101,12 @@ class NextNDrafter(HeadDrafter):
     def unsupported(cls, config: VllmConfig) -> Iterator[str]:
         if not config.model_config.hf_text_config.model_type.startswith("qwen3_5"):
             yield "the method mtp for a target other than Qwen3.5"
+        # vLLM makes `mtp` of `draft_model` too, if the draft model is a Qwen3.5.
+        if (
+            config.speculative_config
+            and config.speculative_config.model != config.model_config.model
+        ):
+            yield "a Qwen3.5 as a draft model, or another checkpoint's NextN head"
         yield from unsplit(config)
 
 
@@ -108,7 +114,7 @@ def _load(head: NextNHead, config: VllmConfig) -> None:
     # Like vLLM, we use the first layer for every draft, however many there are.
     weights = [
         (name.removeprefix("mtp."), tensor)
-        for name, tensor in draft_weights(config)
+        for name, tensor in draft_weights(config, config.model_config)
         if name.startswith("mtp.layers.0." if name.startswith("mtp.layers.") else "mtp.")
     ]
     if not weights:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
-from vllm.config import LoadConfig, VllmConfig
+from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 
@@ -27,10 +27,15 @@ def draft_load_config(config: VllmConfig) -> LoadConfig:
     )
 
 
-def draft_weights(config: VllmConfig) -> Iterator[tuple[str, Tensor]]:
+def draft_weights(
+    config: VllmConfig, holder: ModelConfig | None = None
+) -> Iterator[tuple[str, Tensor]]:
+    """From the speculative config's model, unless another checkpoint holds them."""
     assert config.speculative_config is not None
     loader = DefaultModelLoader(draft_load_config(config))
-    return loader.get_all_weights(config.speculative_config.draft_model_config, nn.Module())
+    return loader.get_all_weights(
+        holder or config.speculative_config.draft_model_config, nn.Module()
+    )
 
 
 def check_weights(

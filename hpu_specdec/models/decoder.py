@@ -100,6 +100,8 @@ class Decoder:
         residual = hidden.new_zeros(hidden.shape)
         for index, layer in enumerate(body.layers):
             taps += [hidden + residual] if index in self._taps else []
+            if self.recurrence is not None:
+                self.recurrence.recall(layer)
             hidden, residual = layer(
                 positions=layout.positions, hidden_states=hidden, residual=residual
             )

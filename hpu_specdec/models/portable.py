@@ -24,13 +24,10 @@ def make_portable(model: nn.Module, config: VllmConfig) -> None:
             return rotary if whole else PartialRotary(rotary, module.head_size)
         if hasattr(module, "gate") and hasattr(getattr(module, "experts", None), "routed_experts"):
             routed = module.experts.routed_experts
-            return SparseMLP(
-                module.gate,
-                Experts(routed.w13_weight.data, routed.w2_weight.data),
-                getattr(module, "shared_expert", None),
-                routed.top_k,
-                routed.renormalize,
-            )
+            experts = Experts(routed.w13_weight.data, routed.w2_weight.data)
+            del routed.w13_weight, routed.w2_weight  # vLLM keeps references to its module.
+            shared = getattr(module, "shared_expert", None)
+            return SparseMLP(module.gate, experts, shared, routed.top_k, routed.renormalize)
         return None
 
     swap_modules(model, portable)

@@ -5,6 +5,7 @@ window and the window's small updates, and the next pass applies as many as were
 reads and writes each state once, as plain decoding does, and k adds no copy of it.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +20,8 @@ from hpu_specdec.attention import CurrentPass
 from hpu_specdec.devices import Device
 from hpu_specdec.ops import recurrence as ops
 from hpu_specdec.ops.layers import rms_norm
+
+_MAX_SHARE = 0.75  # of the memory that the weights leave
 
 
 @PluggableLayer.register_oot(name=QwenGatedDeltaNetAttention.__name__)
@@ -42,7 +45,6 @@ class DeltaRule(nn.Module):
     states: Tensor  # [slots, Hv, Dk, Dv] before its latest window
     updates: Tensor  # [slots, Hv, window, Dk + Dv + 1] of that window
     inputs: Tensor  # [slots, K - 1 + window, C] of the convolution, before and in that window
-    kept: Tensor  # [slots] tokens of that window that stand; one table for all the layers
 
     def __init__(self, layer: Any, current: CurrentPass) -> None:
         super().__init__()
@@ -54,16 +56,14 @@ class DeltaRule(nn.Module):
         self.register_buffer("time_bias", layer.dt_bias.data.float())
         self.register_buffer("norm_weight", layer.norm.weight.data.float())
 
-    def allocate(self, kept: Tensor, window: int, device: Device) -> None:  # kept: [slots]
+    def slot_shapes(self, window: int) -> dict[str, tuple[int, ...]]:
         (taps, channels), heads = self.conv_weight.shape, len(self.rates)
         key_size, value_size = self.key_size, len(self.norm_weight)
-        for name, shape in {
+        return {
             "states": (heads, key_size, value_size),
             "updates": (heads, window, key_size + value_size + 1),
             "inputs": (taps - 1 + window, channels),
-        }.items():
-            self.register_buffer(name, device.zeros((len(kept), *shape), torch.float32))
-        self.register_buffer("kept", kept)
+        }
 
     def forward(
         self,
@@ -78,7 +78,7 @@ class DeltaRule(nn.Module):
             part.float().nan_to_num(0.0, 0.0, 0.0).unflatten(0, (len(slots), -1))
             for part in (inputs, strengths)
         )
-        state, history = self._recall(slots)
+        state, history = self._standing(len(slots))
         joined = torch.cat([history, inputs], 1)
         tokens = self._tokens(ops.causal_conv(joined, self.conv_weight), strengths, counts)
 
@@ -95,14 +95,13 @@ class DeltaRule(nn.Module):
         opening = gate.float().sigmoid() if self.sigmoid_gate else F.silu(gate.float())
         return (normed * opening).to(gate.dtype)
 
-    def _recall(self, slots: Tensor) -> tuple[Tensor, Tensor]:  # [B, Hv, Dk, Dv], [B, K - 1, C]
+    def _standing(self, rows: int) -> tuple[Tensor, Tensor]:  # [B, Hv, Dk, Dv], [B, K - 1, C]
         """Each row's state and latest inputs, as of its last token that stands."""
-        tables = self.kept, self.states, self.updates, self.inputs
-        kept, state, updates, inputs = (table.index_select(0, slots) for table in tables)
+        kept, state, updates, inputs = self.current.recalled
         pending = ops.Updates(*updates.split([self.key_size, len(self.norm_weight), 1], 3))
         history = ops.rows_from(inputs, kept, len(self.conv_weight) - 1)
         # At position 0, what the slot holds is another request's.
-        fresh = self.current.layout.positions.view(len(slots), -1)[:, :1].unsqueeze(2) == 0
+        fresh = self.current.layout.positions.view(rows, -1)[:, :1].unsqueeze(2) == 0
         state = torch.where(fresh.unsqueeze(3), 0.0, ops.advance(state, pending, kept))
         return state, torch.where(fresh, 0.0, history)
 
@@ -140,7 +139,7 @@ def _padded(rows: Tensor, table: Tensor) -> Tensor:  # [B, ..., w, n], [slots, .
 class Recurrence(nn.Module):
     """All of a model's recurrent layers."""
 
-    kept: Tensor  # [slots]
+    kept: Tensor  # [slots] tokens of its latest window that stand
 
     def __init__(self, config: VllmConfig, device: Device, current: CurrentPass) -> None:
         super().__init__()
@@ -150,6 +149,7 @@ class Recurrence(nn.Module):
         slots = 1 + config.scheduler_config.max_num_seqs
         self.register_buffer("kept", device.zeros((slots,), torch.int32))
         self._keep = device.graph("slots", self._write_kept, self)
+        self._gather = device.between_layers("recall", _gather_slots)
 
     def take_over(self, model: nn.Module) -> None:
         for layer in [module for module in model.modules() if isinstance(module, GatedDeltaNet)]:
@@ -159,8 +159,32 @@ class Recurrence(nn.Module):
                 delattr(layer, name)
 
     def allocate(self) -> None:
+        """Before the KV cache is sized, which then gets what is left."""
+        slots, shapes = len(self.kept), self._rules[0].slot_shapes(self._window)
+        size = 4 * sum(map(math.prod, shapes.values())) * len(self._rules)
+        if slots > (most := int(self._device.free_memory() * _MAX_SHARE) // size):
+            raise ValueError(
+                f"The recurrent layers take {size / 2**20:.3g} MiB for each request, so "
+                f"{slots - 1} do not fit beside a KV cache; set --max-num-seqs {max(most - 1, 1)}."
+            )
         for rule in self._rules:
-            rule.allocate(self.kept, self._window, self._device)
+            for name, shape in shapes.items():
+                # Written now, since the CPU would count untouched pages as free.
+                rule.register_buffer(
+                    name, self._device.zeros((slots, *shape), torch.float32).zero_()
+                )
+        self._device.launch()
+
+    def recall(self, layer: Any) -> None:
+        """Gather the pass's rows for a decoder layer, outside its graph.
+
+        Gaudi's compiler copies a whole table that one graph first reads and then writes.
+        """
+        self._current.recalled = ()
+        if hasattr(layer, "linear_attn"):
+            rule = layer.linear_attn.rule
+            tables = self.kept, rule.states, rule.updates, rule.inputs
+            self._current.recalled = self._gather(self._current.rows, *tables)
 
     def state(self) -> Iterator[Tensor]:
         yield self.kept
@@ -172,3 +196,7 @@ class Recurrence(nn.Module):
 
     def _write_kept(self, rows: Tensor, kept: Tensor, pending: bool) -> None:  # [3, B], [B]
         self.kept.index_copy_(0, rows[0].long(), kept if pending else kept.new_zeros(len(kept)))
+
+
+def _gather_slots(rows: Any, *tables: Tensor) -> tuple[Tensor, ...]:  # [3, B], [slots, ...] each
+    return tuple(table.index_select(0, rows[0]) for table in tables)

@@ -19,11 +19,11 @@ from hpu_specdec.runner.batches import Batch, Row
 from hpu_specdec.runner.recordings import Recording
 from hpu_specdec.scheduler.messages import Ended
 from hpu_specdec.settings import CAPTURE, settings_of
-from hpu_specdec.spool import Spool
+from hpu_specdec.spool import Spool, model_name
 
 PROMPT_ROWS = 2048  # Chunks that end further than this from the end of a prompt are skipped.
 MAX_QUEUED_BYTES = 2**29  # of copies under way, which also hold the device's memory
-MAX_HELD_BYTES = 2**32  # of requests that have not ended
+MAX_HELD_BYTES = 2**32  # of requests that have not ended, or the size of the spool if that is more
 _CLOSE_SECONDS = 5
 
 
@@ -40,14 +40,11 @@ class Capture:
     def __init__(self, config: VllmConfig, taps: Sequence[int], device: Device) -> None:
         settings, speculation = settings_of(config), config.speculative_config
         assert settings.spool is not None and speculation is not None
-        names = {"target": config.model_config.model, "draft": str(speculation.model)}
-        source = {
-            key: str(Path(n).resolve()) if Path(n).is_dir() else n for key, n in names.items()
-        }
+        source = {"target": model_name(config.model_config.model), "method": speculation.method}
+        source["draft"] = model_name(str(speculation.model))
         self._folder = Path(settings.spool).expanduser()
-        self._spool = Spool(
-            self._folder, settings.spool_mb << 20, source | {"method": speculation.method}
-        )
+        self._spool = Spool(self._folder, settings.spool_mb << 20, source)
+        self._spool_bytes = settings.spool_mb << 20
         self._device = device
         self._taps, self._hidden_size = list(taps), config.model_config.get_hidden_size()
         self._pack = device.graph("capture", _pack)
@@ -116,8 +113,8 @@ class Capture:
                 recording.rewind(start)
             recording.add(own[: own[:, 0].nonzero()[0].size, 1:].copy(), drafted)
             self._held_bytes += (recording.end - recording.first - before) * own[0, 1:].nbytes
-            if self._held_bytes > MAX_HELD_BYTES:
-                self._give_up(key, f"open requests hold {MAX_HELD_BYTES >> 20} MiB of states")
+            if self._held_bytes > max(MAX_HELD_BYTES, self._spool_bytes):
+                self._give_up(key, f"open requests hold {self._held_bytes >> 20} MiB of states")
 
     def _write(self, key: str, ended: Ended) -> None:
         if (recording := self._release(key)) is None:

@@ -3,6 +3,7 @@
 import json
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ _MEETING_STEPS = 16
 class _Staged(NamedTuple):
     checksum: str
     commit: Callable[[], None]
+    untested: bool  # as a trainer marks the head that it starts from
 
 
 class Swapper:
@@ -65,7 +67,7 @@ class Swapper:
             get_tp_group().world_size > 1 and self._steps % _MEETING_STEPS
         ):
             return
-        if self._staged:
+        with suppress(IndexError):
             self._agreeing = self._staged.pop()
         staged = self._agreeing
         if len(set(_from_all_ranks(staged and staged.checksum))) == 1 and staged is not None:
@@ -96,15 +98,17 @@ class Swapper:
             except OSError:
                 found = None
             if found not in (seen, None) and isinstance(staged := self._stage(folder), _Staged):
-                self._staged[:] = [staged]
+                self._staged[:] = [] if staged.untested else [staged]
             seen = found
             if self._closed.wait(POLL_SECONDS):
                 return
 
     def _stage(self, folder: Path) -> _Staged | str:
         try:
-            tensors, digest = _read(folder / WEIGHTS)
-            return _Staged(digest, self._drafter.stage(folder, tensors))
+            tensors, facts = _read(folder / WEIGHTS)
+            return _Staged(
+                facts["sha256"], self._drafter.stage(folder, tensors), "untested" in facts
+            )
         except Exception as error:  # Whatever is wrong with a file, the old weights go on.
             self.refusals += 1
             logger.warning("hpu-specdec refuses the checkpoint in %s: %s", folder, error)
@@ -115,7 +119,7 @@ def _modified(path: Path) -> int | None:
     return path.stat().st_mtime_ns if path.exists() else None
 
 
-def _read(path: Path) -> tuple[dict[str, Any], str]:
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     if not path.is_file():
         raise ValueError(f"There is no {WEIGHTS}, and no other format is read.")
     if path.stat().st_size > MAX_BYTES:
@@ -127,9 +131,9 @@ def _read(path: Path) -> tuple[dict[str, Any], str]:
         raise ValueError(f"{WEIGHTS} is partial or corrupt ({error}).") from None
     header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
     facts = json.loads((header.get("__metadata__") or {}).get("hpu_specdec", "{}"))
-    if facts.get("sha256", digest := checksum(tensors)) != digest:
+    if facts.setdefault("sha256", digest := checksum(tensors)) != digest:
         raise ValueError(f"{WEIGHTS} is corrupt: its tensors do not match their checksum.")
-    return tensors, digest
+    return tensors, facts
 
 
 def _from_all_ranks(value: Any) -> list[Any]:

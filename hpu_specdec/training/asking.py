@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from hpu_specdec.prompts import Conversation
+from hpu_specdec.prompts import Conversation, numbered_prompts
 
 MAX_PROMPT_TOKENS = 1024
 INVENTED_TOKENS = 64
@@ -24,7 +24,10 @@ def check_prompts(tokenizer: Any, prompts: Sequence[Conversation], path: Path | 
         try:
             render(tokenizer, prompt)
         except TemplateError as error:
-            raise ValueError(f"{path}, prompt {number}: the chat template says: {error}") from None
+            line = f", line {list(numbered_prompts(path))[number - 1][0]}" if path else ""
+            raise ValueError(
+                f"{path}{line}, prompt {number}: the chat template says: {error}"
+            ) from None
 
 
 def encode(tokenizer: Any, prompt: Conversation, max_len: int) -> list[int]:

@@ -1,19 +1,19 @@
 """Making the output folder a checkpoint that a server can start from, and loading it to train."""
 
 import json
+import re
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm import EngineArgs
-from vllm.config import LoadConfig, ModelConfig, VllmConfig, set_current_vllm_config
+from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from hpu_specdec.drafters.eagle_checkpoint import build_head, head_shape, read_weights, shared_names
-from hpu_specdec.spool import make_private, read_source
+from hpu_specdec.spool import make_private, model_name, read_source
 from hpu_specdec.tensorfiles import FORMAT_VERSION
 from hpu_specdec.textfiles import write_text
 from hpu_specdec.training.asking import MAX_PROMPT_TOKENS
@@ -23,18 +23,19 @@ from hpu_specdec.training.lessons import MAX_ROWS
 from hpu_specdec.training.scratch import head_config, new_student
 
 _OURS = ("model", "dtype", "speculative_config", "max_num_seqs")
-
-
-def _name(model: str) -> str:
-    return str(Path(model).resolve()) if Path(model).is_dir() else model
+# As Hugging Face names them, and as Mistral does.
+_VOCABULARY = {
+    **dict.fromkeys(("embed_tokens.weight", "tok_embeddings.weight"), "embedding"),
+    **dict.fromkeys(("lm_head.weight", "output.weight"), "head"),
+}
 
 
 def settle(plan: DecodePlan) -> DecodePlan:
     """Fill in the draft and the method: from the run so far, or else from the followed server."""
     source = read_source(plan.spool) if plan.spool else {}
-    asked = {"target": _name(plan.target), "method": plan.method}
-    asked["draft"] = plan.draft and _name(plan.draft)
-    if plan.draft and asked["draft"] == _name(str(plan.output)):
+    asked = {"target": model_name(plan.target), "method": plan.method}
+    asked["draft"] = plan.draft and model_name(plan.draft)
+    if plan.draft and asked["draft"] == model_name(str(plan.output)):
         raise ValueError("--draft is where a run starts from, so --output must be another folder.")
 
     if (path := plan.work / "run.json").exists() and (plan.output / "config.json").exists():
@@ -51,9 +52,21 @@ def settle(plan: DecodePlan) -> DecodePlan:
         origin = (
             {"method": "eagle3", "draft": None} | source | {k: v for k, v in asked.items() if v}
         )
-    same = {key: origin[key] for key in ("target", "method")}
-    _refuse_other(source, same, f"The server that fills {plan.spool} has")
-    return plan.model_copy(update={"method": origin["method"], "draft": origin["draft"]})
+    plan = plan.model_copy(update={"method": origin["method"], "draft": origin["draft"]})
+    check_server(plan)
+    return plan
+
+
+def check_server(plan: DecodePlan) -> None:
+    """A head can be called no worse only than the one that its server has."""
+    source = read_source(plan.spool) if plan.spool else {}
+    who = f"The server that fills {plan.spool} has"
+    _refuse_other(source, {"target": model_name(plan.target), "method": plan.method}, who)
+    if source.get("draft", plan.draft) not in (plan.draft, str(plan.output.resolve())):
+        raise ValueError(
+            f"{who} the draft {source['draft']}, but this run began with "
+            f"{plan.draft or 'a scratch head'}. Serve {plan.output}, or use another --output."
+        )
 
 
 def _refuse_other(found: dict[str, Any], asked: dict[str, Any], who: str) -> None:
@@ -75,7 +88,11 @@ def engine_options(plan: DecodePlan, draft: str | None) -> dict[str, Any]:
         drafts = {"num_speculative_tokens": plan.num_speculative_tokens}
         options["speculative_config"] = {"method": plan.method, "model": draft, **drafts}
         extra = plan.engine.get("additional_config", {})
-        ours = {"spool": str(plan.inbox), "spool_mb": plan.spool_mb, "watch": str(plan.output)}
+        ours = {
+            "spool": str(plan.inbox.resolve()),
+            "spool_mb": plan.spool_mb,
+            "watch": str(plan.output.resolve()),
+        }
         options["additional_config"] = extra | {"hpu_specdec": extra.get("hpu_specdec", {}) | ours}
     return options
 
@@ -87,15 +104,15 @@ def max_model_len(plan: DecodePlan, model: ModelConfig) -> int:
 
 def open_run(plan: DecodePlan, model: ModelConfig) -> Student:
     """The head as it was last published. vLLM checks the engine's configuration on the way."""
-    weights, student = _vocabulary_weights(model), None
+    weights, student = _vocabulary_weights(plan, model), None
     if not (plan.output / "config.json").exists():
         torch.manual_seed(plan.seed)
         student = _load(plan, model, plan.draft, weights) if plan.draft else None
         student = student or _scratch(plan, model, weights)
         make_private(plan.work)
-        origin = {"target": _name(plan.target), "method": plan.method, "draft": plan.draft}
+        origin = {"target": model_name(plan.target), "method": plan.method, "draft": plan.draft}
         write_text(plan.work / "run.json", json.dumps({"version": FORMAT_VERSION, **origin}))
-        export(student, student.tensors(), plan.output)
+        export(student, student.tensors(), plan.output, untested=True)
         write_text(plan.output / "config.json", json.dumps(student.config, indent=2) + "\n")
     return _load(plan, model, str(plan.output), weights)
 
@@ -123,14 +140,14 @@ def _load(plan: DecodePlan, model: ModelConfig, draft: str, weights: dict[str, T
     return Student(head, get_hf_file_to_dict("config.json", draft), weights, shared)
 
 
-def _vocabulary_weights(model: ModelConfig) -> dict[str, Tensor]:  # [V, H] each
+def _vocabulary_weights(plan: DecodePlan, model: ModelConfig) -> dict[str, Tensor]:  # [V, H] each
     """From the target's files, since the trainer has no engine."""
     found = {}
-    loader = DefaultModelLoader(LoadConfig(use_tqdm_on_load=False))
+    arguments = EngineArgs(**engine_options(plan, None) | {"use_tqdm_on_load": False})
+    loader = DefaultModelLoader(arguments.create_load_config())
     for name, tensor in loader.get_all_weights(model, nn.Module()):
-        for ending, key in {"embed_tokens.weight": "embedding", "lm_head.weight": "head"}.items():
-            if name.endswith(ending) and not name.startswith("mtp."):
-                found[key] = tensor[: model.get_vocab_size()].clone()
+        if key := _VOCABULARY.get(re.sub(r"^(model\.|language_model\.)*", "", name)):
+            found[key] = tensor[: model.get_vocab_size()].clone()
     if "embedding" not in found:
         raise ValueError(f"{model.model} has no tensor embed_tokens.weight to train a head with.")
     return {"head": found["embedding"]} | found

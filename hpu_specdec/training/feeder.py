@@ -17,6 +17,7 @@ from vllm import LLM, SamplingParams, TokensPrompt
 from hpu_specdec.lifetime import end_with_parent
 from hpu_specdec.prompts import Conversation
 from hpu_specdec.settings import CAPTURE
+from hpu_specdec.spool import bytes_in
 from hpu_specdec.tensorfiles import FORMAT_VERSION
 from hpu_specdec.textfiles import write_text
 from hpu_specdec.training.asking import INVENTED_TOKENS, encode, seed_of, user_turn_opening
@@ -88,6 +89,7 @@ def _feed(
     with (plan.work / "engine.log").open("w") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
+    os.environ.pop("HLS_MODULE_ID", None)  # It names the trainer's card.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     torch.set_num_threads(threads)
     llm = LLM(**options)
@@ -107,15 +109,22 @@ class _Asker:
             self._next, self._open = note["next"], set(note["open"])
 
     def run(self, tokens: int) -> None:
-        engine, noted = self._llm.llm_engine, 0.0
+        engine, noted, crowded = self._llm.llm_engine, 0.0, False
         fresh = range(self._next, len(self._prompts)) if self._prompts else count(self._next)
         numbers = chain(sorted(self._open), fresh)
         while True:
+            if time.monotonic() - noted > _NOTE_SECONDS:
+                self._note()
+                noted = time.monotonic()
+                # Here, unlike on a server, an answer that the spool drops is wasted.
+                crowded = bytes_in(self._plan.inbox) > (self._plan.spool_mb << 20) // 4
             room = self._plan.concurrency - engine.get_num_unfinished_requests()
-            for number in islice(numbers, room if tokens > 0 else 0):
+            for number in islice(numbers, room if tokens > 0 and not crowded else 0):
                 self._begin(number)
             if not engine.has_unfinished_requests():
-                break
+                if not crowded:
+                    break
+                time.sleep(_NOTE_SECONDS)
             outputs: list[Any] = engine.step()
             for output in (output for output in outputs if output.finished):
                 number, answer = int(output.request_id), output.outputs[0]
@@ -124,9 +133,6 @@ class _Asker:
                 else:
                     self._open.remove(number)
                     tokens -= len(answer.token_ids)
-            if time.monotonic() - noted > _NOTE_SECONDS:
-                self._note()
-                noted = time.monotonic()
         for _ in range(3):  # The worker hears of the last requests' end a step late.
             engine.step()
         self._note()

@@ -80,7 +80,7 @@ class Student(nn.Module):
                 tensor.copy_(tensors[name].to(tensor.dtype))
 
 
-def export(student: Student, tensors: dict[str, Tensor], folder: Path) -> None:
+def export(student: Student, tensors: dict[str, Tensor], folder: Path, **facts: Any) -> None:
     """In one file, which takes the place of the one before at a stroke."""
     shape, tensors = student.head.config, dict(tensors)
     if "d2t" in tensors:
@@ -88,4 +88,4 @@ def export(student: Student, tensors: dict[str, Tensor], folder: Path) -> None:
         tensors["t2d"] = torch.zeros(shape.vocab_size, dtype=torch.bool).index_fill(0, ids, True)
     if shape.eagle3 and shape.layers == 1:
         tensors = {name.replace("layers.0.", "midlayer."): t for name, t in tensors.items()}
-    write_tensors(folder / "model.safetensors", tensors, sha256=checksum(tensors))
+    write_tensors(folder / "model.safetensors", tensors, sha256=checksum(tensors), **facts)

@@ -12,7 +12,6 @@ from torch import Tensor
 from tqdm import tqdm
 
 from hpu_specdec.devices import Device
-from hpu_specdec.spool import waiting
 from hpu_specdec.tensorfiles import read_tensors, write_tensors
 from hpu_specdec.training.decode_plan import DecodePlan
 from hpu_specdec.training.head import Student, export
@@ -56,13 +55,14 @@ class OnlineTrainer:
                 room = plan.batch_tokens * _BACKLOG - self.pool.unseen_tokens()
                 if plan.spool and plan.goal:
                     room, last = min(room, plan.goal - ledger.tokens), ledger.tokens >= plan.goal
-                self.pool.collect(plan.inbox, room)
-                last &= bool(plan.spool) or not waiting(plan.inbox)
+                behind = self.pool.collect(plan.inbox, room)
+                self.pool.shrink()
+                last &= bool(plan.spool) or not behind
 
                 owed = plan.epochs * ledger.tokens - self.trained_tokens
                 if last and owed <= 0:
                     break
-                if not last and min(owed, ledger.tokens) < plan.batch_tokens:
+                if not (last or behind) and min(owed, ledger.tokens) < plan.batch_tokens:
                     time.sleep(_IDLE_SECONDS)
                     continue
                 bar.total = total = plan.epochs * ledger.tokens if last else total

@@ -49,19 +49,21 @@ class Pool:
         ledger.uses = {name: n for name, n in ledger.uses.items() if name in self._entries}
         ledger.held_back = [name for name in ledger.held_back if name in self._entries]
 
-    def collect(self, spool: Path, most_tokens: int) -> None:
-        """Take samples until they have this many more answer tokens."""
+    def collect(self, spool: Path, most_tokens: int) -> bool:
+        """Take samples with this many more answer tokens. Say whether any had to be left."""
         enough = self.ledger.tokens + most_tokens
+        unseen_bytes = sum(entry.size for entry in self._unseen())
         for path in waiting(spool):
-            if self.ledger.tokens >= enough:
-                break
+            if self.ledger.tokens >= enough or unseen_bytes > self._max_bytes // 2:
+                return True
             if (captured := self._usable(path)) is not None:
                 self.verifies += captured.verifies
                 self.accepted += captured.accepted
                 with replacing(self._folder / path.name) as partial:  # It may be another disk.
                     shutil.move(path, partial)
                 self._enter(path.name, captured)
-        self._shrink()
+                unseen_bytes += self._entries[path.name].size * (path.name in self.ledger.uses)
+        return False
 
     def _usable(self, path: Path) -> Captured | None:
         try:
@@ -79,7 +81,8 @@ class Pool:
         if found != (list(shape.taps), shape.feature_size):
             raise ValueError(
                 f"{path} holds {found[1]} features of the layers {found[0]}, but the head reads "
-                f"{shape.feature_size} of {list(shape.taps)}. Serve the head that is being trained."
+                f"{shape.feature_size} of {list(shape.taps)}. Serve the head that is being "
+                "trained, and delete the samples that another has left."
             )
         return captured
 
@@ -99,10 +102,10 @@ class Pool:
         ledger.uses[name] = 0
         ledger.tokens += self._entries[name].answer_length
 
-    def _shrink(self) -> None:
-        """The oldest go first."""
+    def shrink(self) -> None:
+        """The oldest go first, but none before it has been used."""
         size = sum(entry.size for entry in self._entries.values())
-        for name in list(self.ledger.uses)[:-1]:
+        for name in [name for name, uses in self.ledger.uses.items() if uses][:-1]:
             if size <= self._max_bytes:
                 break
             size -= self._entries.pop(name).size
@@ -120,9 +123,10 @@ class Pool:
         return batch
 
     def unseen_tokens(self) -> int:
-        return sum(
-            self._entries[name].answer_length for name, n in self.ledger.uses.items() if not n
-        )
+        return sum(entry.answer_length for entry in self._unseen())
+
+    def _unseen(self) -> list[_Entry]:
+        return [self._entries[name] for name, uses in self.ledger.uses.items() if not uses]
 
     def held_back(self) -> list[Sample]:
         return [self._read(name) for name in self.ledger.held_back]

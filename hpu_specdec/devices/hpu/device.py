@@ -128,6 +128,9 @@ class HPUDevice(Device):
     ) -> Callable:
         return self._capture.layered_graph(family, function, layers)
 
+    def between_layers(self, family: str, function: Any) -> Any:
+        return function if self._lazy else self._capture.graph(family, function)
+
     @contextmanager
     def compile_only(self, written: Iterable[Tensor]) -> Iterator[None]:
         htorch.hpu.synchronize()
