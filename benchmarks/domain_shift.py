@@ -20,8 +20,13 @@ from vllm import LLM, SamplingParams
 
 from hpu_specdec import DEMO_HEAD, DEMO_TARGET
 
-TABLES = ["orders", "customers", "products", "employees", "invoices", "flights", "students", "books", "songs", "patients", "hotels", "movies", "payments", "tickets", "cars", "teams", "courses", "recipes", "devices", "shipments", "accounts", "games", "stores", "articles", "events", "farms", "museums", "loans", "reviews", "projects"]
-COLUMNS = ["price", "age", "rating", "salary", "weight", "score", "quantity", "duration", "distance", "balance"]
+TABLES = [
+    *("orders", "customers", "products", "employees", "invoices", "flights", "students", "books"),
+    *("songs", "patients", "hotels", "movies", "payments", "tickets", "cars", "teams", "courses"),
+    *("recipes", "devices", "shipments", "accounts", "games", "stores", "articles", "events"),
+    *("farms", "museums", "loans", "reviews", "projects"),
+]
+COLUMNS = ["price", "age", "rating", "salary", "weight", "score", "quantity", "duration", "balance"]
 GROUPS = ["city", "country", "category", "status", "year", "region", "owner", "brand"]
 TASKS = [
     "finds the average {column} of {table} for each {group}",

@@ -97,7 +97,8 @@ def waiting(folder: Path) -> list[Path]:
 
 def read_captured(path: Path) -> Captured:
     tensors, facts = read_tensors(path)
-    return Captured(**{"features": tensors["final"]} | tensors | facts)
+    facts |= {"features": tensors["final"]} | tensors
+    return Captured(**facts)
 
 
 def read_source(folder: Path) -> dict[str, Any]:

@@ -100,7 +100,9 @@ def _load(config: VllmConfig) -> MedusaHeads:
     if ids.dim() != 1 or ids.min() < 0 or ids.max() >= model.get_vocab_size():
         raise ValueError("The drafter's tensor token_map points outside the target's vocabulary.")
     for name in [name for name in tensors if name.startswith("lm_heads.")]:
-        if len(tensors[name]) > max(len(ids), ids.max()):  # Its rows are for the whole vocabulary.
+        if len(tensors[name]) > max(
+            len(ids), int(ids.max())
+        ):  # Its rows are for the whole vocabulary.
             tensors[name] = tensors[name][ids]
 
     with torch.device("meta"):

@@ -82,7 +82,11 @@ def engine_options(plan: DecodePlan, draft: str | None) -> dict[str, Any]:
         if name not in known or name in _OURS:
             fault = "is set by the run itself" if name in _OURS else "is not an argument of vLLM's"
             raise ValueError(f"engine.{name} {fault}.")
-    options = {"model": plan.target, "dtype": plan.dtype, "max_num_seqs": plan.concurrency}
+    options: dict[str, Any] = {
+        "model": plan.target,
+        "dtype": plan.dtype,
+        "max_num_seqs": plan.concurrency,
+    }
     options |= {"language_model_only": True} | plan.engine
     if draft is not None:
         drafts = {"num_speculative_tokens": plan.num_speculative_tokens}
@@ -130,7 +134,8 @@ def _scratch(plan: DecodePlan, model: ModelConfig, weights: dict[str, Tensor]) -
 
 
 def _load(plan: DecodePlan, model: ModelConfig, draft: str, weights: dict[str, Tensor]) -> Student:
-    options = engine_options(plan, draft) | {"max_model_len": max_model_len(plan, model)}
+    options = engine_options(plan, draft)
+    options["max_model_len"] = max_model_len(plan, model)
     config: VllmConfig = EngineArgs(**options).create_engine_config()
     tensors = read_weights(config)
     shape = head_shape(config, tensors)
@@ -143,7 +148,8 @@ def _load(plan: DecodePlan, model: ModelConfig, draft: str, weights: dict[str, T
 def _vocabulary_weights(plan: DecodePlan, model: ModelConfig) -> dict[str, Tensor]:  # [V, H] each
     """From the target's files, since the trainer has no engine."""
     found = {}
-    arguments = EngineArgs(**engine_options(plan, None) | {"use_tqdm_on_load": False})
+    arguments = EngineArgs(**engine_options(plan, None))
+    arguments.use_tqdm_on_load = False
     loader = DefaultModelLoader(arguments.create_load_config())
     for name, tensor in loader.get_all_weights(model, nn.Module()):
         if key := _VOCABULARY.get(re.sub(r"^(model\.|language_model\.)*", "", name)):

@@ -70,7 +70,7 @@ class Learner:
 
     def state(self) -> dict[str, Tensor]:
         """The weights that training sets, in full precision, and the optimiser's state."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, parameter in self.student.head.named_parameters():
             if name in self.trained or name.startswith("fc_norm."):
                 own = {"value": parameter.detach(), **self._optimiser.state[name]}
