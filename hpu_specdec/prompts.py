@@ -16,7 +16,13 @@ MAX_FILE_BYTES = 2**30
 _BETWEEN, _IN_LIST = re.compile(r"\S"), re.compile(r"[^\s,]")
 _LIST_OF_OBJECTS = re.compile(r'\s*\[\s*\{\s*"')
 _TURNS = re.compile(r'\[\s*\{\s*"(role|content|from|value)"')
-_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant")
+_ROLES = {
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "assistant"), "assistant"),
+    **dict.fromkeys(("tool", "observation"), "tool"),
+    "function_call": "assistant",
+    "system": "system",
+}
 
 
 def read_prompts(path: Path) -> list[Conversation]:
@@ -103,13 +109,14 @@ def _unanswered(messages: list[Any]) -> Conversation:
 
 def _message(message: Any) -> dict[str, str]:
     match message:
+        case {"role": "assistant", "tool_calls": _} if message.get("content") is None:
+            return {"role": "assistant", "content": ""}
         case {"role": str(role), "content": content}:
             return {"role": role.strip().lower(), "content": _text(content)}
         case {"from": str(speaker), "value": content}:
-            role = speaker.strip().lower()
-            return {"role": _ROLES.get(role, role), "content": _text(content)}
-        case {"role": "assistant", "tool_calls": _}:
-            return {"role": "assistant", "content": ""}
+            if (name := speaker.strip().lower()) not in _ROLES:
+                raise ValueError(f'"from" is {speaker!r}, and none of {", ".join(_ROLES)}.')
+            return {"role": _ROLES[name], "content": _text(content)}
     raise ValueError('each message needs "role" and "content", or "from" and "value".')
 
 
@@ -119,6 +126,4 @@ def _text(content: Any) -> str:
             return text
         case [*parts]:
             return "\n".join(map(_text, parts))
-        case None:  # beside a tool call
-            return ""
     raise ValueError("a message holds something other than text.")

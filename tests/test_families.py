@@ -31,6 +31,7 @@ def test_tokens_equal_generate_and_counts_the_reference(served):
     assert len(set(answers[0].tokens)) > 8, "a looping target would hide faults"
     bursts = [n for answer in answers for n in answer.bursts[1:-1]]
     assert sum(n > 1 for n in bursts) / len(bursts) > 0.1 and min(bursts) == 1
+    assert_drafts(pair.reference, answers)
     assert [answer.bursts for answer in answers] == [pair.reference.bursts(a, 3) for a in answers]
 
 

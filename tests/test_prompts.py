@@ -73,6 +73,7 @@ def test_messages_keep_a_greeting_and_their_roles(tmp_path):
         (b'[\n"fine",\n{"prompt": "fine"},\n\n7]', "line 5: expected a string"),
         (b'[\n"fine",\n"cut off"', "line 3: the file ends before its list does"),
         (b'"fine"\n"cut \\ud83d"', "line 2: it has half of an escaped character"),
+        (b'[{"from": "humna", "value": "Why?"}]', 'line 1: "from" is .humna., and none of'),
         (b'"fine"\n"caf\xe9"', "line 2: not Unicode text"),
     ],
 )

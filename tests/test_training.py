@@ -17,7 +17,7 @@ from tests.support.engine import Answer, Engine, assert_drafts, prompt, speculat
 from tests.support.reference import Head, assert_greedy, run_target
 
 OPTIONS = ["--tokens", "5000", "--max-answer-tokens", "32", "--draft-vocab-size", "90"]
-OPTIONS += ["--epochs", "12", "--learning-rate", "0.03"]
+OPTIONS += ["--epochs", "6", "--learning-rate", "0.03"]
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -108,11 +108,13 @@ def max_model_len(plan: DecodePlan, model: ModelConfig) -> int:
 
 def open_run(plan: DecodePlan, model: ModelConfig) -> Student:
     """The head as it was last published. vLLM checks the engine's configuration on the way."""
-    weights, student = _vocabulary_weights(plan, model), None
+    weights = _vocabulary_weights(plan, model)
     if not (plan.output / "config.json").exists():
         torch.manual_seed(plan.seed)
-        student = _load(plan, model, plan.draft, weights) if plan.draft else None
-        student = student or _scratch(plan, model, weights)
+        if plan.draft:
+            student = _load(plan, model, plan.draft, weights)
+        else:
+            student = _scratch(plan, model, weights)
         make_private(plan.work)
         origin = {"target": model_name(plan.target), "method": plan.method, "draft": plan.draft}
         write_text(plan.work / "run.json", json.dumps({"version": FORMAT_VERSION, **origin}))

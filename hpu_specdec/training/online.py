@@ -36,7 +36,7 @@ class OnlineTrainer:
         self._average = {name: p.detach().clone() for name, p in self.learner.trained.items()}
         self._path = plan.work / "trainer.safetensors"
         self.step = self.synced = self.trained_tokens = 0
-        self._seconds = 0.0
+        self._seconds = self._began = 0.0
         ledger = self._restore() if self._path.exists() else Ledger({}, [])
         self.pool = Pool(plan.work / "pool", plan.pool_mb << 20, student, ledger)
         self.metrics = Metrics(plan.output, self.step)

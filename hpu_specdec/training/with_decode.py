@@ -43,7 +43,7 @@ def train_with_decode(plan: DecodePlan) -> None:
             command = _serve(plan, model.is_multimodal_model)
             print(f"Following {plan.spool}. Its server needs:\n  {command}", flush=True)
             trainer.run(partial(_never, plan), dict)
-        elif (missing := plan.goal - trainer.pool.ledger.tokens) > 0:  # type: ignore[operator]
+        elif (missing := (plan.goal or 0) - trainer.pool.ledger.tokens) > 0:
             options = engine_options(plan, str(plan.output))
             options["max_model_len"] = max_model_len(plan, model)
             with feeding(plan, options, prompts, missing) as feeder:

@@ -33,6 +33,7 @@ class NextN(nn.Module, Drafts):
         self.target, body = target, load_target(str(target)).model
         self.fc = nn.Linear(2 * HIDDEN, HIDDEN, bias=False)
         self.layers = nn.ModuleList([deepcopy(body.layers[-1])])
+        self.layers[0].self_attn.o_proj.weight *= 8  # So that a wrong row in its cache shows.
         for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
             norm = type(body.norm)(HIDDEN, body.config.rms_norm_eps)
             nn.init.normal_(norm.weight, 0, 0.2)
