@@ -5,6 +5,7 @@ A wrong hand-over from target to drafter leaves the text right, so only these te
 
 import pytest
 
+from tests.support.devices import not_on_sim
 from tests.support.edges import EDGES, TIGHT
 from tests.support.engine import BLOCK, Engine, assert_drafts, prompt, speculation
 from tests.support.reference import assert_greedy
@@ -18,7 +19,7 @@ def test_the_tiny_head_is_right_about_half_the_time(engines):
     assert set(bursts) == {1, 2, 3, 4}
 
 
-@pytest.mark.parametrize("k", range(1, 9))
+@pytest.mark.parametrize("k", [1, 8, *(pytest.param(k, marks=not_on_sim) for k in range(2, 8))])
 def test_counts_for_every_k(engines, head, target, k):
     answers = engines(k, max_num_seqs=2).run(PROMPTS, 30)
     assert_greedy(target, answers)
@@ -29,8 +30,10 @@ def test_counts_for_every_k(engines, head, target, k):
 
 
 @pytest.mark.parametrize("edge", EDGES)
-def test_drafts_at_the_edges(tight, head, edge):
-    assert_drafts(head, edge(tight))
+def test_text_and_drafts_at_the_edges(tight, head, target, edge):
+    answers = edge(tight)
+    assert_greedy(target, answers)
+    assert_drafts(head, answers)
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 16, 17, 59, 0])
@@ -77,7 +80,7 @@ def test_a_hit_never_writes_the_blocks_that_it_shares(engines):
     assert contents() == before
 
 
-@pytest.mark.parametrize("asynchronous", [True, False])
+@pytest.mark.parametrize("asynchronous", [True, pytest.param(False, marks=not_on_sim)])
 def test_rows_with_different_numbers_of_drafts(engines, head, target, asynchronous):
     """Eight rows want 32 tokens and get 13 or 14, so some are cut short and some sit steps out."""
     answers = []

@@ -1,10 +1,10 @@
-"""Greedy tokens equal those of `transformers`."""
+"""Greedy tokens equal those of `transformers`. test_acceptance has the edges with drafts."""
 
 import pytest
 import torch
 from vllm import SamplingParams
 
-from tests.support.devices import DEVICE
+from tests.support.devices import DEVICE, not_on_sim
 from tests.support.edges import EDGES, TIGHT, cache_hits, chunked_prompts
 from tests.support.engine import Answer, Engine, assert_drafts, prompt, speculation
 from tests.support.models import make_head, save_head, save_target
@@ -22,14 +22,9 @@ def test_equal_to_generate(engines, target):
 
 
 @pytest.mark.parametrize("edge", EDGES)
-@pytest.mark.parametrize("asynchronous", [True, False])
+@pytest.mark.parametrize("asynchronous", [True, pytest.param(False, marks=not_on_sim)])
 def test_plain_edges(engines, target, edge, asynchronous):
     assert_greedy(target, edge(engines(0, **TIGHT, async_scheduling=asynchronous)))
-
-
-@pytest.mark.parametrize("edge", EDGES)
-def test_speculative_edges(tight, target, edge):
-    assert_greedy(target, edge(tight))
 
 
 def test_scheduling_is_asynchronous_unless_turned_off(engines):
@@ -43,7 +38,11 @@ def test_scheduling_is_asynchronous_unless_turned_off(engines):
         ("mistral", {"sliding_window": 128}),
         ("qwen2", {"tie_word_embeddings": True}),
         ("qwen3", {"head_dim": 32}),
-        ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
+        pytest.param(
+            "llama",
+            {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4},
+            marks=not_on_sim,
+        ),
     ],
 )
 def test_other_targets(tmp_path, model_type, options):
@@ -87,6 +86,7 @@ def test_batches_too_large_for_one_pass_are_split(target, head_folder, monkeypat
     assert_greedy(target, engine.run([[*shared, n] for n in range(7)], 8))
 
 
+@not_on_sim
 def test_max_model_len_inside_a_block(engines, target):
     engine = engines(max_model_len=50, max_num_seqs=4)
     answers = [engine.add(prompt(n), 50 - n) for n in (30, 44, 47, 49)]
@@ -104,6 +104,7 @@ def test_resetting_the_cache_under_running_requests(tight, target):
     assert_greedy(target, answers)
 
 
+@not_on_sim
 def test_priority_preemption(engines, target):
     engine = engines(**TIGHT, scheduling_policy="priority", enforce_eager=True)
     answers = []
@@ -115,6 +116,7 @@ def test_priority_preemption(engines, target):
     assert_greedy(target, answers)
 
 
+@not_on_sim
 def test_a_chunk_that_is_scheduled_and_then_preempted_is_not_cached(engines, target, head):
     """The urgent request's next block displaces the other's third chunk."""
     engine = engines(
@@ -135,6 +137,7 @@ def test_a_chunk_that_is_scheduled_and_then_preempted_is_not_cached(engines, tar
     assert engine.preemptions
 
 
+@not_on_sim
 @pytest.mark.parametrize("k", [0, 3])
 @pytest.mark.parametrize("asynchronous", [True, False])
 def test_streamed_input(engines, target, k, asynchronous):

@@ -18,7 +18,9 @@ def served(request, pairs):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in BUCKETS.items():
             patch.setenv(f"VLLM_{name}", value)
-        return pair, pair.engine(warm=True, **edges.TIGHT)
+        engine = pair.engine(warm=True, **edges.TIGHT)
+    engine.fallbacks_before = engine.stats["cpu_fallbacks"]  # They are the whole process's.
+    return pair, engine
 
 
 def test_tokens_equal_generate_and_counts_the_reference(served):
@@ -71,7 +73,7 @@ def test_nothing_has_compiled_and_layers_of_a_kind_share_a_trace(served):
     pair, engine = served
     stats, batcher = engine.stats, engine.runner.batcher
     assert stats["captures_after_warmup"] == stats["compilations_after_warmup"] == 0
-    assert stats["slots_in_use"] == stats["cpu_fallbacks"] == 0
+    assert stats["slots_in_use"] == 0 and stats["cpu_fallbacks"] == engine.fallbacks_before
     kinds = 2 if "qwen" in pair.target.name else 1
     shapes = len(batcher.prefill_buckets.shapes) + len(batcher.decode_buckets.shapes)
     assert stats["graphs_by_family"]["target"] <= kinds * shapes

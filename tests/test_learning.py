@@ -15,6 +15,7 @@ from hpu_specdec.runner import capture, swap
 from hpu_specdec.spool import waiting
 from hpu_specdec.tensorfiles import checksum, write_tensors
 from tests.support import edges
+from tests.support.devices import DEVICE
 from tests.support.engine import Engine, assert_drafts, prompt, speculation
 from tests.support.learning import assert_captured, other_head, settings, take_samples, until
 from tests.support.models import save_head
@@ -57,7 +58,7 @@ def load(engine, folder):
     return engine.llm.collective_rpc("hpu_specdec_load_draft", args=(str(folder),))[0]
 
 
-@pytest.mark.parametrize("edge", edges.EDGES)
+@pytest.mark.parametrize("edge", edges.EDGES if DEVICE != "sim" else edges.EDGES[3:6])
 def test_captured_states_equal_a_plain_pass(engine, spool, target, edge):
     answers = edge(engine)
     assert_captured(target, take_samples(engine, spool), answers)

@@ -64,7 +64,7 @@ def test_engine_options(target, options, name):
 @pytest.mark.parametrize(
     ("options", "name"),
     [
-        ({"method": "dflash"}, "the speculation method 'dflash'"),
+        ({"method": "custom_class"}, "the speculation method 'custom_class'"),
         ({"k": 9}, "num_speculative_tokens above 8"),
         ({"parallel_drafting": True}, "parallel_drafting"),
         ({"max_model_len": 64}, "max_model_len in the speculative config"),

@@ -15,6 +15,8 @@ from tests.support.engine import prompt, speculation
 @pytest.mark.parametrize("ranks", [1, 2], ids=["one_card", "two_cards"])
 @pytest.mark.parametrize("moment", ["idle", "mid-stream", "warm-up"])
 def test_sigterm(target, head_folder, ranks, moment):
+    if DEVICE != "hpu" and (ranks, moment) in [(2, "idle"), (1, "mid-stream")]:
+        pytest.skip("without a card, the other four cover every moment and both sizes")
     arguments = ["--max-model-len", "512", "-tp", str(ranks), "--num-gpu-blocks-override", "16"]
     arguments += ["--speculative-config", json.dumps(speculation(head_folder))]
     # This warm-up would take many minutes, so it cannot end by itself in time.

@@ -65,8 +65,8 @@ def test_a_wheel_runs_the_demo_from_another_folder(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(site)
 
-    # As a user runs it: with none of the settings that the tests have.
-    ours = ("VLLM_", "HPU_SPECDEC_", "OMP_")
+    # As a user runs it: with none of the tests' settings, but for their share of the cores.
+    ours = ("VLLM_", "HPU_SPECDEC_")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     run = (
         "import sys, hpu_specdec.cli as cli; "

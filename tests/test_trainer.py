@@ -128,7 +128,7 @@ def test_a_scratch_head_learns_from_a_followed_spool(target, tmp_path, capsys, m
     taps = (2, 4, 5, 8) if method == "eagle3" else ()
     spool = fill(tmp_path / "spool", target, greedy_text(target, 70), taps)
     waiting(spool)[3].write_bytes(b"cut short")
-    assert follow(target, tmp_path, 1200, "--method", method, learning_rate=0.03, epochs=4) == 0
+    assert follow(target, tmp_path, 1200, "--method", method, learning_rate=0.03, epochs=3) == 0
     assert "vllm serve" in capsys.readouterr().out and len(list(spool.glob("*.bad"))) == 1
     syncs = lines(tmp_path, "published")
     assert syncs[0]["served_acceptance_length"] == 1.5

@@ -23,6 +23,7 @@ OPTIONS += ["--epochs", "6", "--learning-rate", "0.03"]
 @pytest.fixture(autouse=True, scope="module")
 def small_batches():
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_SKIP_WARMUP", "true")
         patch.setattr(generation, "_CONCURRENCY", 12)
         patch.setattr(asking, "MAX_PROMPT_TOKENS", 96)
         patch.setattr(trainer, "_BATCH_TOKENS", 256)

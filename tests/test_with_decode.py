@@ -21,7 +21,7 @@ sync_steps: 8
 tokens: 1000000
 draft_vocab_size: 90
 learning_rate: 3e-2
-engine: {max_model_len: 128, num_gpu_blocks_override: 32}
+engine: {max_model_len: 128, num_gpu_blocks_override: 32, max_num_batched_tokens: 32}
 """
 
 

@@ -11,6 +11,7 @@ from vllm.distributed.parallel_state import is_global_first_rank
 
 from hpu_specdec import logger
 from hpu_specdec.devices import Device
+from hpu_specdec.drafters import drafter_class
 from hpu_specdec.runner.batches import Batch
 from hpu_specdec.runner.requests import Request
 from hpu_specdec.runner.trace import TraceWriter
@@ -31,7 +32,6 @@ class Monitor:
         self._graphs_at_ready = self._compilations_at_ready = 0
         self._recent: Counter[str] = Counter()
         self._warned = False
-        self.why_rejected: str | None = None  # as the drafter has it
 
     def ready(self) -> None:
         self._graphs_at_ready = self._device.counters.graphs.total()
@@ -100,8 +100,8 @@ class Monitor:
         assert speculation is not None
         if speculation.rejection_sample_method == "synthetic":
             return "the synthetic acceptance rates ask for it"
-        if self.why_rejected:
-            return self.why_rejected
+        if cause := drafter_class(self._config).why_rejected:
+            return cause
         if hot and speculation.draft_sample_method == "greedy":
             return (
                 f"most requests have a temperature of {_HOT:g} or more; "

@@ -36,7 +36,6 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         super().__init__(config, device)
         self.drafter = load_drafter(config, self.target.model, device)
         self.target.tap(self.drafter.taps)
-        self.monitor.why_rejected = self.drafter.why_rejected
 
         shape = (len(self.tables.lengths), self.drafter.feature_size)
         self.previous_hidden_states = device.zeros(

@@ -55,9 +55,10 @@ def feeding(
     threads = torch.get_num_threads()
     torch.set_num_threads(max(threads // 2, 1))  # The two processes share the cores.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    os.environ["OMP_NUM_THREADS"] = str(threads - threads // 2)
     process = multiprocessing.get_context("spawn").Process(
         target=_feed,
-        args=(plan, options, prompts, tokens, threads - threads // 2),
+        args=(plan, options, prompts, tokens),
         name="EngineCore_decode",
     )
     process.start()
@@ -82,7 +83,6 @@ def _feed(
     options: dict[str, Any],
     prompts: Sequence[Conversation] | None,
     tokens: int,
-    threads: int,
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The trainer ends it.
     end_with_parent()
@@ -91,7 +91,6 @@ def _feed(
             os.dup2(log.fileno(), stream)
     os.environ.pop("HLS_MODULE_ID", None)  # It names the trainer's card.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    torch.set_num_threads(threads)
     llm = LLM(**options)
     _Asker(plan, llm, prompts).run(tokens)
     llm.llm_engine.engine_core.shutdown()  # It waits for the last samples.

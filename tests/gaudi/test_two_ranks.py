@@ -76,6 +76,7 @@ def test_ranks_agree_on_unseeded_requests(engine):
 
 
 def test_the_first_rank_captures(engine, target, folder):
+    engine.drain()
     take_samples(engine, folder / "spool")
     answers = engine.run([prompt(5, 7), prompt(45, 7)], 12)
     assert_captured(target, take_samples(engine, folder / "spool"), answers)

@@ -8,6 +8,8 @@ DEVICE = os.environ["HPU_SPECDEC_DEVICE"]
 LAZY = DEVICE != "cpu" and os.environ.get("PT_HPU_LAZY_MODE", "0") != "0"
 
 on_sim = pytest.mark.skipif(DEVICE != "sim", reason="looks inside the simulator")
+# The simulator is slow, so it skips what differs from its other cases only on the host.
+not_on_sim = pytest.mark.skipif(DEVICE == "sim", reason="the CPU device covers it")
 when_lazy = pytest.mark.skipif(not LAZY, reason="is about HPU graphs")
 when_compiling = pytest.mark.skipif(DEVICE == "cpu" or LAZY, reason="is about torch.compile")
 

@@ -9,10 +9,9 @@ from torch import Tensor
 
 # PyTorch's threads are OpenMP's. A second pool would spin against them.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
-# Starting Numba's pool sets OpenMP to every core, whatever OMP_NUM_THREADS has said.
-_threads = torch.get_num_threads()
-numba.get_num_threads()
-torch.set_num_threads(_threads)
+# Starting Numba's pool sets OpenMP to this many threads, whatever OMP_NUM_THREADS has said. Putting
+# that right afterwards, with `torch.set_num_threads`, makes fused attention many times slower.
+numba.config.NUMBA_NUM_THREADS = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
 
 _library = torch.library.Library("hpu_specdec", "FRAGMENT")
 
