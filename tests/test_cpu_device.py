@@ -1,5 +1,9 @@
 """The CPU's kernels and graph replay."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -93,3 +97,10 @@ def test_flat_attention(device, block_size, fused):
     torch.testing.assert_close(output[1], expected.transpose(0, 1))
     assert output[0].isnan().any(), "and it stayed in its row"
     assert not output[2].any()
+
+
+def test_loading_the_kernels_keeps_the_number_of_threads():
+    code = "import torch, hpu_specdec.devices.cpu.kernels; assert torch.get_num_threads() == 1"
+    subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True
+    )

@@ -1,6 +1,8 @@
 """Compiling small loops with Numba, and making them operators that a trace can hold."""
 
+import ctypes
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numba
@@ -9,10 +11,18 @@ from torch import Tensor
 
 # PyTorch's threads are OpenMP's. A second pool would spin against them.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
-# Starting Numba's pool sets OpenMP to this many threads, whatever OMP_NUM_THREADS has said. Putting
-# that right afterwards, with `torch.set_num_threads`, makes fused attention many times slower.
-numba.config.NUMBA_NUM_THREADS = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
 
+
+def _start_pool() -> None:
+    """Starting Numba's pool sets OpenMP to every core, whatever OMP_NUM_THREADS has said."""
+    threads = torch.get_num_threads()
+    numba.get_num_threads()
+    # Not `torch.set_num_threads`, after which fused attention is many times slower.
+    with suppress(OSError):
+        ctypes.CDLL("libgomp.so.1").omp_set_num_threads(threads)
+
+
+_start_pool()
 _library = torch.library.Library("hpu_specdec", "FRAGMENT")
 
 
