@@ -87,7 +87,7 @@ class Counting(Device):
         self.limits = limits
         self.work: dict[str, Work] = defaultdict(list)
 
-    def adopt(self, model):
+    def adopt(self, model, is_target=False):
         model.to("meta")
 
     def zeros(self, shape, dtype):

@@ -25,7 +25,8 @@ def device():
 def test_linear(rows, shape):
     x, weight, bias = torch.randn(shape[1], rows).T, torch.randn(shape), torch.randn(shape[0])
     expected = nn.functional.linear(x.double(), weight.double(), bias.double()).float()
-    torch.testing.assert_close(linear(x, weight, pack(weight), bias), expected, atol=1e-4, rtol=0)
+    for packed in (pack(weight), None):
+        torch.testing.assert_close(linear(x, weight, packed, bias), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("rows", [1, 3, 6])

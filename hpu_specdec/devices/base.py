@@ -67,7 +67,7 @@ class Device(ABC):
         """What this is and how it captures, for logs and bug reports."""
 
     @abstractmethod
-    def adopt(self, model: nn.Module) -> None:
+    def adopt(self, model: nn.Module, is_target: bool = False) -> None:
         """Move a loaded model here and give it this device's kernels."""
 
     @abstractmethod

@@ -54,7 +54,7 @@ class Decoder:
         make_portable(self.model, config)
         if self.recurrence is not None:
             self.recurrence.take_over(self.model)
-        device.adopt(self.model)
+        device.adopt(self.model, is_target=family == "target")
         if self.recurrence is not None:
             self.recurrence.allocate()
         if config.parallel_config.tensor_parallel_size > 1:

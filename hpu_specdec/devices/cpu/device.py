@@ -41,10 +41,10 @@ class CPUDevice(Device):
     def describe(self) -> dict[str, str]:
         return {"device": f"CPU, {torch.get_num_threads()} threads", "mode": "traced replay"}
 
-    def adopt(self, model: nn.Module) -> None:
+    def adopt(self, model: nn.Module, is_target: bool = False) -> None:
         from hpu_specdec.devices.cpu.modules import tune
 
-        tune(model)
+        tune(model, is_target)
 
     def stage(self, adopted: nn.Module, fresh: nn.Module) -> Callable[[], None]:
         self.adopt(fresh)

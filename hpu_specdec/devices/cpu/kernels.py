@@ -33,11 +33,12 @@ def kernel(*argument_types: Any) -> Any:
 
 
 def operator(
-    schema: str, dispatch_key: str = "CPU"
+    schema: str, *other_dispatch_keys: str
 ) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
     def register(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         name = _library.define(schema)
-        _library.impl(name, function, dispatch_key)
+        for key in ("CPU", *other_dispatch_keys):
+            _library.impl(name, function, key)
         return getattr(torch.ops.hpu_specdec, name)
 
     return register

@@ -2,7 +2,7 @@
 
 Speculation pays only if verifying k + 1 rows costs about as much as decoding one. oneDNN gives
 that on some processors and not on others, so a few float32 rows go through a small kernel that
-streams each weight once. Everything else uses packed oneDNN weights.
+streams each weight once. Everything else goes to oneDNN.
 """
 
 from collections.abc import Callable
@@ -81,9 +81,9 @@ def halve(weight: Tensor) -> Tensor:  # [out, in]
 
 
 # The tracer cannot record the arguments of oneDNN's own operator.
-@operator("packed_linear(Tensor x, Tensor packed, Tensor? bias) -> Tensor", "MkldnnCPU")
-def _packed(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:  # [T, in] -> [T, out]
-    return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+@operator("onednn_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", "MkldnnCPU")
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:  # [T, in] -> [T, out]
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 def pack(weight: Tensor) -> Tensor | None:  # [out, in]
@@ -103,6 +103,6 @@ def linear(
     if x.dtype == torch.float32 and x.shape[0] <= _MAX_STREAMED_ROWS:
         out = _stream(x.contiguous(), weight)
         return out if bias is None else out + bias
-    if packed is None:
+    if packed is None and x.dtype != torch.float32:
         return torch.nn.functional.linear(x, weight, bias)
-    return _packed(x, packed, bias)
+    return _onednn(x, weight if packed is None else packed, bias)

@@ -6,6 +6,7 @@ import psutil
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
     UnquantizedEmbeddingMethod,
     VocabParallelEmbedding,
 )
@@ -42,7 +43,7 @@ class _PackedLinear(nn.Module):
         return linear(x, self.weight, self.packed_weight, self.bias)
 
 
-def tune(model: nn.Module) -> None:
+def tune(model: nn.Module, is_target: bool) -> None:
     match_threads()
     model.requires_grad_(False)
     # Packing speeds only wide passes, and holds the weights twice.
@@ -56,6 +57,9 @@ def tune(model: nn.Module) -> None:
         elif module is head and isinstance(module, VocabParallelEmbedding):
             _add_packed_weight(module, packs)
             module.quant_method = _PackedHeadMethod()
+        # As in `_PackedLinear`. Wide passes then need the packed copy.
+        if packs and not is_target and isinstance(module, LinearBase | ParallelLMHead):
+            module.weight = halve(module.get_buffer("weight"))
     swap_modules(model, _leaner)
 
 

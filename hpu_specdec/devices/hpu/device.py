@@ -63,7 +63,7 @@ class HPUDevice(Device):
             "bridge": environment.bridge_version(),
         }
 
-    def adopt(self, model: nn.Module) -> None:
+    def adopt(self, model: nn.Module, is_target: bool = False) -> None:
         fuse(model)
         moved: dict[Tensor, Tensor] = {}  # Tied weights stay tied.
         for module in model.modules():
