@@ -18,6 +18,7 @@ from vllm import LLM, SamplingParams
 
 from hpu_specdec import DEMO_HEAD, DEMO_TARGET
 from hpu_specdec.bench.prompts import BUILT_IN
+from hpu_specdec.stepping import flush_ends
 
 
 def main(spool: str) -> None:
@@ -38,8 +39,7 @@ def main(spool: str) -> None:
         chats = [[{"role": "user", "content": question}] for question in questions]
         written, began = capture.written + capturing * len(chats), time.perf_counter()
         llm.chat(chats, SamplingParams(temperature=0, max_tokens=48), use_tqdm=False)
-        for _ in range(3):  # The worker hears of the requests' end a step late.
-            llm.llm_engine.step()
+        flush_ends(llm)
         while capture.written < written:
             time.sleep(0.0005)
         return time.perf_counter() - began

@@ -2,19 +2,22 @@
 
 import json
 import os
+import re
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from hpu_specdec.tensorfiles import FORMAT_VERSION, read_tensors, write_tensors
+from hpu_specdec.tensorfiles import FORMAT_VERSION, read_tensors, remove_leftovers, write_tensors
 from hpu_specdec.textfiles import write_text
 
 _SOURCE = "source.json"
 _RESCAN_SECONDS = 1.0
 _HEADER_BYTES = 1024  # at most
+_WRITING_SECONDS = 60  # A newer leftover may be a file that another replica is writing.
 
 
 class Captured(NamedTuple):
@@ -49,15 +52,21 @@ def model_name(model: str) -> str:
     return str(Path(model).resolve()) if Path(model).is_dir() else model
 
 
+def same_model(first: str | None, second: str | None) -> bool:
+    """Under HF_HUB_OFFLINE, vLLM puts a model's folder in the cache in the place of its name."""
+    cached = r".*/models--(.+?)--([^/]+)/snapshots/[^/]+$"
+    return len({name and re.sub(cached, r"\1/\2", name) for name in (first, second)}) == 1
+
+
 class Spool:
     """A server's end of it."""
 
     def __init__(self, folder: Path, max_bytes: int, source: dict[str, Any]) -> None:
         make_private(folder)
-        if waiting(folder) and (before := read_source(folder).get("target")) != source.get(
-            "target"
-        ):
+        before = read_source(folder).get("target") if waiting(folder) else None
+        if before and not same_model(before, source["target"]):
             raise ValueError(f"{folder} holds samples of {before}; empty it or name another spool.")
+        remove_leftovers(folder, _WRITING_SECONDS)
         write_text(folder / _SOURCE, json.dumps({"version": FORMAT_VERSION, **source}))
         self._folder, self._max_bytes = folder, max_bytes
         self._bytes, self._scanned_at = 0, -_RESCAN_SECONDS
@@ -78,13 +87,13 @@ class Spool:
     def _held(self) -> int:
         # The trainer takes files and other replicas add them, but a scan is too slow for each.
         if time.monotonic() - self._scanned_at >= _RESCAN_SECONDS:
-            self._bytes, self._scanned_at = bytes_in(self._folder), time.monotonic()
+            self._bytes, self._scanned_at = bytes_in(self._folder.iterdir()), time.monotonic()
         return self._bytes
 
 
-def bytes_in(folder: Path) -> int:
+def bytes_in(paths: Iterable[Path]) -> int:
     total = 0
-    for path in folder.iterdir():
+    for path in paths:
         with suppress(FileNotFoundError):
             total += path.stat().st_size
     return total

@@ -14,6 +14,8 @@ from hpu_specdec import spool as spool_module
 from hpu_specdec.runner import capture, swap
 from hpu_specdec.spool import waiting
 from hpu_specdec.tensorfiles import checksum, write_tensors
+from hpu_specdec.training.decode_plan import DecodePlan
+from hpu_specdec.training.feeder import _Asker
 from tests.support import edges
 from tests.support.devices import DEVICE
 from tests.support.engine import Engine, assert_drafts, prompt, speculation
@@ -126,10 +128,9 @@ def test_a_full_disk_drops_samples_and_leaves_no_part_of_one(engine, spool, monk
     assert len(take_samples(engine, spool)) == engine.stats["samples_dropped"] - dropped == 1
 
 
-@pytest.mark.parametrize("limit", ["MAX_QUEUED_BYTES", "MAX_HELD_BYTES"])
+@pytest.mark.parametrize("limit", ["MAX_QUEUED_BYTES", "_max_held_bytes"])
 def test_steps_go_on_while_the_writer_is_stuck(engine, spool, target, monkeypatch, limit):
-    monkeypatch.setattr(capture, limit, 30_000)
-    monkeypatch.setattr(engine.runner.capture, "_spool_bytes", 0)
+    monkeypatch.setattr(capture if limit.isupper() else engine.runner.capture, limit, 30_000)
     dropped, stuck = engine.stats["samples_dropped"], threading.Event()
     engine.runner.capture._jobs.put(stuck.wait)
     answers = [engine.run([prompt(n)], most)[0] for n, most in [(3, 3), (50, 30)]]
@@ -137,6 +138,30 @@ def test_steps_go_on_while_the_writer_is_stuck(engine, spool, target, monkeypatc
     assert_captured(target, take_samples(engine, spool), answers[:1])
     assert engine.stats["samples_dropped"] == dropped + 1
     assert engine.runner.capture._held_bytes == 0
+
+
+def test_a_new_server_removes_what_a_killed_one_was_writing(tmp_path):
+    spool_module.make_private(tmp_path)
+    for name in (".tmpOlder1", ".tmpFresh1"):
+        (tmp_path / name).touch()
+    os.utime(tmp_path / ".tmpOlder1", (0, 0))
+    spool_module.Spool(tmp_path, 1, {})
+    assert {path.name for path in tmp_path.iterdir()} == {".tmpFresh1", "source.json"}
+
+
+def test_a_run_stops_and_keeps_its_prompts_if_their_answers_are_dropped(engine, target, tmp_path):
+    plan = DecodePlan(target=str(target), output=tmp_path, max_answer_tokens=4, concurrency=1)
+    plan.work.mkdir()
+    asker = _Asker(plan, engine.llm, [[{"role": "user", "content": "w5"}]] * 2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(engine.runner.capture._spool, "_max_bytes", 0)
+        patch.setattr(engine.runner.capture, "written", 0)
+        patch.setattr(engine.runner.capture, "dropped", 0)
+        with pytest.raises(SystemExit, match="raise spool_mb"):
+            asker.run(100)
+    engine.drain()
+    note = json.loads((plan.work / "engine.json").read_text())
+    assert note["next"] == 0 or 0 in note["open"]
 
 
 def test_a_folder_that_others_can_read_is_refused(tmp_path):

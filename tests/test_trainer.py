@@ -1,26 +1,29 @@
 """The trainer of a run with decode, on whichever device the tests have."""
 
 import json
+import os
 import shutil
 from itertools import count
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
+from transformers import LlamaConfig
 from vllm import EngineArgs
 
 from hpu_specdec.cli import main
 from hpu_specdec.devices import device_class
 from hpu_specdec.spool import Captured, Spool, waiting
 from hpu_specdec.training import learner
-from hpu_specdec.training.decode_plan import DecodePlan
-from hpu_specdec.training.decode_setup import open_run
+from hpu_specdec.training.decode_plan import DecodePlan, read_plan
+from hpu_specdec.training.decode_setup import open_run, settle
 from hpu_specdec.training.files import Sample
 from hpu_specdec.training.lessons import Lesson, lessons
+from hpu_specdec.training.scratch import head_config
 from hpu_specdec.training.unrolling import Chains
 from tests.support.devices import DEVICE, on_sim
 from tests.support.engine import Answer, prompt
-from tests.support.models import make_head, save_head
+from tests.support.models import SIZES, make_head, save_head
 from tests.support.reference import Head, load_target, run_target
 
 on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="has nothing to do with the device")
@@ -128,16 +131,13 @@ def test_a_scratch_head_learns_from_a_followed_spool(target, tmp_path, capsys, m
     taps = (2, 4, 5, 8) if method == "eagle3" else ()
     spool = fill(tmp_path / "spool", target, greedy_text(target, 70), taps)
     waiting(spool)[3].write_bytes(b"cut short")
+    save_file({"not ours": torch.ones(1)}, waiting(spool)[4])
     assert follow(target, tmp_path, 1200, "--method", method, learning_rate=0.03, epochs=3) == 0
-    assert "vllm serve" in capsys.readouterr().out and len(list(spool.glob("*.bad"))) == 1
+    assert "vllm serve" in capsys.readouterr().out and len(list(spool.glob("*.bad"))) == 2
     syncs = lines(tmp_path, "published")
     assert syncs[0]["served_acceptance_length"] == 1.5
-    assert (
-        syncs[0]["incumbent_acceptance_length"]
-        < 1.1
-        < 1.3
-        < syncs[-1]["incumbent_acceptance_length"]
-    )
+    first, *_, last = (line["incumbent_acceptance_length"] for line in syncs)
+    assert first < 1.1 and last > 1.3
 
     # What it published does as well in the reference, which also shows that its names are right.
     head = Head.load(target, tmp_path / "out", method)
@@ -189,10 +189,13 @@ def test_a_small_pool_and_one_epoch_use_every_sample(target, tmp_path, monkeypat
 @on_cpu
 def test_what_does_not_fit_a_run_is_refused_and_kept(target, head_folder, tmp_path, capsys):
     spool = fill(tmp_path / "spool", target, greedy_text(target, 1), taps=(1, 2))
+    os.truncate((cut := shutil.copytree(head_folder, tmp_path / "cut")) / "model.safetensors", 5000)
     for options, settings, message in [
         ([], {"epoch": 2}, "run.json: there is no setting 'epoch'"),
         ([], {"concurrency": 0}, "concurrency is 0: input should be greater than or equal to 1"),
         ([], {"engine": {"tensor_parallel": 2}}, "engine.tensor_parallel is not an argument"),
+        ([], {"engine": {"additional_config": "{}"}}, "additional_config must be a mapping"),
+        (["--draft", cut], {}, f"The weights of the head {cut} cannot be read"),
         ([], {"head": {"num_attention_heads": 3}}, "must be a multiple of its 2 key heads"),
         ([], {"engine": {"enable_lora": True}}, "does not support LoRA"),
         ([], {}, "holds 128 features of the layers [1, 2], but the head reads 256"),
@@ -206,3 +209,44 @@ def test_what_does_not_fit_a_run_is_refused_and_kept(target, head_folder, tmp_pa
     assert "but this run began with a scratch head" in capsys.readouterr().err
     assert main(["train", str(target), "--output", str(tmp_path), "--spool", str(spool)]) == 1
     assert "--spool needs --with-decode" in capsys.readouterr().err
+
+
+@on_cpu
+def test_a_scratch_head_can_be_reshaped_until_it_is_trained(target, tmp_path, capsys):
+    out, spool = tmp_path / "out", fill(tmp_path / "spool", target, greedy_text(target, 1), (1, 2))
+    assert follow(target, tmp_path, 100) == 1
+    waiting(spool)[0].unlink()
+    fill(spool, target, greedy_text(target, 8))
+    leftovers = [out / "decode" / ".tmpAbC123", out / ".model.safetensors.1.partial"]
+    for path in leftovers:
+        path.touch()
+    assert follow(target, tmp_path, 100, head={"intermediate_size": 24}) == 0
+    assert len(load_file(out / "model.safetensors")["midlayer.mlp.up_proj.weight"]) == 24
+    assert not any(path.exists() for path in leftovers)
+    assert follow(target, tmp_path, 100, draft_vocab_size=80) == 1
+    assert "was trained with 90 for draft_vocab_size" in capsys.readouterr().err
+
+
+@on_cpu
+def test_a_server_that_is_offline_and_has_the_head_of_a_deleted_run(tmp_path):
+    cached = "/cache/models--some-org--a-model/snapshots/0a1b"
+    Spool(tmp_path / "spool", 1, {"target": cached, "draft": str(tmp_path / "out")})
+    plan = DecodePlan(target="some-org/a-model", output=tmp_path / "out", spool=tmp_path / "spool")
+    assert settle(plan).draft is None
+    with pytest.raises(ValueError, match="not some-org/another"):
+        settle(plan.model_copy(update={"target": "some-org/another"}))
+
+
+@on_cpu
+def test_models_in_a_config_may_be_folders_beside_it(tmp_path):
+    (tmp_path / "head").mkdir()
+    (tmp_path / "run.yaml").write_text("target: some-org/a-model\ndraft: ./head")
+    plan = read_plan(tmp_path / "run.yaml", {"output": "out"})
+    assert (plan.target, plan.draft) == ("some-org/a-model", str(tmp_path / "head"))
+
+
+@on_cpu
+def test_a_target_whose_heads_do_not_divide_its_size_gets_a_valid_head():
+    sizes = {"hidden_size": 5120, "num_attention_heads": 24, "num_key_value_heads": 4}
+    config = head_config(SIZES | sizes | {"num_hidden_layers": 8}, 90)
+    assert LlamaConfig.from_dict(config).num_attention_heads == 20

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
-from vllm import LLM, SamplingParams, TokensPrompt
+from vllm import LLM, SamplingParams
 
 from hpu_specdec.bench.plan import BenchPlan, Configuration
 from hpu_specdec.devices import device_class
 from hpu_specdec.limits import cdiv
+from hpu_specdec.stepping import submit
 
 # Which of the device's graph families does what. The rest is bookkeeping between them.
 _WORK = {
@@ -98,8 +99,7 @@ class Ours:
         params = SamplingParams(
             temperature=self.plan.temperature, seed=seed, max_tokens=most, ignore_eos=most is None
         )
-        rendered = self.llm.renderer.render_cmpl([TokensPrompt(prompt_token_ids=prompt)])[0]
-        self._engine.add_request(str(number), rendered, params)
+        submit(self.llm, number, prompt, params)
 
     def _settle(self) -> None:
         """A step that was started past the last answer's end belongs to this side's time."""

@@ -11,7 +11,7 @@ from vllm.config import VllmConfig
 
 from hpu_specdec.attention import PagedAttention
 from hpu_specdec.devices import Device
-from hpu_specdec.ops.layout import Layout
+from hpu_specdec.ops.layout import Layout, locate
 from hpu_specdec.ops.sampling import greedy, sample
 
 
@@ -23,6 +23,15 @@ class DraftStart(NamedTuple):
     positions: Tensor  # [B] the position of that token
     counts: Tensor  # [B] drafts wanted; the cache has room for no more
     first_blocks: Tensor  # [B] index in the pass's blocks of each row's first
+
+
+class Place(NamedTuple):
+    """What a drafter with a KV cache needs to find its rows: of `DraftStart`, and the blocks."""
+
+    positions: Tensor  # [B]
+    counts: Tensor  # [B]
+    first_blocks: Tensor  # [B]
+    blocks: Tensor  # [3, N]
 
 
 class Noise(NamedTuple):
@@ -91,6 +100,12 @@ def draft_steps(config: VllmConfig, device: Device) -> list[Tensor]:  # [1] each
     """0 to k - 1 as tensors, because a scalar argument would capture a graph for each value."""
     steps = range(config.num_speculative_tokens)
     return [device.upload(torch.tensor([step], dtype=torch.int32)) for step in steps]
+
+
+def draft_layout(place: Place, step: Tensor, block_size: int) -> Layout:  # step: [1]
+    """Of the pass that reads each window's token at `step`."""
+    positions, counts, first_blocks, blocks = place
+    return locate(positions + step, counts - step, positions, first_blocks, blocks, 1, block_size)
 
 
 def put_draft(

@@ -7,10 +7,19 @@ from torch import Tensor, nn
 from vllm.config import VllmConfig
 
 from hpu_specdec.devices import Device
-from hpu_specdec.drafters.base import Drafter, DraftStart, Noise, draft_steps, put_draft, unsplit
+from hpu_specdec.drafters.base import (
+    Drafter,
+    DraftStart,
+    Noise,
+    Place,
+    draft_layout,
+    draft_steps,
+    put_draft,
+    unsplit,
+)
 from hpu_specdec.drafters.weights import draft_load_config
 from hpu_specdec.models.decoder import Decoder
-from hpu_specdec.ops.layout import Layout, locate
+from hpu_specdec.ops.layout import Layout
 from hpu_specdec.refusals import unsupported_in_model
 
 
@@ -53,9 +62,10 @@ class ModelDrafter(Drafter):
         count: int,
         noise: Noise | None,
     ) -> Tensor:  # [B, W]
-        window, place = start.window, (start.positions, start.counts, start.first_blocks, blocks)
+        window = start.window
+        place = Place(start.positions, start.counts, start.first_blocks, blocks)
         for step in self._steps[:count]:
-            tokens, *layout = self._enter(window, step, *place)
+            tokens, *layout = self._enter(window, step, place)
             final = self.decoder.forward(tokens, Layout(*layout)).final
             # Copied, since the next replay overwrites it.
             window = self._choose(final, window, step, start.positions, noise).clone()
@@ -71,14 +81,9 @@ class ModelDrafter(Drafter):
         self,
         window: Tensor,  # [B, W]
         step: Tensor,  # [1]
-        positions: Tensor,  # [B] of step 0
-        counts: Tensor,  # [B]
-        first_blocks: Tensor,  # [B]
-        blocks: Tensor,  # [3, N]
+        place: Place,
     ) -> tuple[Tensor, ...]:  # the tokens [B, 1], then their layout
-        starts, wanted = positions + step, counts - step
-        layout = locate(starts, wanted, positions, first_blocks, blocks, 1, self._block_size)
-        return window.index_select(1, step), *layout
+        return window.index_select(1, step), *draft_layout(place, step, self._block_size)
 
     def _put_draft(
         self,

@@ -14,7 +14,7 @@ from vllm.transformers_utils.config import get_config
 from hpu_specdec.devices import Device
 from hpu_specdec.drafters.eagle_config import EagleConfig, read_config
 from hpu_specdec.drafters.eagle_head import EagleHead
-from hpu_specdec.drafters.weights import TargetHead, check_weights, draft_weights
+from hpu_specdec.drafters.weights import TargetHead, assign_weights, draft_weights
 from hpu_specdec.parallel import Gathered, keep_inputs, keep_outputs
 
 # Training state, and what some trainers save beside the head although it never runs.
@@ -95,12 +95,10 @@ def build_head(
         delattr(head, name)
     if shape.draft_vocab_size == shape.vocab_size:
         tensors.setdefault("d2t", torch.zeros(shape.vocab_size, dtype=torch.int32))
-    check_weights(tensors, head.state_dict(), _UNUSED)
-    tensors["d2t"] = _offsets(tensors["d2t"], shape, target_vocab)
+    assign_weights(head, tensors, _UNUSED)
+    head.d2t = _offsets(head.d2t, shape, target_vocab)
     if "lm_head" in shared:  # It scores the target's vocabulary, however that is padded.
-        head.d2t = tensors["d2t"] = torch.zeros(target_vocab, dtype=torch.int32)
-    # Cloned, or the weights would stay mapped from a file that someone may replace.
-    head.load_state_dict({name: tensors[name].clone() for name in head.state_dict()}, assign=True)
+        head.d2t = torch.zeros(target_vocab, dtype=torch.int32)
     return head
 
 

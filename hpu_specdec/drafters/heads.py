@@ -15,9 +15,17 @@ from vllm.config import VllmConfig
 
 from hpu_specdec.attention import PagedAttention, cache_spec
 from hpu_specdec.devices import Device
-from hpu_specdec.drafters.base import Drafter, DraftStart, Noise, draft_steps, put_draft
+from hpu_specdec.drafters.base import (
+    Drafter,
+    DraftStart,
+    Noise,
+    Place,
+    draft_layout,
+    draft_steps,
+    put_draft,
+)
 from hpu_specdec.drafters.eagle_head import Attend
-from hpu_specdec.ops.layout import Layout, hide_first_key, locate
+from hpu_specdec.ops.layout import Layout, hide_first_key
 
 
 class HeadDrafter(Drafter):
@@ -50,10 +58,10 @@ class HeadDrafter(Drafter):
         noise: Noise | None,
     ) -> Tensor:  # [B, W]
         window, hidden = start.window, self._fuse(start.features)
-        place = (start.positions, start.counts, start.first_blocks, blocks, noise)
+        place = Place(start.positions, start.counts, start.first_blocks, blocks)
         for step in self._steps[:count]:
             # Copied, since the next replay overwrites them.
-            window, hidden = map(torch.clone, self._draft(window, hidden, step, *place))
+            window, hidden = map(torch.clone, self._draft(window, hidden, step, place, noise))
         return window
 
     def ingest(self, tokens: Tensor, features: Tensor, layout: Layout) -> None:  # [B, W], [T, F]
@@ -68,18 +76,14 @@ class HeadDrafter(Drafter):
         window: Tensor,  # [B, W]
         hidden: Tensor,  # [B, H]
         step: Tensor,  # [1]
-        positions: Tensor,  # [B] of step 0
-        counts: Tensor,  # [B]
-        first_blocks: Tensor,  # [B]
-        blocks: Tensor,  # [3, N]
+        place: Place,
         noise: Noise | None,
     ) -> tuple[Tensor, Tensor]:  # [B, W], [B, H]
-        starts, wanted = positions + step, counts - step
-        layout = locate(starts, wanted, positions, first_blocks, blocks, 1, self._block_size)
+        layout = draft_layout(place, step, self._block_size)
         tokens = window.index_select(1, step).flatten()
         final, hidden = self.head(tokens, hidden, layout.positions, self._attends(layout))
         logits = self.head.lm_head(final)
-        return put_draft(window, step, logits, positions, noise, self.head.d2t), hidden
+        return put_draft(window, step, logits, place.positions, noise, self.head.d2t), hidden
 
     def _write_rows(
         self,

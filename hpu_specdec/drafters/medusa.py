@@ -10,7 +10,7 @@ from vllm.config import VllmConfig
 
 from hpu_specdec.devices import Device
 from hpu_specdec.drafters.base import Drafter, DraftStart, Noise, put_draft
-from hpu_specdec.drafters.weights import check_weights, draft_weights
+from hpu_specdec.drafters.weights import assign_weights, draft_weights
 from hpu_specdec.ops.layout import Layout
 
 # From the original release's names to vLLM's.
@@ -99,17 +99,14 @@ def _load(config: VllmConfig) -> MedusaHeads:
     ids = tensors.pop("token_map", torch.arange(model.get_vocab_size())).long()
     if ids.dim() != 1 or ids.min() < 0 or ids.max() >= model.get_vocab_size():
         raise ValueError("The drafter's tensor token_map points outside the target's vocabulary.")
-    for name in [name for name in tensors if name.startswith("lm_heads.")]:
-        if len(tensors[name]) > max(
-            len(ids), int(ids.max())
-        ):  # Its rows are for the whole vocabulary.
-            tensors[name] = tensors[name][ids]
+    for name, rows in tensors.items():
+        # With a `token_map`, some checkpoints still have a row for every token.
+        if name.startswith("lm_heads.") and len(rows) > max(len(ids), int(ids.max())):
+            tensors[name] = rows[ids]
 
     with torch.device("meta"):
         heads = MedusaHeads(count, model.get_hidden_size(), len(ids), tensors)
     spare = [f"{kind}.{n}." for kind in ("blocks", "lm_heads") for n in range(count, len(found))]
-    check_weights(tensors, heads.state_dict(), spare)
-    # Cloned, or the weights would stay mapped from a file that someone may replace.
-    heads.load_state_dict({name: tensors[name].clone() for name in heads.state_dict()}, assign=True)
+    assign_weights(heads, tensors, spare)
     heads.register_buffer("d2t", (ids - torch.arange(len(ids))).int())
     return heads.to(model.dtype)

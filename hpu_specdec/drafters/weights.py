@@ -38,9 +38,9 @@ def draft_weights(
     )
 
 
-def check_weights(
-    found: dict[str, Tensor], expected: dict[str, Tensor], unused: Collection[str] = ()
-) -> None:
+def assign_weights(module: nn.Module, found: dict[str, Tensor], unused: Collection[str]) -> None:
+    """All or none. A tensor is let go unused only if its name has one of those parts."""
+    expected = module.state_dict()
     for name, wanted in expected.items():
         if name not in found:
             raise ValueError(f"The drafter's checkpoint lacks the tensor {name}.")
@@ -58,3 +58,5 @@ def check_weights(
                 f"The drafter's checkpoint has a tensor {name} that its method and config "
                 "have no place for."
             )
+    # Cloned, or the weights would stay mapped from a file that someone may replace.
+    module.load_state_dict({name: found[name].clone() for name in expected}, assign=True)

@@ -8,7 +8,6 @@ from queue import SimpleQueue
 from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 from vllm.config import VllmConfig
 
@@ -16,7 +15,7 @@ from hpu_specdec import logger
 from hpu_specdec.devices import Device
 from hpu_specdec.models.decoder import States
 from hpu_specdec.runner.batches import Batch, Row
-from hpu_specdec.runner.recordings import Recording
+from hpu_specdec.runner.recordings import Recording, bits_by_row
 from hpu_specdec.scheduler.messages import Ended
 from hpu_specdec.settings import CAPTURE, settings_of
 from hpu_specdec.spool import Spool, model_name
@@ -44,7 +43,7 @@ class Capture:
         source["draft"] = model_name(str(speculation.model))
         self._folder = Path(settings.spool).expanduser()
         self._spool = Spool(self._folder, settings.spool_mb << 20, source)
-        self._spool_bytes = settings.spool_mb << 20
+        self._max_held_bytes = max(MAX_HELD_BYTES, settings.spool_mb << 20)
         self._device = device
         self._taps, self._hidden_size = list(taps), config.model_config.get_hidden_size()
         self._pack = device.graph("capture", _pack)
@@ -98,13 +97,13 @@ class Capture:
                 job()
             except Exception:  # Serving matters more.
                 logger.exception("hpu-specdec failed to capture a pass.")
-                for key in self._recordings:
+                for key in list(self._recordings):
                     self._give_up(key, "of that failure")
 
     def _record(self, read: Callable[[], Tensor], rows: int, shares: Sequence[_Share]) -> None:
         packed = read()
         self._landed_bytes += packed.nbytes
-        by_row = packed.view(torch.int16).numpy().reshape(rows, -1, packed.shape[1])
+        by_row = bits_by_row(packed, rows)
         for place, key, start, drafted in shares:
             if (recording := self._recordings.setdefault(key, Recording())) is None:
                 continue
@@ -113,7 +112,7 @@ class Capture:
                 recording.rewind(start)
             recording.add(own[: own[:, 0].nonzero()[0].size, 1:].copy(), drafted)
             self._held_bytes += (recording.end - recording.first - before) * own[0, 1:].nbytes
-            if self._held_bytes > max(MAX_HELD_BYTES, self._spool_bytes):
+            if self._held_bytes > self._max_held_bytes:
                 self._give_up(key, f"open requests hold {self._held_bytes >> 20} MiB of states")
 
     def _write(self, key: str, ended: Ended) -> None:
@@ -123,12 +122,12 @@ class Capture:
             if sample := recording.sample(ended, self._hidden_size, self._taps):
                 self._spool.write(sample)
                 self.written, self._dropping = self.written + 1, False
-        except (OSError, SafetensorError) as error:
+        except OSError as error:
             self._count_drop(str(error))
 
     def _give_up(self, key: str, reason: str) -> None:
-        if (recording := self._recordings.get(key, Recording())) is not None:
-            self._held_bytes -= sum(piece.nbytes for piece in recording.pieces)
+        if self._recordings.setdefault(key, Recording()) is not None:
+            self._release(key)
             self._recordings[key] = None
             self._count_drop(reason)
 

@@ -138,9 +138,8 @@ class HPUModelRunner:
         return Row(request, start, end - start)
 
     def _first_position(self, request: Request) -> int:
-        if (
-            self.target.recurrence is not None
-        ):  # Its state is in no block. Only streamed input asks.
+        # A recurrent state is in no block, so streamed input cannot go on from the cache.
+        if self.target.recurrence is not None:
             return 0
         return max(request.cached - self.rerun_tokens, 0)
 

@@ -4,14 +4,20 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from hpu_specdec.scheduler.messages import Ended
 from hpu_specdec.spool import Captured
 
 
+def bits_by_row(states: Tensor, rows: int) -> np.ndarray:  # [T, columns] -> [B, W, columns]
+    """NumPy has no bfloat16."""
+    return states.view(torch.int16).numpy().reshape(rows, -1, states.shape[1])
+
+
 @dataclass
 class Recording:
-    """The states at positions `first` to `end`, as the bits of bfloat16."""
+    """The states at positions `first` to `end`, from `bits_by_row`."""
 
     first: int = 0
     end: int = 0
@@ -26,22 +32,27 @@ class Recording:
             self.pieces = [np.concatenate(self.pieces)[: position - self.first].copy()]
         self.end = position
 
-    def add(self, rows: np.ndarray, drafted: bool) -> None:  # [rows, columns]
+    def add(self, rows: np.ndarray, drafted: bool = False) -> None:  # [rows, columns]
         self.verifies += [(self.end, len(rows))] * drafted
         self.pieces.append(rows)
         self.end += len(rows)
 
-    def sample(self, ended: Ended, hidden_size: int, taps: list[int]) -> Captured | None:
-        """None if the target read no token of the completion."""
-        end = min(self.end, len(ended.tokens) - 1)
-        if end <= max(ended.prompt_length, self.first + 1):
-            return None
+    def states(self, end: int, hidden_size: int) -> tuple[Tensor, Tensor]:  # [L, F], [L, H]
+        """The features and the final states, from `first` up to this position."""
         rows = np.concatenate(self.pieces)[: end - self.first]
         # Copied by NumPy, since PyTorch would start a second pool of threads for it.
         features, final = (
             torch.from_numpy(np.ascontiguousarray(part)).view(torch.bfloat16)
             for part in (rows[:, :-hidden_size], rows[:, -hidden_size:])
         )
+        return features, final
+
+    def sample(self, ended: Ended, hidden_size: int, taps: list[int]) -> Captured | None:
+        """None if the target read no token of the completion."""
+        end = min(self.end, len(ended.tokens) - 1)
+        if end <= max(ended.prompt_length, self.first + 1):
+            return None
+        features, final = self.states(end, hidden_size)
         bursts = [count for position, count in self.verifies if position < end]
         return Captured(
             tokens=torch.tensor(ended.tokens[: end + 1], dtype=torch.int32),

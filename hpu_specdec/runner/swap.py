@@ -63,9 +63,8 @@ class Swapper:
 
     def between_steps(self) -> None:
         self._steps += 1
-        if self._watched is None or (
-            get_tp_group().world_size > 1 and self._steps % _MEETING_STEPS
-        ):
+        every = _MEETING_STEPS if get_tp_group().world_size > 1 else 1
+        if self._watched is None or self._steps % every:
             return
         with suppress(IndexError):
             self._agreeing = self._staged.pop()
@@ -87,16 +86,7 @@ class Swapper:
     def _watch(self, folder: Path) -> None:
         seen = None
         while True:
-            try:
-                file = (folder / WEIGHTS).stat()
-                found = (
-                    file.st_ino,
-                    file.st_size,
-                    file.st_mtime_ns,
-                    _modified(folder / "config.json"),
-                )
-            except OSError:
-                found = None
+            found = _version(folder)
             if found not in (seen, None) and isinstance(staged := self._stage(folder), _Staged):
                 self._staged[:] = [] if staged.untested else [staged]
             seen = found
@@ -115,8 +105,14 @@ class Swapper:
             return f"{folder}: {error}"
 
 
-def _modified(path: Path) -> int | None:
-    return path.stat().st_mtime_ns if path.exists() else None
+def _version(folder: Path) -> tuple[int | None, ...] | None:
+    """What changes when a checkpoint does. None if there is none."""
+    try:
+        weights, config = (folder / WEIGHTS).stat(), folder / "config.json"
+        configured = config.stat().st_mtime_ns if config.exists() else None
+    except OSError:
+        return None
+    return weights.st_ino, weights.st_size, weights.st_mtime_ns, configured
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:

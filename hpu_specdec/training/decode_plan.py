@@ -69,6 +69,10 @@ class DecodePlan(_Checked):
         return self.output / "decode"
 
     @property
+    def checkpoint(self) -> Path:
+        return self.work / "trainer.safetensors"
+
+    @property
     def inbox(self) -> Path:
         return self.spool or self.work / "spool"
 
@@ -111,4 +115,8 @@ def _read_file(path: Path) -> dict[str, Any]:
     for name in ("prompts", "spool"):
         if isinstance(given.get(name), str):
             given[name] = path.parent / Path(given[name]).expanduser()
+    for name in ("target", "draft"):  # What is no folder is a model's name.
+        if isinstance(model := given.get(name), str) and model:
+            folder = path.parent / Path(model).expanduser()
+            given[name] = str(folder) if folder.is_dir() else model
     return given

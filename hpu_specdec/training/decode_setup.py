@@ -6,6 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from vllm import EngineArgs
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
@@ -13,7 +14,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from hpu_specdec.drafters.eagle_checkpoint import build_head, head_shape, read_weights, shared_names
-from hpu_specdec.spool import make_private, model_name, read_source
+from hpu_specdec.spool import make_private, model_name, read_source, same_model
 from hpu_specdec.tensorfiles import FORMAT_VERSION
 from hpu_specdec.textfiles import write_text
 from hpu_specdec.training.asking import MAX_PROMPT_TOKENS
@@ -49,9 +50,10 @@ def settle(plan: DecodePlan) -> DecodePlan:
             "and --draft to start from a head."
         )
     else:
-        origin = (
-            {"method": "eagle3", "draft": None} | source | {k: v for k, v in asked.items() if v}
-        )
+        if source.get("draft") == str(plan.output.resolve()):  # That run has been deleted.
+            del source["draft"]
+        origin = {"method": "eagle3", "draft": None} | source
+        origin |= {key: value for key, value in asked.items() if value}
     plan = plan.model_copy(update={"method": origin["method"], "draft": origin["draft"]})
     check_server(plan)
     return plan
@@ -62,16 +64,17 @@ def check_server(plan: DecodePlan) -> None:
     source = read_source(plan.spool) if plan.spool else {}
     who = f"The server that fills {plan.spool} has"
     _refuse_other(source, {"target": model_name(plan.target), "method": plan.method}, who)
-    if source.get("draft", plan.draft) not in (plan.draft, str(plan.output.resolve())):
+    served = source.get("draft", plan.draft)
+    if not same_model(served, plan.draft) and served != str(plan.output.resolve()):
         raise ValueError(
-            f"{who} the draft {source['draft']}, but this run began with "
+            f"{who} the draft {served}, but this run began with "
             f"{plan.draft or 'a scratch head'}. Serve {plan.output}, or use another --output."
         )
 
 
 def _refuse_other(found: dict[str, Any], asked: dict[str, Any], who: str) -> None:
     for key, value in asked.items():
-        if value and found.get(key, value) != value:
+        if value and not same_model(found.get(key, value), value):
             raise ValueError(f"{who} the {key} {found[key] or 'of a scratch head'}, not {value}.")
 
 
@@ -82,6 +85,9 @@ def engine_options(plan: DecodePlan, draft: str | None) -> dict[str, Any]:
         if name not in known or name in _OURS:
             fault = "is set by the run itself" if name in _OURS else "is not an argument of vLLM's"
             raise ValueError(f"engine.{name} {fault}.")
+    extra = plan.engine.get("additional_config", {})
+    if not isinstance(extra, dict) or not isinstance(extra.get("hpu_specdec", {}), dict):
+        raise ValueError("engine.additional_config must be a mapping, and so must its hpu_specdec.")
     options: dict[str, Any] = {
         "model": plan.target,
         "dtype": plan.dtype,
@@ -91,7 +97,6 @@ def engine_options(plan: DecodePlan, draft: str | None) -> dict[str, Any]:
     if draft is not None:
         drafts = {"num_speculative_tokens": plan.num_speculative_tokens}
         options["speculative_config"] = {"method": plan.method, "model": draft, **drafts}
-        extra = plan.engine.get("additional_config", {})
         ours = {
             "spool": str(plan.inbox.resolve()),
             "spool_mb": plan.spool_mb,
@@ -109,12 +114,13 @@ def max_model_len(plan: DecodePlan, model: ModelConfig) -> int:
 def open_run(plan: DecodePlan, model: ModelConfig) -> Student:
     """The head as it was last published. vLLM checks the engine's configuration on the way."""
     weights = _vocabulary_weights(plan, model)
-    if not (plan.output / "config.json").exists():
+    if not (plan.output / "config.json").exists() or _reshaped(plan, model):
         torch.manual_seed(plan.seed)
         if plan.draft:
             student = _load(plan, model, plan.draft, weights)
         else:
-            student = _scratch(plan, model, weights)
+            target = model.hf_text_config.to_dict()
+            student = new_student(_scratch_config(plan, model), target, weights)
         make_private(plan.work)
         origin = {"target": model_name(plan.target), "method": plan.method, "draft": plan.draft}
         write_text(plan.work / "run.json", json.dumps({"version": FORMAT_VERSION, **origin}))
@@ -123,7 +129,23 @@ def open_run(plan: DecodePlan, model: ModelConfig) -> Student:
     return _load(plan, model, str(plan.output), weights)
 
 
-def _scratch(plan: DecodePlan, model: ModelConfig, weights: dict[str, Tensor]) -> Student:
+def _reshaped(plan: DecodePlan, model: ModelConfig) -> bool:
+    """Whether the settings call for another scratch head, as they may after a failed start."""
+    given = plan.head.as_config().keys() | plan.model_fields_set & {"draft_vocab_size"}
+    if plan.draft or not given:
+        return False
+    made = json.loads((plan.output / "config.json").read_text(encoding="utf-8"))
+    wanted = _scratch_config(plan, model)
+    other = sorted(key for key in given if made.get(key) != wanted.get(key))
+    if other and plan.checkpoint.exists():
+        raise ValueError(
+            f"The head in {plan.output} was trained with {made.get(other[0])} for {other[0]}; "
+            "repeat that or use another --output."
+        )
+    return bool(other)
+
+
+def _scratch_config(plan: DecodePlan, model: ModelConfig) -> dict[str, Any]:
     target = model.hf_text_config.to_dict()
     config = head_config(target, plan.draft_vocab_size, str(plan.method), **plan.head.as_config())
     heads, kv_heads = config["num_attention_heads"], config.get("num_key_value_heads", 1)
@@ -132,14 +154,17 @@ def _scratch(plan: DecodePlan, model: ModelConfig, weights: dict[str, Tensor]) -
             f"The head's {heads} attention heads must be a multiple of its {kv_heads} key heads, "
             f"and divide its hidden size of {config['hidden_size']}."
         )
-    return new_student(config, target, weights)
+    return config
 
 
 def _load(plan: DecodePlan, model: ModelConfig, draft: str, weights: dict[str, Tensor]) -> Student:
     options = engine_options(plan, draft)
     options["max_model_len"] = max_model_len(plan, model)
     config: VllmConfig = EngineArgs(**options).create_engine_config()
-    tensors = read_weights(config)
+    try:
+        tensors = read_weights(config)
+    except (RuntimeError, SafetensorError) as error:
+        raise ValueError(f"The weights of the head {draft} cannot be read: {error}") from None
     shape = head_shape(config, tensors)
     shared = shared_names(shape, tensors)
     with set_current_vllm_config(config):

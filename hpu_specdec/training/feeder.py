@@ -12,12 +12,14 @@ from itertools import chain, count, islice
 from typing import Any
 
 import torch
-from vllm import LLM, SamplingParams, TokensPrompt
+from vllm import LLM, SamplingParams
+from vllm.utils.system_utils import set_env_var
 
 from hpu_specdec.lifetime import end_with_parent
 from hpu_specdec.prompts import Conversation
 from hpu_specdec.settings import CAPTURE
-from hpu_specdec.spool import bytes_in
+from hpu_specdec.spool import bytes_in, waiting
+from hpu_specdec.stepping import flush_ends, submit
 from hpu_specdec.tensorfiles import FORMAT_VERSION
 from hpu_specdec.textfiles import write_text
 from hpu_specdec.training.asking import INVENTED_TOKENS, encode, seed_of, user_turn_opening
@@ -52,16 +54,19 @@ def feeding(
     plan: DecodePlan, options: dict[str, Any], prompts: Sequence[Conversation] | None, tokens: int
 ) -> Iterator[Feeder]:
     """Answer until there are this many more answer tokens, or the prompts run out."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(max(threads // 2, 1))  # The two processes share the cores.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    os.environ["OMP_NUM_THREADS"] = str(threads - threads // 2)
     process = multiprocessing.get_context("spawn").Process(
         target=_feed,
         args=(plan, options, prompts, tokens),
         name="EngineCore_decode",
     )
-    process.start()
+    # The two processes share the cores. OpenMP reads its settings as a process starts.
+    threads, policy = torch.get_num_threads(), os.environ.get("OMP_WAIT_POLICY", "PASSIVE")
+    with (
+        set_env_var("OMP_NUM_THREADS", str(threads - threads // 2)),
+        set_env_var("OMP_WAIT_POLICY", policy),
+    ):
+        process.start()
+    torch.set_num_threads(max(threads // 2, 1))
     try:
         yield Feeder(plan, process)
     finally:
@@ -92,8 +97,10 @@ def _feed(
     os.environ.pop("HLS_MODULE_ID", None)  # It names the trainer's card.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     llm = LLM(**options)
-    _Asker(plan, llm, prompts).run(tokens)
-    llm.llm_engine.engine_core.shutdown()  # It waits for the last samples.
+    try:
+        _Asker(plan, llm, prompts).run(tokens)
+    finally:
+        llm.llm_engine.engine_core.shutdown()  # It waits for the last samples.
 
 
 class _Asker:
@@ -116,7 +123,7 @@ class _Asker:
                 self._note()
                 noted = time.monotonic()
                 # Here, unlike on a server, an answer that the spool drops is wasted.
-                crowded = bytes_in(self._plan.inbox) > (self._plan.spool_mb << 20) // 4
+                crowded = bytes_in(waiting(self._plan.inbox)) > (self._plan.spool_mb << 20) // 4
             room = self._plan.concurrency - engine.get_num_unfinished_requests()
             for number in islice(numbers, room if tokens > 0 and not crowded else 0):
                 self._begin(number)
@@ -132,8 +139,7 @@ class _Asker:
                 else:
                     self._open.remove(number)
                     tokens -= len(answer.token_ids)
-        for _ in range(3):  # The worker hears of the last requests' end a step late.
-            engine.step()
+        flush_ends(self._llm)
         self._note()
 
     def _begin(self, number: int) -> None:
@@ -153,11 +159,13 @@ class _Asker:
 
     def _submit(self, number: int, ids: list[int], **sampling: Any) -> None:
         params = SamplingParams(seed=seed_of(self._plan.seed, number), **sampling)
-        rendered = self._llm.renderer.render_cmpl([TokensPrompt(prompt_token_ids=ids)])[0]
-        self._llm.llm_engine.add_request(str(number), rendered, params)
+        submit(self._llm, number, ids, params)
 
     def _note(self) -> None:
         stats = self._llm.collective_rpc("hpu_specdec_stats")[0]
+        if stats["samples_dropped"] > stats["samples_written"]:
+            # Without a note, so that the next run asks these prompts again.
+            raise SystemExit("Most answers are being dropped; raise spool_mb, or free the disk.")
         note = {"version": FORMAT_VERSION, "source": self._source, "next": self._next}
         note |= {"open": sorted(self._open), "figures": {name: stats[name] for name in _FIGURES}}
         write_text(self._plan.work / "engine.json", json.dumps(note))

@@ -12,6 +12,7 @@ from vllm import LLM, SamplingParams, TokensPrompt
 from vllm.transformers_utils.config import get_config
 
 from hpu_specdec.prompts import Conversation
+from hpu_specdec.stepping import submit
 from hpu_specdec.tensorfiles import write_tensors
 from hpu_specdec.textfiles import write_text
 from hpu_specdec.training import asking
@@ -116,8 +117,7 @@ class Generator:
             detokenize=False,
             extra_args={RECORD: number},
         )
-        rendered = self.llm.renderer.render_cmpl([TokensPrompt(prompt_token_ids=ids)])[0]
-        self.llm.llm_engine.add_request(str(number), rendered, params)
+        submit(self.llm, number, ids, params)
 
     def _sample(self, output: Any) -> Sample:
         number = int(output.request_id)

@@ -34,10 +34,9 @@ class OnlineTrainer:
         self._published = student.tensors()
         self.learner = Learner(student, device)
         self._average = {name: p.detach().clone() for name, p in self.learner.trained.items()}
-        self._path = plan.work / "trainer.safetensors"
         self.step = self.synced = self.trained_tokens = 0
         self._seconds = self._began = 0.0
-        ledger = self._restore() if self._path.exists() else Ledger({}, [])
+        ledger = self._restore() if plan.checkpoint.exists() else Ledger({}, [])
         self.pool = Pool(plan.work / "pool", plan.pool_mb << 20, student, ledger)
         self.metrics = Metrics(plan.output, self.step)
         self.latest: dict[str, Any] = {}  # of the last sync
@@ -142,7 +141,7 @@ class OnlineTrainer:
     def save(self) -> None:
         average = {f"average/{name}": value.cpu() for name, value in self._average.items()}
         write_tensors(
-            self._path,
+            self.plan.checkpoint,
             self.learner.state() | average,
             counts=[self.step, self.synced, self.trained_tokens],
             seconds=self._seconds,
@@ -150,7 +149,7 @@ class OnlineTrainer:
         )
 
     def _restore(self) -> Ledger:
-        tensors, facts = read_tensors(self._path)
+        tensors, facts = read_tensors(self.plan.checkpoint)
         for name, value in self._average.items():
             value.copy_(tensors.pop(f"average/{name}"))
         self.learner.restore(tensors)

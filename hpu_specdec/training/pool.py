@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 from tqdm import tqdm
 
 from hpu_specdec.spool import Captured, read_captured, waiting
+from hpu_specdec.tensorfiles import DamagedFileError
 from hpu_specdec.textfiles import replacing
 from hpu_specdec.training.files import Sample
 from hpu_specdec.training.head import Student
@@ -70,8 +70,8 @@ class Pool:
             captured = read_captured(path)
             states = captured.features, captured.final
             if not (captured.loss_mask[1:].any() and all(s.isfinite().all() for s in states)):
-                raise SafetensorError("it has no finite states of an answer")
-        except (SafetensorError, KeyError, TypeError) as error:
+                raise DamagedFileError("it has no finite states of an answer")
+        except (DamagedFileError, KeyError, TypeError) as error:
             tqdm.write(f"Skipping {path}, which is now named .bad: {error}")
             path.rename(path.with_suffix(".bad"))
             self.ledger.skipped += 1

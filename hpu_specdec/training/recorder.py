@@ -11,6 +11,7 @@ from hpu_specdec.models.decoder import States
 from hpu_specdec.ops.layout import Layout
 from hpu_specdec.runner.batches import Batch
 from hpu_specdec.runner.model_runner import HPUModelRunner
+from hpu_specdec.runner.recordings import Recording, bits_by_row
 from hpu_specdec.runner.worker import HPUWorker
 from hpu_specdec.training.scratch import training_taps
 
@@ -22,8 +23,7 @@ class RecordingRunner(HPUModelRunner):
     def __init__(self, config: VllmConfig, device: Device) -> None:
         super().__init__(config, device)
         self.target.tap(training_taps(config.model_config.hf_text_config.num_hidden_layers))
-        # By position, so that rows computed again after a preemption replace the first ones.
-        self.recordings: dict[int, dict[int, Tensor]] = defaultdict(dict)
+        self.recordings: dict[int, Recording] = defaultdict(Recording)
 
     def finish(
         self,
@@ -36,10 +36,11 @@ class RecordingRunner(HPUModelRunner):
     ) -> None:
         super().finish(batch, tokens, layout, states, computed, sampled)
         both = torch.cat([states.features, states.final], dim=1).bfloat16()
-        by_row = self.device.read(both)().unflatten(0, (batch.shape.rows, -1))
+        by_row = bits_by_row(self.device.read(both)(), batch.shape.rows)
         for row, values in zip(batch.members, by_row, strict=False):
             if (number := (row.request.params.extra_args or {}).get(RECORD)) is not None:
-                self.recordings[number].update(enumerate(values[: row.count].clone(), row.start))
+                self.recordings[number].rewind(row.start)
+                self.recordings[number].add(values[: row.count].copy())
 
 
 class RecordingWorker(HPUWorker):
@@ -49,10 +50,8 @@ class RecordingWorker(HPUWorker):
         return RecordingRunner
 
     def take_recording(self, number: int, length: int) -> tuple[Tensor, Tensor]:  # [L, F], [L, H]
-        rows = self.runner.recordings.pop(number)
-        both = torch.stack([rows[position] for position in range(length)])
-        split = both.shape[1] - self.model_config.get_hidden_size()
-        return both[:, :split], both[:, split:]
+        recording = self.runner.recordings.pop(number)
+        return recording.states(length, self.model_config.get_hidden_size())
 
     def vocabulary_weights(self) -> dict[str, Tensor]:  # [V, H] each
         model = self.runner.target.model

@@ -49,6 +49,8 @@ def head_config(
     if "mrope_section" in (rope := config.get("rope_parameters", {})):  # A head has plain RoPE.
         config["rope_parameters"] = {"rope_type": "default", "rope_theta": rope["rope_theta"]}
     config |= changes
+    if "num_attention_heads" not in changes:
+        config["num_attention_heads"] = _dividing_heads(config)
     if method == "eagle3":
         taps = training_taps(target["num_hidden_layers"])
         config |= {
@@ -59,6 +61,13 @@ def head_config(
             COPY_HEADS: min(2, config.get("num_key_value_heads", 3) - 1),
         }
     return config
+
+
+def _dividing_heads(config: dict[str, Any]) -> int:
+    """A Llama config must have heads that divide its hidden size. A Qwen3.5 need not."""
+    heads = config["num_attention_heads"]
+    fewer = range(heads, 0, -config.get("num_key_value_heads", heads))
+    return next((count for count in fewer if config["hidden_size"] % count == 0), heads)
 
 
 @torch.no_grad()

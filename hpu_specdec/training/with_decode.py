@@ -15,6 +15,7 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from hpu_specdec.devices import device_class
 from hpu_specdec.prompts import read_prompts
 from hpu_specdec.spool import model_name
+from hpu_specdec.tensorfiles import remove_leftovers
 from hpu_specdec.training.asking import check_prompts, user_turn_opening
 from hpu_specdec.training.decode_plan import DecodePlan
 from hpu_specdec.training.decode_setup import (
@@ -84,8 +85,8 @@ def _alone_in(folder: Path) -> Iterator[None]:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ValueError(f"Another trainer is at work in {folder}.") from None
-        for left in folder.rglob(".*.partial"):  # by a kill
-            left.unlink()
+        for inner in folder.glob("**"):
+            remove_leftovers(inner)
         yield
     finally:
         os.close(descriptor)
