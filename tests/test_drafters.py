@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from vllm import EngineArgs
 
+from tests.support.drafters import Smaller
 from tests.support.engine import assert_drafts, prompt, speculation
-from tests.support.models import make_head, save_head
 from tests.support.pairs import Pair
 from tests.support.reference import assert_greedy
 
@@ -37,28 +37,22 @@ def test_a_draft_model_that_is_the_target_is_always_right_under_shared_noise(pai
     assert engine.run([prompt(6)], 21, temperature=1, seed=1)[0].bursts == [1, 4, 4, 4, 4, 4]
 
 
+def test_a_draft_model_stored_in_bfloat16_is_held_so_and_drafts_the_same(pairs, tmp_path):
+    target = pairs("llama+draft_model").target
+    smaller = Smaller(target, tmp_path / "a", layers=2)
+    for parameter in smaller.model.parameters():
+        parameter.copy_(parameter.bfloat16())
+    smaller.model.save_pretrained(smaller.folder)
+    engine = Pair(target, smaller.folder, "draft_model", smaller).engine(max_num_seqs=2)
+    assert_drafts(smaller, engine.run([prompt(50), prompt(3)], 12))
+    assert engine.runner.drafter.decoder.model.lm_head.weight.itemsize == 2
+
+
 @pytest.mark.parametrize("name", ["qwen3_5_moe+mtp", "mixtral+medusa"])
 def test_bfloat16(pairs, name):
     pair = pairs(name)
     [answer] = pair.engine(dtype="bfloat16", **SMALL).run([prompt(20)], 24)
     assert_greedy(pair.target, [answer], share=0.8)
-
-
-@pytest.mark.parametrize("name", ["qwen3_5+mtp", "qwen3_moe+medusa", "mixtral+medusa"])
-def test_eagle3_reads_the_inner_layers_of_every_family(pairs, tmp_path, name):
-    target = pairs(name).target
-    head = make_head(target, steps=10, eagle_aux_hidden_state_layer_ids=[0, 1, 3])
-    pair = Pair(target, save_head(head, tmp_path), "eagle3", head)
-    answers = pair.engine(**SMALL).run([prompt(20)], 12)
-    assert_greedy(target, answers)
-    assert_drafts(head, answers)
-
-
-def test_a_dense_model_drafts_for_a_recurrent_one(pairs):
-    pair = pairs("llama+draft_model")._replace(target=pairs("qwen3_5+mtp").target)
-    answers = pair.engine(**SMALL).run([prompt(20)], 12)
-    assert_greedy(pair.target, answers)
-    assert_drafts(pair.reference, answers)
 
 
 def changed(source, folder, change):

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from tests.support import edges
+from tests.support.devices import DEVICE
 from tests.support.engine import assert_drafts, prompt
+from tests.support.operators import gathered_blocks
 from tests.support.pairs import PAIRS
 from tests.support.reference import assert_greedy, load_target
 
@@ -67,6 +69,12 @@ def test_one_read_and_two_uploads_a_step(served, monkeypatch):
     engine.drain()
     change = {key: after[key] - before[key] for key in ("steps", "host_reads", "uploads")}
     assert change == {"steps": 3, "host_reads": 3, "uploads": 6}
+
+
+@pytest.mark.skipif(DEVICE == "hpu", reason="a card does not show its operators")
+def test_verify_gathers_each_block_once(served):
+    _, engine = served
+    assert gathered_blocks(engine, [17, 2, 3])[1] == 4
 
 
 def test_nothing_has_compiled_and_layers_of_a_kind_share_a_trace(served):

@@ -10,32 +10,23 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import hpu_specdec
 from tests.support.edges import TIGHT
 from tests.support.engine import BLOCK, MAX_LEN, prompt, speculation
+from tests.support.operators import Operators, gathered_blocks
+from tests.support.pairs import PAIRS
 from tests.support.workloads import VARIANTS
 
 aten = torch.ops.aten
 
 
-class Operators(TorchDispatchMode):
-    """Records every operator that runs, in replays too."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.calls.append((operator.overloadpacket, args))
-        return operator(*args, **(kwargs or {}))
-
-
-def test_vllm_is_unchanged(target, head_folder):
+def test_vllm_is_unchanged(target, head_folder, pairs):
     """In a process of its own, so that the first look comes before the plugin has loaded."""
     script = Path(__file__).parent / "support" / "watch_vllm.py"
-    command = [sys.executable, script, target, json.dumps(speculation(head_folder))]
+    runs = [(str(target), speculation(head_folder))]
+    runs += [(str(pair.target), pair.speculation()) for pair in map(pairs, PAIRS)]
+    command = [sys.executable, script, json.dumps(runs)]
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     report = json.loads(output.splitlines()[-1])
     assert report["watched"] > 1000
@@ -86,29 +77,9 @@ def check_steady_steps(engine, batch):
 
 @pytest.mark.parametrize("lengths", [[100], [100, 3, 3, 3, 3, 3, 3, 3]])
 def test_verify_gathers_each_block_once(engines, lengths):
-    def gathered(engine):
-        for seed, length in enumerate(lengths):
-            engine.add(prompt(length, seed), 8)
-        engine.step()
-        with Operators() as operators:
-            engine.step()
-        engine.drain()
-        layer = next(iter(engine.runner.target.attention.values()))
-        cache_argument = {aten.index_select: 0, torch.ops.hpu_specdec.block_product: 1}
-        [pages] = [
-            args[2]
-            for operator, args in operators.calls
-            if operator in cache_argument
-            and args[cache_argument[operator]].data_ptr() == layer.keys.data_ptr()
-        ]
-        return pages.flatten().tolist(), layer
-
-    needed = sum(-(-length // BLOCK) for length in lengths)
-    plain, _ = gathered(engines(0))
-    verify, layer = gathered(engines(3))
-    real = [page for page in verify if page not in layer.head_pages]
-    assert len(real) == len(set(real)) == needed * layer.spec.num_kv_heads
-    assert len(verify) == len(plain) < 1.5 * len(real)
+    padded, real = gathered_blocks(engines(3), lengths)
+    assert real == sum(-(-length // BLOCK) for length in lengths)
+    assert padded == gathered_blocks(engines(0), lengths)[0] < 1.5 * real
 
 
 @pytest.mark.parametrize(("k", "options"), [(0, TIGHT), (3, TIGHT), (4, {"max_num_seqs": 7})])

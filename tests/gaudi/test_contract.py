@@ -14,6 +14,7 @@ from hpu_specdec.runner.ladders import Ranges
 from tests.support.devices import on_sim, when_compiling, when_lazy
 from tests.support.engine import BLOCK, MAX_LEN, Engine, prompt, speculation
 from tests.support.models import save_target
+from tests.support.operators import gathered_blocks
 from tests.support.reference import assert_greedy
 from tests.support.workloads import EVERY_OPTION, VARIANTS
 
@@ -36,31 +37,10 @@ def test_one_read_and_two_uploads_a_step(engines, batch, variant, monkeypatch):
 
 @on_sim
 @pytest.mark.parametrize("lengths", [[100], [100, 3, 3, 20, 3, 3, 3, 3], [BLOCK - 2, 40]])
-def test_verify_gathers_the_blocks_of_a_plain_decode(engines, lengths, monkeypatch):
-    from hpu_specdec.devices.sim import card
-
-    def gathered(engine):
-        layer, gathers = next(iter(engine.runner.target.attention.values())), []
-
-        def watched(operator, args, kwargs, compute=card.compute):
-            if card.name_of(operator) == "index_select":
-                gathers.extend([args[2]] * (args[0].data_ptr() == layer.keys.data_ptr()))
-            return compute(operator, args, kwargs)
-
-        for seed, length in enumerate(lengths):
-            engine.add(prompt(length, seed), 8)
-        engine.step()
-        with monkeypatch.context() as patch:
-            patch.setattr(card, "compute", watched)
-            engine.step()
-        engine.drain()
-        [pages] = [pages.tolist() for pages in gathers]
-        real = [page for page in pages if page not in layer.head_pages.tolist()]
-        return len(pages), len(real) // layer.spec.num_kv_heads
-
-    padded, plain = gathered(engines(0))
+def test_verify_gathers_the_blocks_of_a_plain_decode(engines, lengths):
+    padded, plain = gathered_blocks(engines(0), lengths)
     assert plain == sum(length // BLOCK + 1 for length in lengths)
-    assert gathered(engines(3)) == (padded, plain + (BLOCK - 2 in lengths))
+    assert gathered_blocks(engines(3), lengths) == (padded, plain + (BLOCK - 2 in lengths))
 
 
 def test_nothing_compiles_after_ready(target, head_folder, monkeypatch):

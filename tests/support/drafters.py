@@ -97,7 +97,7 @@ class Smaller(Drafts):
 class Medusa(nn.ModuleList, Drafts):
     """As the original release has it: for each head, residual blocks and then its own `lm_head`."""
 
-    def __init__(self, target, heads=4, depth=2):
+    def __init__(self, target, heads=4, depth=2, steps=40):
         torch.manual_seed(1)
         super().__init__(
             nn.Sequential(*(_Block() for _ in range(depth)), nn.Linear(HIDDEN, VOCAB, bias=False))
@@ -113,7 +113,7 @@ class Medusa(nn.ModuleList, Drafts):
                 for ahead, head in enumerate(self, 2)
             )
 
-        _fit(self.parameters(), loss, 40)
+        _fit(self.parameters(), loss, steps)
         self.requires_grad_(False)
 
     def drafter(self, tokens):

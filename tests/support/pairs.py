@@ -24,10 +24,13 @@ class Pair(NamedTuple):
     method: str
     reference: object
 
+    def speculation(self, k=3, **options):
+        model = self.drafter and str(self.drafter)
+        return speculation(model, k, self.method, **options) | {"model": model}
+
     def engine(self, k=3, speculative=None, **options):
-        config = speculation(self.drafter, k, self.method, **speculative or {})
-        config["model"] = self.drafter and str(self.drafter)
-        return Engine(self.target, config if k else None, language_model_only=True, **options)
+        config = self.speculation(k, **speculative or {}) if k else None
+        return Engine(self.target, config, language_model_only=True, **options)
 
 
 @cache
@@ -42,5 +45,6 @@ def make_pair(name, root):
         reference = Medusa(save_sparse(target, family))
         reference.save(drafter, "original" if family == "mixtral" else "vllm")
         return Pair(target, drafter, method, reference)
-    save_target(target, num_hidden_layers=3)
+    # An MLP that no other target has, or Dynamo would reuse their traces and count none.
+    save_target(target, num_hidden_layers=3, intermediate_size=112)
     return Pair(target, drafter, method, Smaller(target, drafter, layers=2))

@@ -1,4 +1,4 @@
-"""Print which attributes of vLLM's common code a speculative run changes."""
+"""Print which attributes of vLLM's common code some speculative runs change."""
 
 import importlib
 import json
@@ -12,7 +12,11 @@ MODULES = [
     "vllm.config.speculative",
     "vllm.v1.engine.core",
     "vllm.model_executor.layers.attention.attention",
-    "vllm.model_executor.models.llama",
+    "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn",
+    *(
+        f"vllm.model_executor.models.{name}"
+        for name in ("llama", "mixtral", "qwen3_moe", "qwen3_5")
+    ),
 ]
 
 
@@ -34,7 +38,7 @@ def changes(before, after):
     return sorted(name for name in before | after if before.get(name) is not after.get(name))
 
 
-def main(target, speculation):
+def main(runs):
     # Importing these modules loads the platform, so the first look is taken with the plugin off.
     del os.environ["VLLM_TARGET_DEVICE"]
     import vllm.platforms
@@ -53,11 +57,11 @@ def main(target, speculation):
     from hpu_specdec.platform import HPUPlatform
 
     vllm.platforms.current_platform.__class__ = HPUPlatform
-    llm = vllm.LLM(
-        target, speculative_config=json.loads(speculation), max_model_len=64, max_num_seqs=1
-    )
-    llm.generate("w5 w6", vllm.SamplingParams(max_tokens=16))
-    assert llm.collective_rpc("hpu_specdec_stats")[0]["steps"] > 0
+    sizes = {"max_model_len": 64, "max_num_seqs": 1, "num_gpu_blocks_override": 8}
+    for target, speculation in runs:
+        llm = vllm.LLM(target, speculative_config=speculation, language_model_only=True, **sizes)
+        llm.generate({"prompt_token_ids": [5, 6]}, vllm.SamplingParams(max_tokens=16))
+        assert llm.collective_rpc("hpu_specdec_stats")[0]["steps"] > 0
     report = {"watched": len(before), "changed": changes(before, snapshot(modules))}
 
     sys.modules["vllm.v1.core.sched.scheduler"].Scheduler.schedule = print
@@ -65,4 +69,4 @@ def main(target, speculation):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(json.loads(sys.argv[1]))

@@ -1,0 +1,65 @@
+"""Watching which operators a step runs."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.support.devices import DEVICE
+from tests.support.engine import prompt
+
+
+class Operators(TorchDispatchMode):
+    """Records every operator that runs on the CPU device, in replays too."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.calls.append((operator.overloadpacket, args))
+        return operator(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _gathers():
+    """Fills a list with the tensor and the indices of each gather, on the CPU or the simulator."""
+    found = []
+    if DEVICE == "sim":
+        from hpu_specdec.devices.sim import card
+
+        def watched(operator, args, kwargs, compute=card.compute):
+            if card.name_of(operator) == "index_select":
+                found.append((args[0], args[2]))
+            return compute(operator, args, kwargs)
+
+        with patch.object(card, "compute", watched):
+            yield found
+        return
+    with Operators() as operators:
+        yield found
+    source = {torch.ops.aten.index_select: 0, torch.ops.hpu_specdec.block_product: 1}
+    found += [(args[source[op]], args[2]) for op, args in operators.calls if op in source]
+
+
+def gathered_blocks(engine, lengths):
+    """How many blocks of a layer's keys the first decode reads, with and without padding.
+
+    It must read them in one gather, and none of them twice.
+    """
+    for seed, length in enumerate(lengths):
+        engine.add(prompt(length, seed), 8)
+    engine.step()
+    with _gathers() as gathers:
+        engine.step()
+    engine.drain()
+    layer = next(iter(engine.runner.target.attention.values()))
+    [pages] = [
+        pages.flatten().tolist()
+        for cache, pages in gathers
+        if cache.data_ptr() == layer.keys.data_ptr()
+    ]
+    real = [page for page in pages if page not in layer.head_pages.tolist()]
+    assert len(real) == len(set(real))
+    return len(pages) / layer.spec.num_kv_heads, len(real) / layer.spec.num_kv_heads

@@ -1,0 +1,47 @@
+"""Every target with every drafter, as the table in docs/serving.md has them."""
+
+import pytest
+
+from tests.support.drafters import Medusa
+from tests.support.engine import Engine, assert_drafts, prompt
+from tests.support.models import VOCAB, make_head, save_head, save_target
+from tests.support.pairs import PAIRS, Pair
+from tests.support.reference import assert_greedy
+
+SMALL = {"enforce_eager": True, "max_num_seqs": 2}
+
+
+@pytest.fixture(scope="module", params=[*PAIRS, "mistral", "qwen2", "qwen3"])
+def model(request, pairs, tmp_path_factory):
+    if request.param in PAIRS:
+        return pairs(request.param).target
+    return save_target(tmp_path_factory.mktemp(request.param), request.param, num_hidden_layers=3)
+
+
+def check(pair, **options):
+    answers = pair.engine(**SMALL, **options).run([prompt(20), prompt(3)], 8)
+    assert_greedy(pair.target, answers)
+    assert_drafts(pair.reference, answers, every=2)
+
+
+@pytest.mark.parametrize("method", ["eagle3", "eagle"])
+def test_eagle(model, tmp_path, method):
+    taps = {"eagle_aux_hidden_state_layer_ids": [0, 1, 3]} if method == "eagle3" else {}
+    head = make_head(model, method, steps=0, **taps)
+    check(Pair(model, save_head(head, tmp_path), method, head))
+
+
+def test_a_draft_model(model, pairs):
+    check(pairs("llama+draft_model")._replace(target=model))
+
+
+def test_medusa(model, tmp_path):
+    heads = Medusa(model, steps=0)
+    pair = Pair(model, heads.save(tmp_path, "vllm"), "medusa", heads)
+    check(pair, hf_overrides={"vocab_size": VOCAB})
+
+
+def test_lookup(model):
+    lookup = {"method": "ngram_gpu", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
+    engine = Engine(model, lookup, language_model_only=True, **SMALL)
+    assert_greedy(model, engine.run([prompt(20), prompt(4) * 4], 8))
