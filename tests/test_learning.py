@@ -17,9 +17,16 @@ from hpu_specdec.tensorfiles import checksum, write_tensors
 from hpu_specdec.training.decode_plan import DecodePlan
 from hpu_specdec.training.feeder import _Asker
 from tests.support import edges
-from tests.support.devices import DEVICE
+from tests.support.devices import DEVICE, not_on_sim
 from tests.support.engine import Engine, assert_drafts, prompt, speculation
-from tests.support.learning import assert_captured, other_head, settings, take_samples, until
+from tests.support.learning import (
+    assert_captured,
+    catch_up,
+    other_head,
+    settings,
+    take_samples,
+    until,
+)
 from tests.support.models import save_head
 from tests.support.reference import assert_greedy
 
@@ -149,6 +156,7 @@ def test_a_new_server_removes_what_a_killed_one_was_writing(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {".tmpFresh1", "source.json"}
 
 
+@not_on_sim
 def test_a_run_stops_and_keeps_its_prompts_if_their_answers_are_dropped(engine, target, tmp_path):
     plan = DecodePlan(target=str(target), output=tmp_path, max_answer_tokens=4, concurrency=1)
     plan.work.mkdir()
@@ -157,6 +165,8 @@ def test_a_run_stops_and_keeps_its_prompts_if_their_answers_are_dropped(engine, 
         patch.setattr(engine.runner.capture._spool, "_max_bytes", 0)
         patch.setattr(engine.runner.capture, "written", 0)
         patch.setattr(engine.runner.capture, "dropped", 0)
+        step = engine.llm.llm_engine.step  # So that a drop is counted before the next step.
+        patch.setattr(engine.llm.llm_engine, "step", lambda: (step(), catch_up(engine.worker))[0])
         with pytest.raises(SystemExit, match="raise spool_mb"):
             asker.run(100)
     engine.drain()

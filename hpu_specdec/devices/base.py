@@ -68,7 +68,10 @@ class Device(ABC):
 
     @abstractmethod
     def adopt(self, model: nn.Module, is_target: bool = False) -> None:
-        """Move a loaded model here and give it this device's kernels."""
+        """Move a loaded model here and give it this device's kernels.
+
+        A drafter's weights may be held in fewer bytes, where that loses nothing.
+        """
 
     @abstractmethod
     def stage(self, adopted: nn.Module, fresh: nn.Module) -> Callable[[], None]:
