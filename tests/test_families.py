@@ -6,7 +6,7 @@ import torch
 from tests.support import edges
 from tests.support.devices import DEVICE
 from tests.support.engine import assert_drafts, prompt
-from tests.support.operators import gathered_blocks
+from tests.support.operators import gathered_blocks, steady_transfers
 from tests.support.pairs import PAIRS
 from tests.support.reference import assert_greedy, load_target
 
@@ -57,18 +57,9 @@ def test_a_seed_gives_the_same_text_whatever_is_drafted(served, monkeypatch):
     assert max(plain.bursts) == 1 < max(drafted.bursts)
 
 
-def test_one_read_and_two_uploads_a_step(served, monkeypatch):
+def test_one_read_and_two_uploads_a_step(served):
     _, engine = served
-    monkeypatch.setattr(engine, "watching", False)
-    for n in range(3):
-        engine.add(prompt(5, n), 30)
-    engine.step(3)
-    before = engine.stats
-    engine.step(3)
-    after = engine.stats
-    engine.drain()
-    change = {key: after[key] - before[key] for key in ("steps", "host_reads", "uploads")}
-    assert change == {"steps": 3, "host_reads": 3, "uploads": 6}
+    assert steady_transfers(engine, 3, steps=3) == (1, 2)
 
 
 @pytest.mark.skipif(DEVICE == "hpu", reason="a card does not show its operators")

@@ -14,25 +14,15 @@ from hpu_specdec.runner.ladders import Ranges
 from tests.support.devices import on_sim, when_compiling, when_lazy
 from tests.support.engine import BLOCK, MAX_LEN, Engine, prompt, speculation
 from tests.support.models import save_target
-from tests.support.operators import gathered_blocks
+from tests.support.operators import gathered_blocks, steady_transfers
 from tests.support.reference import assert_greedy
 from tests.support.workloads import EVERY_OPTION, VARIANTS
 
 
 @pytest.mark.parametrize("batch", [1, 8])
 @pytest.mark.parametrize("variant", [{}, EVERY_OPTION], ids=["greedy", "every option"])
-def test_one_read_and_two_uploads_a_step(engines, batch, variant, monkeypatch):
-    engine = engines()
-    monkeypatch.setattr(engine, "watching", False)
-    for n in range(batch):
-        engine.add(prompt(5, n), 60, **variant)
-    engine.step(3)
-    before = engine.stats
-    engine.step(6)
-    after = engine.stats
-    engine.drain()
-    change = {key: after[key] - before[key] for key in ("steps", "host_reads", "uploads")}
-    assert change == {"steps": 6, "host_reads": 6, "uploads": 12}
+def test_one_read_and_two_uploads_a_step(engines, batch, variant):
+    assert steady_transfers(engines(), batch, **variant) == (1, 2)
 
 
 @on_sim

@@ -1,4 +1,4 @@
-"""Watching which operators a step runs."""
+"""Watching what a step costs: its operators, and its transfers."""
 
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -41,6 +41,20 @@ def _gathers():
         yield found
     source = {torch.ops.aten.index_select: 0, torch.ops.hpu_specdec.block_product: 1}
     found += [(args[source[op]], args[2]) for op, args in operators.calls if op in source]
+
+
+def steady_transfers(engine, batch, steps=6, **sampling):
+    """Reads and uploads in each step of steady decoding."""
+    with patch.object(engine, "watching", False):
+        for seed in range(batch):
+            engine.add(prompt(5, seed), 4 * (3 + steps) + 4, **sampling)
+        engine.step(3)
+        before = engine.stats
+        engine.step(steps)
+        after = engine.stats
+        engine.drain()
+    assert after["steps"] - before["steps"] == steps
+    return tuple((after[key] - before[key]) / steps for key in ("host_reads", "uploads"))
 
 
 def gathered_blocks(engine, lengths):
