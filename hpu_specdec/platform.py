@@ -52,12 +52,13 @@ class HPUPlatform(Platform):
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
         """vLLM asks this before it looks a format up, so only then are our classes imported."""
-        if quant not in validation.FP8_FORMATS:
+        if quant not in (*validation.FP8_FORMATS, validation.MXFP4_FORMAT):
             raise ValueError(
-                f"hpu-specdec does not support quantised weights ({quant}), only FP8 in the "
-                f"formats {', '.join(validation.FP8_FORMATS)}."
+                f"hpu-specdec does not support quantised weights ({quant}), only gpt-oss's MXFP4 "
+                f"and FP8 in the formats {', '.join(validation.FP8_FORMATS)}."
             )
-        import_module(f"hpu_specdec.models.quantization.{'inc' if quant == 'inc' else 'formats'}")
+        module = {"inc": "inc", validation.MXFP4_FORMAT: "mxfp4"}.get(quant, "formats")
+        import_module(f"hpu_specdec.models.quantization.{module}")
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
@@ -169,12 +170,17 @@ def _adjust_for_model(config: "VllmConfig") -> None:
         # Recurrent states and their snapshots are in tables of ours, and not in vLLM's blocks.
         cache.mamba_cache_mode, cache.mamba_block_size = "none", None
         num_snapshots(config)  # It refuses a budget that holds none.
-    if parallel.enable_expert_parallel and config.model_config.is_moe:
+    experts, ranks = config.model_config.get_num_experts(), parallel.tensor_parallel_size
+    if parallel.enable_expert_parallel and experts % ranks:  # vLLM's gpt-oss would load them wrong.
         logger.warning(
-            "hpu-specdec gives each rank a slice of every expert, and so turns "
-            "--enable-expert-parallel off."
+            "%d experts do not divide among %d ranks, so hpu-specdec turns "
+            "--enable-expert-parallel off, and gives each rank a slice of every expert.",
+            experts,
+            ranks,
         )
         parallel.enable_expert_parallel = False
+    # A Gaudi's kernels take a run of experts. Their order among the ranks changes no result.
+    parallel.expert_placement_strategy = "linear"
 
 
 def _adjust_for_trees(config: "VllmConfig") -> None:

@@ -1,6 +1,7 @@
 """Soak a live server with mixed requests, dropped streams, preemption and invalid requests.
 
-Every greedy or seeded answer must equal its solo run. Afterwards nothing may be left over.
+Every greedy or seeded answer must equal its solo run. Afterwards nothing may be left over. With
+adapters, each request takes one or the base model, and some load a copy of theirs while others run.
 """
 
 import argparse
@@ -9,6 +10,8 @@ import random
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from itertools import cycle
 
 import httpx
 import psutil
@@ -24,6 +27,7 @@ CLIENTS, MAX_GROWTH = 12, 1.03
 SIZES = "--dtype float32 --max-model-len 128 --block-size 16 --max-num-seqs 8"
 SIZES += " --max-num-batched-tokens 48 --num-gpu-blocks-override 13"
 SETTINGS = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_PLUGINS": "hpu_specdec"}
+SETTINGS["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
 
 OPTIONS = [
     {"top_k": 5},
@@ -100,6 +104,15 @@ class Client:
                         choices[choice["index"]] = tokens, scores, choice["finish_reason"]
         return 200, choices
 
+    def load(self, name, path):
+        return self.http.post("/v1/load_lora_adapter", json={"lora_name": name, "lora_path": path})
+
+    @contextmanager
+    def another_name(self, name, path):
+        self.load(name, path).raise_for_status()
+        yield {"model": name}
+        self.http.post("/v1/unload_lora_adapter", json={"lora_name": name}).raise_for_status()
+
     def memory(self):
         return sum(p.memory_info().rss for p in [self._server, *self._server.children(True)])
 
@@ -108,15 +121,18 @@ class Client:
         families = text_string_to_metric_families(text)
         return {sample.name: sample.value for family in families for sample in family.samples}
 
-    def slots_in_use(self):
+    def stats(self):
         reply = self.http.post("/collective_rpc", json={"method": "hpu_specdec_stats"})
-        return reply.json()["results"][0]["slots_in_use"]
+        return reply.json()["results"][0]
 
 
-def soak(server, count, seed=0):
-    """The figures, and what went wrong."""
+def soak(server, count, seed=0, adapters=()):
+    """The figures, and what went wrong. Each adapter is named after its folder."""
     dice, client = random.Random(seed), Client(server)
-    pool = [valid_request(dice) for _ in range(max(20, count // 5))]
+    for path in adapters:
+        client.load(path, path).raise_for_status()
+    models = cycle([{}, *({"model": path} for path in adapters)])
+    pool = [valid_request(dice) | next(models) for _ in range(max(20, count // 5))]
     solo = [client.ask(body) for body in tqdm(pool, "Alone", disable=None)]
     faults = [f"alone, {b} gave {s}" for b, (s, _) in zip(pool, solo, strict=True) if s != 200]
 
@@ -131,7 +147,10 @@ def soak(server, count, seed=0):
             body = body | {"seed": None, "temperature": 1}
         if kind != "invalid" and "prompt_logprobs" in body:  # vLLM does not stream those.
             kind, stream = kind.replace("dropped", "unseeded"), False
-        found = client.ask(body, stream or kind == "dropped", kind == "dropped")
+        is_copied = "model" in body and own.random() < 0.2
+        naming = client.another_name(str(number), body["model"]) if is_copied else nullcontext({})
+        with naming as name:
+            found = client.ask(body | name, stream or kind == "dropped", kind == "dropped")
         if found[: len(expected)] != expected:
             faults.append(f"{str(body)[:600]} gave {found}, not {expected}")
         return kind
@@ -145,17 +164,19 @@ def soak(server, count, seed=0):
     # Behind this one, the engine has heard of every dropped stream.
     client.ask({"prompt": [5], "max_tokens": 60, "ignore_eos": True})
 
-    metrics = client.metrics()
+    metrics, stats = client.metrics(), client.stats()
     figures = {
         **kinds,
         "preemptions": metrics["vllm:num_preemptions_total"],
         "accepted drafts": metrics["vllm:spec_decode_num_accepted_tokens_total"],
         "memory at the end, against a quarter in": round(memory[1] / memory[0], 4),
     }
+    if adapters:
+        figures["copies of adapters to the device"] = stats["lora_copies"]
     left_over = {
         "captures after ready": metrics["hpu_specdec:captures_after_warmup_total"],
         "share of blocks in use": metrics["vllm:kv_cache_usage_perc"],
-        "slots in use": client.slots_in_use(),
+        "slots in use": stats["slots_in_use"],
     }
     faults += [f"no {name}" for name, value in figures.items() if not value]
     faults += [f"{name}: {value}" for name, value in left_over.items() if value]
@@ -163,9 +184,11 @@ def soak(server, count, seed=0):
     return figures | left_over, faults
 
 
-def server_arguments(head, method="eagle3"):
+def server_arguments(head, method="eagle3", adapters=()):
+    """There is room for all the adapters but one."""
     speculation = {"method": method, "model": str(head), "num_speculative_tokens": 3}
-    return [*SIZES.split(), "--speculative-config", json.dumps(speculation)]
+    lora = ["--enable-lora", f"--max-loras={max(len(adapters) - 1, 1)}"] if adapters else []
+    return [*SIZES.split(), *lora, "--speculative-config", json.dumps(speculation)]
 
 
 def main():
@@ -173,15 +196,18 @@ def main():
         "scripts/soak", description=__doc__, epilog="Other arguments go to vllm serve."
     )
     parser.add_argument("--target", default=DEMO_TARGET)
-    parser.add_argument("--head", default=DEMO_HEAD)
+    parser.add_argument("--head", default=DEMO_HEAD, help="for mtp, the target again")
+    parser.add_argument("--method", default="eagle3")
+    parser.add_argument("--adapters", nargs="+", default=(), metavar="FOLDER")
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
     options, rest = parser.parse_known_args()
     if options.requests < 40:
         parser.error("--requests must be at least 40")
-    with launch(options.target, server_arguments(options.head) + rest, **SETTINGS) as server:
+    arguments = server_arguments(options.head, options.method, options.adapters) + rest
+    with launch(options.target, arguments, **SETTINGS) as server:
         server.wait_until(server.healthy)
-        figures, faults = soak(server, options.requests, options.seed)
+        figures, faults = soak(server, options.requests, options.seed, options.adapters)
     print(json.dumps(figures, indent=2), *faults, f"{len(faults)} faults", sep="\n")
     return bool(faults)
 

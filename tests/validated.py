@@ -4,7 +4,8 @@
 
 A model has its real sizes and no data. Of its ranks, the first runs alone. Warm-up takes a few
 buckets through the simulator's rules, with lookup drafts: lone and packed prefills of 2,048
-tokens, and decodes of one request and of two.
+tokens, and decodes of one request and of two. DeepSeek-V3 is added, in block FP8 with its
+experts split and its own MTP head.
 """
 
 import json
@@ -31,7 +32,7 @@ from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 from hpu_specdec.runner import worker
 from tests.support.architectures import LOOKUP
 from tests.support.fp8 import compressed
-from tests.support.real_sizes import on_a_card_without_data
+from tests.support.real_sizes import on_a_card_without_data, save_with_drafter
 from tests.support.validated_models import SHAPES
 from tests.sweep import failure
 
@@ -57,9 +58,11 @@ def as_the_first_of(ranks):
 def verdict(case):
     name, in_fp8 = case
     config, ranks = SHAPES[name].config, SHAPES[name].ranks
-    config = config | ({"quantization_config": compressed("channel", True)} if in_fp8 else {})
+    config = ({"quantization_config": compressed("channel", True)} if in_fp8 else {}) | config
+    is_deepseek = name == "DeepSeek-V3"
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as monkeypatch:
         Path(folder, "config.json").write_text(json.dumps(config))
+        drafter = save_with_drafter(name, Path(folder)) if is_deepseek else dict(LOOKUP)
         on_a_card_without_data(monkeypatch, GAUDI_3_BYTES)
         for bucket, size in {"PROMPT_QUERY": 2048, "PROMPT_CTX": 128, "DECODE_BLOCK": 128}.items():
             monkeypatch.setenv(f"VLLM_{bucket}_BUCKET_MIN", str(size))
@@ -69,7 +72,8 @@ def verdict(case):
             with as_the_first_of(ranks):
                 LLM(
                     folder,
-                    speculative_config=dict(LOOKUP),
+                    speculative_config=drafter,
+                    enable_expert_parallel=is_deepseek,
                     tensor_parallel_size=ranks,
                     distributed_executor_backend="uni",
                     kv_cache_dtype="fp8" if in_fp8 else "auto",
@@ -103,9 +107,8 @@ def main(names):
             started[in_fp8] += count * (found == "Starts")
             weights = "FP8" if in_fp8 else "as published"
             print(f"| {name} | {weights} | {SHAPES[name].ranks} | {count} | {found} |", flush=True)
-    print(
-        f"\n{started[False]} of {listed[False]} start; in FP8, {started[True]} of {listed[True]}."
-    )
+    print(f"\n{sum(started.values())} of {sum(listed.values())} pairs start.")
+    print(f"In FP8, {started[True]} of {listed[True]} do.")
 
 
 if __name__ == "__main__":

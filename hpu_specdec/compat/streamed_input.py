@@ -38,12 +38,15 @@ class StreamedInputScheduler(LifecycleScheduler):
 
     def _short_of_blocks(self, output: SchedulerOutput) -> bool:
         """Whether a request was left waiting although the step had room for it."""
-        ready = self.waiting or any(r.status == RequestStatus.WAITING for r in self.skipped_waiting)
+        ready = self.waiting or any(map(self._needs_only_blocks, self.skipped_waiting))
         return (
             bool(ready)
             and len(self.running) < self.max_num_running_reqs
             and output.total_num_scheduled_tokens < self.max_num_scheduled_tokens
         )
+
+    def _needs_only_blocks(self, request: Request) -> bool:
+        return request.status in (RequestStatus.WAITING, RequestStatus.PREEMPTED)
 
     def _release_blocks(self, stream: Request) -> None:
         """As after a preemption, the stream will recompute whatever the prefix cache has lost."""

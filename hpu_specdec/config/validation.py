@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 VLLM_SERIES = "0.26"
 FP8_FORMATS = ("compressed-tensors", "fp8", "fp8_per_channel", "inc", "modelopt", "online")
+MXFP4_FORMAT = "gpt_oss_mxfp4"  # vLLM gives a gpt-oss checkpoint in `mxfp4` this name.
 FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_inc")
 MAX_LOOKUP = 32
 # The first rejects the end token that its own mask demands, and the second fails on import.
@@ -71,8 +72,11 @@ def unsupported_in_engine(config: "VllmConfig") -> Iterator[str]:
     if names := gaudi_plugins("general"):  # They patch the layers and the scheduler that we use.
         yield f"running with vllm-gaudi's plugins {', '.join(names)}; set {SELECT_US}"
     cache, parallel, offload = config.cache_config, config.parallel_config, config.offload_config
-    if config.lora_config is not None:
-        yield "LoRA"
+    if (lora := config.lora_config) is not None:
+        if _name(lora.lora_dtype) not in ("auto", _name(config.model_config.dtype)):
+            yield "a --lora-dtype other than the model's"
+        if lora.default_mm_loras or lora.enable_tower_connector_lora:
+            yield "adapters for images, video or audio"
     speculation = config.speculative_config
     for dtype in (cache.cache_dtype, speculation and speculation.kv_cache_dtype):
         if dtype not in (None, "auto", _name(config.model_config.dtype), *FP8_CACHES):
@@ -89,7 +93,10 @@ def unsupported_in_engine(config: "VllmConfig") -> Iterator[str]:
         yield f"a --prefix-match-unit other than the --block-size, which is {cache.block_size}"
     if config.model_config.is_moe and parallel.data_parallel_size > 1:
         # vLLM spreads the experts over the replicas, with --enable-expert-parallel or without.
-        yield "expert parallelism across data-parallel ranks; run a server for each replica"
+        yield (
+            "expert parallelism across data-parallel ranks, whose replicas would have to agree "
+            "on the shape of every pass; run a server for each replica"
+        )
     if parallel.enable_eplb:
         yield "expert load balancing (--enable-eplb)"
     if parallel.pipeline_parallel_size > 1:
@@ -160,8 +167,10 @@ def unsupported_in_model(model: "ModelConfig") -> Iterator[str]:
             yield "embeddings of images or video (--enable-mm-embeds)"
     if model.enable_return_routed_experts:
         yield "--enable-return-routed-experts"
-    if model.is_deepseek_mla:
-        yield "multi-head latent attention (MLA)"
+    if model.is_deepseek_mla and not model.use_mla:
+        yield "latent attention with VLLM_MLA_DISABLE; unset that variable"
+    if hasattr(model.hf_text_config, "index_topk"):
+        yield "sparse attention, in which an indexer chooses index_topk keys"
     if model.using_transformers_backend():
         yield f"vLLM's Transformers back end, which {model.architectures[0]} would run on"
     if model.is_encoder_decoder:

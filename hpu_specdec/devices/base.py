@@ -106,7 +106,7 @@ class Device(ABC):
 
     @abstractmethod
     def adopt(self, model: nn.Module) -> None:
-        """Move a loaded model here and give it this device's kernels."""
+        """Move a loaded model here and give it this device's kernels, where it lacks them."""
 
     @abstractmethod
     def stage(self, adopted: nn.Module, fresh: nn.Module) -> Callable[[], None]:

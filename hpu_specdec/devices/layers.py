@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from vllm.model_executor.layers import layernorm
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
+from hpu_specdec.ops import mxfp4
 from hpu_specdec.ops.experts import activate
 from hpu_specdec.ops.fp8 import dequantise
 from hpu_specdec.ops.layers import rms_norm, rotary_table, rotate
@@ -129,19 +130,46 @@ class FP8Linear(nn.Module):
         return nn.functional.linear(inputs, self.dequantised().to(inputs.dtype), self.bias)
 
 
+class MXFP4Linear(nn.Module):
+    """A weight in MXFP4, as gpt-oss's experts are published."""
+
+    weight: Tensor  # [out, in / 2] bytes
+    weight_scale: Tensor  # [out, in / 32] bytes
+    bias: Tensor  # [out]
+
+    def __init__(self, weight: Tensor, weight_scale: Tensor, bias: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("weight", weight)
+        self.register_buffer("weight_scale", weight_scale)
+        self.register_buffer("bias", bias)
+
+    def in_fp8(self) -> FP8Linear:
+        """The same weight exactly, in twice the bytes."""
+        codes, scales = mxfp4.as_fp8(self.weight, self.weight_scale)
+        return FP8Linear(codes, scales, mxfp4.GROUP_SIZE, bias=self.bias)
+
+    def forward(self, inputs: Tensor) -> Tensor:  # [T, in] -> [T, out]
+        return self.in_fp8()(inputs)
+
+
 class Experts(nn.Module):
     """The routed experts of one layer. Their shapes depend on the data, so a graph needs a kernel.
 
-    Each projection is an `nn.Linear` or an `FP8Linear`: from H to 2 * I, and from I to H.
+    Each projection is an `nn.Linear`, an `FP8Linear` or an `MXFP4Linear`: from H to 2 * I, and from
+    I to H. The experts are numbered from `first_expert`. A choice of any other adds nothing.
     """
 
     def __init__(
-        self, gate_ups: Iterable[nn.Module], downs: Iterable[nn.Module], activation: str = "silu"
+        self,
+        gate_ups: Iterable[nn.Module],
+        downs: Iterable[nn.Module],
+        activation: str = "silu",
+        first_expert: int = 0,
     ) -> None:
         super().__init__()
         self.gate_ups: Any = nn.ModuleList(gate_ups)
         self.downs: Any = nn.ModuleList(downs)
-        self.activation = activation
+        self.activation, self.first_expert = activation, first_expert
 
     def forward(
         self,
@@ -150,8 +178,8 @@ class Experts(nn.Module):
         weights: Tensor,  # [T, k] in the dtype of `hidden`
     ) -> Tensor:  # [T, H]
         output = torch.zeros_like(hidden)
-        for expert in chosen.unique().tolist():
-            rows, places = torch.where(chosen == expert)
+        for expert in range(len(self.downs)):
+            rows, places = torch.where(chosen == self.first_expert + expert)
             active = activate(self.gate_ups[expert](hidden[rows]), self.activation)
             output[rows] += self.downs[expert](active) * weights[rows, places].unsqueeze(1)
         return output

@@ -26,7 +26,7 @@ METHODS = {
     "eagle3": "eagle:EagleDrafter",
     "dflash": "block:BlockDrafter",
     "dspark": "block:BlockDrafter",
-    "mtp": "nextn:NextNDrafter",
+    "mtp": "mtp:MTPDrafter",
     "draft_model": "draft_model:ModelDrafter",
     "medusa": "medusa:MedusaDrafter",
     "ngram": "lookup:LookupDrafter",

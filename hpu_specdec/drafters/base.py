@@ -46,7 +46,9 @@ class Noise(NamedTuple):
 
 class DrafterSize(NamedTuple):
     parameters: int = 0
-    caches: tuple[tuple[int, int], ...] = ()  # each layer's KV heads, and their size
+    caches: tuple[
+        tuple[int, int], ...
+    ] = ()  # each layer's KV heads, and a head's numbers for a token
 
 
 class Drafter(ABC):
@@ -76,13 +78,14 @@ class Drafter(ABC):
         assert config.speculative_config is not None
         draft = config.speculative_config.draft_model_config
         text, size = draft.hf_text_config, draft.get_hidden_size()
-        layers = getattr(text, "mtp_num_hidden_layers", None) or text.num_hidden_layers
+        layers = text.num_hidden_layers
         kv_heads, head_size = draft.get_total_num_kv_heads(), draft.get_head_size()
-        experts = getattr(text, "num_experts", 0) * getattr(text, "moe_intermediate_size", 0)
-        mlp = experts or getattr(text, "intermediate_size", 4 * size)
+        mlp = getattr(text, "intermediate_size", 4 * size)
         layer = size * (2 * (text.num_attention_heads + kv_heads) * head_size + 3 * mlp)
         vocab_size = getattr(text, "draft_vocab_size", None) or draft.get_vocab_size()
-        return DrafterSize(layers * layer + vocab_size * size, ((kv_heads, head_size),) * layers)
+        return DrafterSize(
+            layers * layer + vocab_size * size, ((kv_heads, 2 * head_size),) * layers
+        )
 
     def allocate(self, blocks: int) -> None:  # noqa: B027
         """Allocate any paged memory that it has beside the caches in `attention`."""
@@ -125,11 +128,10 @@ def unsupported_tp_size(config: VllmConfig) -> Iterator[str]:
 
 
 def draft_caches(
-    config: VllmConfig, device: Device, layers: int, kv_heads: int, head_size: int
+    config: VllmConfig, device: Device, layers: int, options: AttentionOptions
 ) -> dict[str, PagedAttention]:
     """A cache for each layer of a head, numbered on from the target's layers as vLLM does it."""
-    options, own = AttentionOptions(kv_heads, head_size, head_size**-0.5), draft_config(config)
-    first = config.model_config.hf_text_config.num_hidden_layers
+    own, first = draft_config(config), config.model_config.hf_text_config.num_hidden_layers
     return {
         f"drafter.layers.{first + layer}.attn": paged_attention(options, own, device)
         for layer in range(layers)

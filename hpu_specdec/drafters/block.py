@@ -30,6 +30,7 @@ from hpu_specdec.drafters.block_serving import ContextProjection, UnscaledLMHead
 from hpu_specdec.drafters.eagle_checkpoint import shard_head, shared_names
 from hpu_specdec.drafters.fp8 import dequantised, quantise_head
 from hpu_specdec.drafters.weights import draft_weights
+from hpu_specdec.models.attention import AttentionOptions
 from hpu_specdec.models.vocabulary import input_embedding
 from hpu_specdec.ops.attention import DraftKeys
 from hpu_specdec.ops.attention_metadata import (
@@ -54,7 +55,8 @@ class BlockDrafter(Drafter):
         self.aux_layer_ids, self.aux_hidden_size = shape.aux_layer_ids, shape.aux_hidden_size
         logger.info("The head reads the inputs of the layers %s.", list(self.aux_layer_ids))
 
-        self.attention = draft_caches(config, device, shape.layers, shape.kv_heads, shape.head_size)
+        options = AttentionOptions(shape.kv_heads, shape.head_size, shape.head_size**-0.5)
+        self.attention = draft_caches(config, device, shape.layers, options)
         self._caches = list(self.attention.values())
 
         self._masks = nn.ModuleList(self._layer_masks(layer) for layer in range(shape.layers))

@@ -14,6 +14,7 @@ from hpu_specdec.drafters.eagle_head import EagleHead
 from hpu_specdec.drafters.fp8 import dequantised, quantise_head
 from hpu_specdec.drafters.heads import HeadDrafter
 from hpu_specdec.drafters.weights import draft_weights
+from hpu_specdec.models.attention import AttentionOptions
 from hpu_specdec.models.vocabulary import LMHead, input_embedding
 
 
@@ -27,7 +28,8 @@ class EagleDrafter(HeadDrafter):
         self.aux_layer_ids, self.aux_hidden_size = shape.aux_layer_ids, shape.aux_hidden_size
         if self.aux_layer_ids:
             logger.info("The head reads the inputs of the layers %s.", list(self.aux_layer_ids))
-        self.set_head(head, shape.kv_heads, shape.head_size, shape.sliding_windows)
+        options = AttentionOptions(shape.kv_heads, shape.head_size, shape.head_size**-0.5)
+        self.set_head(head, options, shape.sliding_windows)
 
     @classmethod
     def unsupported(cls, config: VllmConfig) -> Iterator[str]:

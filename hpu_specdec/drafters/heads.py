@@ -24,6 +24,7 @@ from hpu_specdec.drafters.base import (
     put_drafts,
 )
 from hpu_specdec.drafters.eagle_head import Attend
+from hpu_specdec.models.attention import AttentionOptions
 from hpu_specdec.ops.attention import DraftKeys
 from hpu_specdec.ops.attention_metadata import Window, build_attention_metadata, context_metadata
 from hpu_specdec.ops.beams import Beams, at_depth
@@ -48,14 +49,13 @@ class HeadDrafter(Drafter):
     def set_head(
         self,
         head: Any,  # with `layers`, `fuse`, `forward`, `last_keys_values`, `lm_head` and `d2t`
-        kv_heads: int,
-        head_size: int,
+        options: AttentionOptions,
         sliding_windows: Sequence[int | None] = (None,),  # one for each layer
     ) -> None:
         config, device = self.config, self.device
         self.head, self._dtype = head, cast(torch.dtype, config.model_config.dtype)
         self._windows = [Window(size) if size else None for size in sliding_windows]
-        self.attention = draft_caches(config, device, len(head.layers), kv_heads, head_size)
+        self.attention = draft_caches(config, device, len(head.layers), options)
         self._caches = list(self.attention.values())
 
         self._steps = draft_steps(config, device)

@@ -25,6 +25,7 @@ def draft_config(config: VllmConfig) -> VllmConfig:
     assert config.speculative_config is not None
     own = copy(config)  # `replace` would set the whole engine up again.
     own.load_config, own.cache_config = draft_load_config(config), copy(config.cache_config)
+    own.lora_config = None  # Adapters are the target's alone.
     if (dtype := config.speculative_config.kv_cache_dtype) is not None:
         own.cache_config.cache_dtype = dtype
     return own

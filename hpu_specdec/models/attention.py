@@ -1,5 +1,6 @@
 """Paged attention, as a module that holds its own KV cache."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
@@ -25,6 +26,7 @@ class AttentionOptions(NamedTuple):
     soft_cap: float | None = None
     sinks: Tensor | None = None  # [Hq]
     kv_scales: tuple[float, float] = (1.0, 1.0)  # Only an FP8 cache has a use for these.
+    is_latent: bool = False  # whether each key is its own value too, and is cached once
 
 
 def paged_attention(
@@ -36,6 +38,7 @@ def paged_attention(
         block_size=config.cache_config.block_size,
         num_kv_heads=options.kv_heads,
         head_size=options.head_size,
+        head_size_v=0 if options.is_latent else options.head_size,
         dtype=FP8 if is_fp8 else cast(torch.dtype, config.model_config.dtype),
     )
     if spec.dtype in device.paged_kernels:
@@ -47,7 +50,7 @@ class PagedAttention(nn.Module):
     """One layer's KV cache, and attention over it."""
 
     keys: Tensor  # [Hkv * P * S, D]
-    values: Tensor  # [Hkv * P * S, D]
+    values: Tensor  # [Hkv * P * S, D], unless the cache is latent
     head_pages: Tensor  # [Hkv] the first page of each head
     head_rows: Tensor  # [Hkv] the first row of each head
     sinks: Tensor | None  # [Hq]
@@ -56,8 +59,13 @@ class PagedAttention(nn.Module):
         super().__init__()
         self.spec, self.device, self.cache_dtype = spec, device, spec.dtype
         self.scale, self.soft_cap = options.scale, options.soft_cap
+        self.is_latent = options.is_latent
         sinks = options.sinks
         self.register_buffer("sinks", None if sinks is None else device.upload(sinks.data.float()))
+
+    @property
+    def caches(self) -> tuple[Tensor, ...]:  # the keys first, and the values last
+        return (self.keys,) if self.is_latent else (self.keys, self.values)
 
     def allocate(self, blocks: int) -> None:
         spec = self.spec
@@ -66,8 +74,8 @@ class PagedAttention(nn.Module):
         )
         head_pages = torch.arange(spec.num_kv_heads) * blocks
         # Masking multiplies an unwritten row by zero, which is safe only if the row is finite.
-        self.register_buffer("keys", self.device.zeros(shape, self.cache_dtype))
-        self.register_buffer("values", self.device.zeros(shape, self.cache_dtype))
+        for name in ("keys",) if self.is_latent else ("keys", "values"):
+            self.register_buffer(name, self.device.zeros(shape, self.cache_dtype))
         self.register_buffer("head_pages", self.device.upload(head_pages))
         self.register_buffer("head_rows", self.device.upload(head_pages * spec.block_size))
 
@@ -86,10 +94,10 @@ class PagedAttention(nn.Module):
         self, keys: Tensor, values: Tensor, slot_mapping: Tensor
     ) -> tuple[Tensor, Tensor]:  # as in `write`, and then [T, Hkv * D] each, as they were written
         rows = self.cache_rows(slot_mapping)
-        return (
-            ops.write_cache(self.keys, rows, keys, lambda new: self.encode(new, True)),
-            ops.write_cache(self.values, rows, values, lambda new: self.encode(new, False)),
-        )
+        keys = ops.write_cache(self.keys, rows, keys, lambda new: self.encode(new, True))
+        if self.is_latent:
+            return keys, keys
+        return keys, ops.write_cache(self.values, rows, values, lambda new: self.encode(new, False))
 
     def attend(
         self,
@@ -106,7 +114,7 @@ class PagedAttention(nn.Module):
         keys, values = self._encode_and_write(keys, values, attn_metadata.slot_mapping)
         keys, values = (
             self.decode(keys, True, queries.dtype),
-            self.decode(values, False, queries.dtype),
+            self.decode(values, self.is_latent, queries.dtype),
         )
         heads = self._by_head(queries), self._by_head(keys), self._by_head(values)
         return self._dense_attention(*heads, attn_metadata.mask).transpose(1, 2).reshape_as(queries)
@@ -120,21 +128,15 @@ class PagedAttention(nn.Module):
         """Attend over the cache as it is, and over the keys of any drafts that are not in it."""
         _, block_ids, mask, owners, _ = attn_metadata
         assert block_ids is not None and mask is not None
-        block_size, head_size = self.spec.block_size, self.spec.head_size
-        keys, values = (cache.view(-1, block_size, head_size) for cache in (self.keys, self.values))
-
         if owners is not None:
-            by_row = queries.unflatten(1, (-1, head_size)).unflatten(0, (-1, mask.shape[1]))
-            pages = block_ids.unsqueeze(1) + self.head_pages
-            rest = self.scale, self.block_product, self.device.sum_by_row, self.soft_cap, self.sinks
-            output = ops.flat_attention(by_row, keys, values, pages, attn_metadata, *rest, drafts)
-            return output.reshape_as(queries)
+            by_head = queries.unflatten(1, (-1, self.spec.head_size))
+            by_row = by_head.unflatten(0, (-1, mask.shape[1]))
+            blocks = self._gather(block_ids.unsqueeze(1) + self.head_pages, queries.dtype)
+            options = self.scale, self.device.sum_by_row, self.soft_cap, self.sinks, drafts
+            return ops.flat_attention(by_row, blocks, attn_metadata, *options).reshape_as(queries)
 
-        pages = self.head_pages.unsqueeze(1) + block_ids
-        keys, values = (
-            self.decode(ops.gather_blocks(cache, pages), is_keys, queries.dtype).flatten(1, 2)[None]
-            for cache, is_keys in [(keys, True), (values, False)]
-        )
+        blocks = self._gather(self.head_pages.unsqueeze(1) + block_ids, queries.dtype)
+        keys, values = (each.flatten(1, 2)[None] for each in blocks)
         if drafts is not None:
             keys = torch.cat([keys, self._by_head(drafts.keys[0])], 2)
             values = torch.cat([values, self._by_head(drafts.values[0])], 2)
@@ -142,22 +144,48 @@ class PagedAttention(nn.Module):
         output = self._dense_attention(self._by_head(queries), keys, values, mask)
         return output.transpose(1, 2).reshape_as(queries)
 
+    def write_and_read_keys(
+        self,
+        keys: Tensor,  # [T, D] for a latent cache
+        attn_metadata: AttentionMetadata,  # for dense attention
+    ) -> Tensor:  # [K, D] as many as the mask has columns
+        assert attn_metadata.slot_mapping is not None
+        written, _ = self._encode_and_write(keys, keys, attn_metadata.slot_mapping)
+        if attn_metadata.block_ids is None:
+            return self.decode(written, True, keys.dtype)
+        return next(self._gather(attn_metadata.block_ids, keys.dtype)).flatten(0, 1)
+
+    def _gather(self, pages: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:  # [N, Hkv], [Hkv, N]
+        """Yield those pages of keys, and then of values: [*pages.shape, S, D]."""
+
+        def read(cache: Tensor, is_keys: bool) -> Tensor:  # [Hkv * P * S, D]
+            by_page = cache.view(-1, self.spec.block_size, self.spec.head_size)
+            return self.decode(ops.gather_blocks(by_page, pages), is_keys, dtype)
+
+        if self.is_latent:
+            yield from [read(self.keys, True)] * 2
+        else:
+            yield read(self.keys, True)
+            yield read(self.values, False)
+
     def _by_head(self, values: Tensor) -> Tensor:  # [T, heads * D] -> [1, heads, T, D]
         return values.unflatten(1, (-1, self.spec.head_size)).transpose(0, 1).unsqueeze(0)
 
     def _dense_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
     ) -> Tensor:  # shapes as in `ops.dense_attention`
-        if self.soft_cap is None and self.sinks is None:
+        # No fused kernel caps its scores, or is known to take heads as large as a latent.
+        is_fused = self.soft_cap is None and not self.is_latent
+        if is_fused and self.sinks is None:
             return self.device.dense_attention(queries, keys, values, mask, self.scale)
         inputs = queries, keys, values, ops.causal_mask(queries) if mask is None else mask
-        if self.soft_cap is not None:
-            return ops.capped_attention(*inputs, self.scale, self.soft_cap)
+        if not is_fused:
+            return ops.unfused_attention(*inputs, self.scale, self.soft_cap)
         assert self.sinks is not None
         inputs = ops.with_sinks(*inputs, self.sinks / self.scale)
         return self.device.dense_attention(*inputs, self.scale)[..., : self.spec.head_size]
 
-    # A cache in another dtype than the model's overrides these three.
+    # A cache in another dtype than the model's overrides these two.
 
     def encode(self, values: Tensor, is_keys: bool) -> Tensor:  # any shape
         return values
@@ -165,15 +193,12 @@ class PagedAttention(nn.Module):
     def decode(self, stored: Tensor, is_keys: bool, dtype: torch.dtype) -> Tensor:  # any shape
         return stored
 
-    def block_product(self, left: Tensor, cache: Tensor, pages: Tensor, is_keys: bool) -> Tensor:
-        return ops.block_product(left, cache, pages, is_keys)
-
 
 class FusedPagedAttention(PagedAttention):
     """For a device whose kernels need not gather the blocks first."""
 
     def write(self, keys: Tensor, values: Tensor, slot_mapping: Tensor) -> None:  # as above
-        for cache, new in (self.keys, keys), (self.values, values):
+        for cache, new in zip(self.caches, (keys, values), strict=False):
             self.device.paged_kernels[self.cache_dtype].write(
                 cache, new, slot_mapping, self.head_rows
             )
@@ -185,7 +210,7 @@ class FusedPagedAttention(PagedAttention):
         kernels = self.device.paged_kernels[self.cache_dtype]
         if owners is None and len(queries) > kernels.max_dense_tokens:
             return super().attend_drafts(queries, drafts, attn_metadata)
-        blocks = self.keys, self.values, self.head_rows, block_ids, mask, owners
+        blocks = self.keys, self.caches[-1], self.head_rows, block_ids, mask, owners
         return kernels.attend(
             queries, *blocks, list(drafts or ()), self.sinks, self.scale, self.soft_cap
         )
@@ -209,10 +234,6 @@ class FP8PagedAttention(PagedAttention):
     def decode(self, stored: Tensor, is_keys: bool, dtype: torch.dtype) -> Tensor:  # any shape
         return self.device.fp8.decode(stored, self.k_scale if is_keys else self.v_scale, dtype)
 
-    def block_product(self, left: Tensor, cache: Tensor, pages: Tensor, is_keys: bool) -> Tensor:
-        blocks = self.decode(ops.gather_blocks(cache, pages), is_keys, left.dtype)
-        return left @ (blocks.transpose(2, 3) if is_keys else blocks)  # as in `ops`
-
 
 @dataclass
 class CurrentPass:
@@ -220,6 +241,7 @@ class CurrentPass:
 
     attn_metadata: tuple[AttentionMetadata, ...] = ()  # one for each of the model's windows
     packing: Packing | None = None
+    lora_mask: Tensor | None = None  # as `LoRA.mask` makes it
     # Only recurrent layers read these two. Each takes the first of the states that are left.
     rows: RowTable | None = None
     states: tuple[tuple[Tensor, ...], ...] = ()
@@ -232,6 +254,11 @@ class TargetAttention(nn.Module):
         super().__init__()
         self.cache, self.window_index, self.current = cache, window_index, current
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether every token of the pass is scored against every key."""
+        return self.current.attn_metadata[self.window_index].owners is None
+
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, output_shape: object = None
     ) -> Tensor:
@@ -243,3 +270,16 @@ class TargetAttention(nn.Module):
         attn_metadata, packing = self.current.attn_metadata[self.window_index], self.current.packing
         query, key, value = (spread(each, packing) for each in flat)
         return pack(self.cache.attend(query, key, value, attn_metadata), packing)
+
+    def attend_expanded(
+        self,
+        queries: Tensor,  # [T, heads, D]
+        latents: Tensor,  # [T, X]
+        expand: Callable[[Tensor], tuple[Tensor, Tensor]],  # [K, X] -> [heads, K, D] each
+    ) -> Tensor:  # [T, heads, D]
+        """Dense attention over the keys and values that are made of a latent cache's rows."""
+        cache, attn_metadata = self.cache, self.current.attn_metadata[self.window_index]
+        keys, values = expand(cache.write_and_read_keys(latents, attn_metadata))
+        heads = queries.transpose(0, 1)[None], keys[None], values[None]
+        output = cache.device.dense_attention(*heads, attn_metadata.mask, cache.scale)
+        return output[0].transpose(0, 1)

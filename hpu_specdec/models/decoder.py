@@ -20,8 +20,9 @@ from hpu_specdec.models.attention import (
     paged_attention,
 )
 from hpu_specdec.models.attention_backend import unsupported_in_attention, window_of
-from hpu_specdec.models.forward import ModelForward, decoder_layers
-from hpu_specdec.models.loading import load_language_model
+from hpu_specdec.models.forward import ModelForward
+from hpu_specdec.models.latent_attention import absorb_weights
+from hpu_specdec.models.loading import load_model
 from hpu_specdec.models.parallel import shard_embeddings
 from hpu_specdec.models.portable import make_portable
 from hpu_specdec.models.regions import cut_into_regions
@@ -36,6 +37,7 @@ from hpu_specdec.ops.layout import RowTable, TokenLayout
 from hpu_specdec.ops.packing import Packing, pack, spread
 
 if TYPE_CHECKING:
+    from hpu_specdec.models.lora.layers import LoRA
     from hpu_specdec.models.recurrence import Recurrence
 
 
@@ -67,17 +69,19 @@ class Decoder:
 
             self.recurrence = recurrence.Recurrence(config, device, self._current)
 
-        self.model: Any = load_language_model(config, "" if family == "target" else family)
-        if self.recurrence is not None:
-            self.recurrence.take_over(self.model)
-        swap_modules(self.model, self._target_attention)
-        make_portable(self.model, config)
-        device.adopt(self.model)
+        loaded = load_model(config, "" if family == "target" else family, self._adopt)
+        self.model: Any = loaded.language_model
+        self._layers = loaded.layers
         if self.recurrence is not None:
             self.recurrence.allocate()
         if config.parallel_config.tensor_parallel_size > 1:
             shard_embeddings(self.model)
         self.lm_head = LMHead(self.model)
+        self.lora: LoRA | None = None
+        if config.lora_config is not None:
+            from hpu_specdec.models.lora import layers  # vLLM's LoRA package is slow to import too.
+
+            self.lora = layers.LoRA(loaded, config, device, self._current)
 
         self.set_aux_layer_ids(())
         self._pack = device.graph("inputs", _pack_inputs)
@@ -89,22 +93,23 @@ class Decoder:
     def set_aux_layer_ids(self, aux_layer_ids: Sequence[int]) -> None:
         """From now on, return the residual stream as it enters each of these layers."""
         self.aux_layer_ids = tuple(aux_layer_ids)
-        forward, layers = ModelForward(self.model, aux_layer_ids), decoder_layers(self.model)
-        self.regions = cut_into_regions(forward, layers, self._device.limits.max_region_layers)
+        forward, limits = ModelForward(self.model, aux_layer_ids), self._device.limits
+        self.regions = cut_into_regions(forward, self._layers, limits.max_region_layers)
 
     def forward(
         self,
         input_ids: Tensor,  # [B, W], or [1, T] if the rows are packed
         layout: TokenLayout,
         blocks: Tensor | None,  # [3, N] as in `build_attention_metadata`
-        rows: RowTable | None = None,  # Recurrent layers need it.
+        rows: RowTable | None = None,  # Recurrent layers and LoRA need it.
         num_rows: int | None = None,  # Without it or `rows`, a window saves no reads.
         packing: Packing | None = None,  # The tokens that it leaves out must be padding.
     ) -> ModelOutput:
         # What no layer needs is left out, so that the graphs do not vary with it.
         num_rows = num_rows if rows is None else rows.size
         needed = rows if self.recurrence else None, num_rows if any(self._windows) else None
-        outputs = self._all_regions(input_ids, layout, blocks, *needed, packing)
+        lora_mask = self.lora.mask(rows, layout.rows, packing) if self.lora and rows else None
+        outputs = self._all_regions(input_ids, layout, blocks, *needed, packing, lora_mask)
         return ModelOutput(outputs[0], outputs[-1])
 
     def commit_state(self, rows: RowTable, num_accepted: Tensor, width: int) -> None:  # [B]
@@ -118,7 +123,10 @@ class Decoder:
 
     def state(self) -> Iterator[Tensor]:
         """Yield what a pass may write, beside the attention caches."""
-        return iter(()) if self.recurrence is None else self.recurrence.state()
+        if self.recurrence is not None:
+            yield from self.recurrence.state()
+        if self.lora is not None:
+            yield self.lora.lora_slots
 
     def release(self) -> None:
         """Free the weights, although vLLM keeps references to the model."""
@@ -128,6 +136,16 @@ class Decoder:
                 for name, _ in own:
                     delattr(module, name)
 
+    def _adopt(self, part: nn.Module) -> None:
+        """Make a loaded part of the model ours, and move it. What is ours already is left alone."""
+        if self.recurrence is not None:
+            self.recurrence.take_over(part)
+        for layer in absorb_weights(part, self._dtype):
+            layer.attn = self._attention_for(layer, layer.cache_options, None)
+        swap_modules(part, self._target_attention)
+        make_portable(part, self._config)
+        self._device.adopt(part)
+
     def _target_attention(self, layer: Any) -> nn.Module | None:
         # `Recurrence` has given a `rule` to each layer that it runs.
         if not isinstance(layer, AttentionLayerBase) or hasattr(layer, "rule"):
@@ -135,13 +153,17 @@ class Decoder:
         layer, model = cast(Any, layer), self._config.model_config
         for option in unsupported_in_attention(layer, model):
             raise ValueError(f"hpu-specdec does not support {option}.")
-        impl, kv_scales = layer.impl, _kv_scales(layer, self._config)
-        options = AttentionOptions(
-            layer.num_kv_heads, layer.head_size, impl.scale, impl.soft_cap, impl.sinks, kv_scales
-        )
+        impl = layer.impl
+        options = layer.num_kv_heads, layer.head_size, impl.scale, impl.soft_cap, impl.sinks
+        return self._attention_for(layer, AttentionOptions(*options), window_of(layer, model))
+
+    def _attention_for(
+        self, layer: Any, options: AttentionOptions, window: Window | None
+    ) -> TargetAttention:
+        options = options._replace(kv_scales=_kv_scales(layer, self._config))
         cache = paged_attention(options, self._config, self._device)
         self.attention[layer.layer_name] = cache
-        if (window := window_of(layer, model)) is not None:
+        if window is not None:
             window = window._replace(key_offset=int(self._is_shifted))
         if window not in self._windows:
             self._windows.append(window)
@@ -155,6 +177,7 @@ class Decoder:
         rows: RowTable | None,
         num_rows: int | None,
         packing: Packing | None,
+        lora_mask: Tensor | None,
     ) -> tuple[Tensor, ...]:  # as in `forward` and in `ModelForward`
         values, attn_metadata = {"input_ids": input_ids, "positions": layout.positions}, None
         if packing is not None:
@@ -165,7 +188,7 @@ class Decoder:
         for function, modules, input_names, output_names in with_layers:
             states = self.recurrence.gather_states(modules, rows, layout) if self.recurrence else ()
             inputs = tuple(values[name] for name in input_names)
-            call = function, modules, inputs, rows, states, packing
+            call = function, modules, inputs, rows, states, packing, lora_mask
             if attn_metadata is None:
                 outputs, attn_metadata = self._first_region(
                     input_ids, layout, blocks, num_rows, *call
@@ -208,12 +231,14 @@ class Decoder:
         rows: RowTable | None,
         states: tuple[tuple[Tensor, ...], ...],
         packing: Packing | None,
+        lora_mask: Tensor | None,  # [T, L * R]
     ) -> tuple[Tensor, ...]:
         current = self._current
         current.attn_metadata, current.packing = attn_metadata, packing
-        current.rows, current.states = rows, states
+        current.rows, current.states, current.lora_mask = rows, states, lora_mask
         outputs = function(modules, *inputs)
-        current.attn_metadata, current.packing, current.rows, current.states = (), None, None, ()
+        current.attn_metadata, current.packing = (), None
+        current.rows, current.states, current.lora_mask = None, (), None
         return outputs
 
 
@@ -225,7 +250,7 @@ def _kv_scales(layer: Any, config: VllmConfig) -> tuple[float, float]:
     if not (
         scales := getattr(layer, "kv_scales", None) or quant_config.kv_scales(layer.layer_name)
     ):
-        raise ValueError(f"vLLM's class for this model does not load {layer.layer_name}.k_scale.")
+        raise ValueError(f"For this model, hpu-specdec cannot load {layer.layer_name}.k_scale.")
     return scales
 
 

@@ -1,4 +1,8 @@
-"""A mixture of experts, in place of vLLM's `MoERunner`. Each rank has a slice of every expert."""
+"""A mixture of experts, in place of vLLM's `MoERunner`.
+
+Each rank has a slice of every expert, or under expert parallelism a run of whole experts. Either
+way every rank routes every token, and one all-reduce adds up their parts.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -60,8 +64,10 @@ class SparseMoE(nn.Module):
         self.gate, self.shared_experts = runner.gate, shared_experts(runner)
         self.is_internal_router = runner.gate is not None
         gate_ups, downs = _take_projections(routed)
-        self.experts = Experts(gate_ups, downs, runner.activation.value)
-        self.reduces = runner.moe_config.tp_size > 1 and not runner.moe_config.skip_final_all_reduce
+        moe = runner.moe_config
+        first_expert = moe.ep_rank * routed.local_num_experts
+        self.experts = Experts(gate_ups, downs, runner.activation.value, first_expert)
+        self.reduces = moe.tp_size * moe.ep_size > 1 and not moe.skip_final_all_reduce
 
     def forward(
         self,
@@ -89,7 +95,7 @@ class SparseMoE(nn.Module):
 def _take_projections(routed: Any) -> Iterator[list[nn.Module]]:
     """vLLM keeps references to its module, so the weights are taken out of it."""
     for name in ("w13", "w2"):
-        if (quantised := getattr(routed, f"{name}_fp8", None)) is not None:
+        if (quantised := getattr(routed, f"{name}_quantised", None)) is not None:
             yield [quantised.pop(0) for _ in range(len(quantised))]
             continue
         weights, biases = (

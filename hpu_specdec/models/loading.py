@@ -1,8 +1,8 @@
 """Having vLLM build and load a model, with the checks that it leaves out."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib import import_module
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -16,25 +16,33 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from hpu_specdec.models.attention_backend import unsupported_in_attention
 from hpu_specdec.models.experts import unsupported_in_experts
+from hpu_specdec.models.latent_attention import LatentAttention
+from hpu_specdec.models.layerwise import load_by_layer
 
 
-def load_language_model(config: VllmConfig, prefix: str) -> nn.Module:
+class LoadedModel(NamedTuple):
+    whole: nn.Module  # Adapters name their tensors from here.
+    language_model: nn.Module
+    layers: nn.ModuleList
+
+
+def load_model(config: VllmConfig, prefix: str, adopt: Callable[[nn.Module], None]) -> LoadedModel:
+    """Call `adopt` on any layer that is complete early, and at last on the language model."""
     loader = get_model_loader(config.load_config)
-    if isinstance(loader, DefaultModelLoader) and loader.enable_weights_track is None:
-        # In a quantised model, vLLM would not miss a norm or a bias.
-        loader.enable_weights_track = True
-    return _language_model(loader.load_model(config, config.model_config, prefix), config)
+    if isinstance(loader, DefaultModelLoader):
+        model = _parts(_build(config, prefix, "cpu"), config)
+        load_by_layer(model.whole, model.layers, loader, config, adopt)
+    else:  # vLLM's other loaders fill a model all at once.
+        model = _parts(loader.load_model(config, config.model_config, prefix), config)
+    adopt(model.language_model)
+    return model
 
 
 def build_without_weights(config: VllmConfig) -> nn.Module:
     """Build the model on tensors without data, and refuse what loading it would refuse."""
     if config.model_config.is_hybrid:
         import_module("hpu_specdec.models.recurrence")  # It registers our recurrent layer.
-    with (
-        torch.device("meta"),
-        set_default_torch_dtype(cast(torch.dtype, config.model_config.dtype)),
-    ):
-        model = _language_model(initialize_model(config), config)
+    model = _parts(_build(config, "", "meta"), config).language_model
     for layer in model.modules():
         options: Iterable[str] = ()
         if isinstance(layer, MoERunner):
@@ -46,15 +54,30 @@ def build_without_weights(config: VllmConfig) -> nn.Module:
     return model
 
 
-def _language_model(model: Any, config: VllmConfig) -> nn.Module:
-    if hasattr(model, "get_language_model"):
-        model = model.get_language_model()
+def _build(config: VllmConfig, prefix: str, device: str) -> nn.Module:
+    dtype = cast(torch.dtype, config.model_config.dtype)
+    with torch.device(device), set_default_torch_dtype(dtype):
+        return initialize_model(config, prefix=prefix).eval()
+
+
+def _parts(whole: Any, config: VllmConfig) -> LoadedModel:
+    model = whole.get_language_model() if hasattr(whole, "get_language_model") else whole
     if not hasattr(model, "compute_logits"):
         raise ValueError(
             "hpu-specdec does not support a multimodal model whose language model has no lm_head."
         )
     _check_windows(model, config.model_config)
-    return model
+    return LoadedModel(whole, model, _decoder_layers(model))
+
+
+def _decoder_layers(model: nn.Module) -> nn.ModuleList:
+    """Models name their layers in many ways, but all keep them in a list that holds attention."""
+    for module in model.modules():
+        if isinstance(module, nn.ModuleList) and any(
+            isinstance(each, AttentionLayerBase | LatentAttention) for each in module.modules()
+        ):
+            return module
+    raise ValueError("hpu-specdec does not support a model without attention layers.")
 
 
 def _check_windows(model: nn.Module, config: ModelConfig) -> None:

@@ -10,15 +10,26 @@ from vllm.model_executor.layers.activation import XIELU
 from vllm.model_executor.layers.fused_moe import MoERunner
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
+from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from hpu_specdec.compat.rotary import correct_yarn
 from hpu_specdec.devices.layers import Float32Norm, PartialRotary, RMSNorm, Rotary, swap_modules
 from hpu_specdec.models.experts import SparseMoE, unsupported_in_experts
+from hpu_specdec.models.latent_attention import LatentAttention
 
 
 def make_portable(model: nn.Module, config: VllmConfig) -> None:
+    max_model_len = config.model_config.max_model_len
+    # Latent attention reorders what it rotates, and so needs only the table.
+    tables = {each.rotary_emb for each in model.modules() if isinstance(each, LatentAttention)}
+
     def portable(module: Any) -> nn.Module | None:
+        if module in tables and isinstance(module, RotaryEmbeddingBase):
+            return Rotary(module.cos_sin_cache[:max_model_len])
+        if type(module).__name__ == "DeepseekV2DecoderLayer":
+            # It reads this only in float16, and would seem to differ from every other layer.
+            module.layer_idx = None
         if isinstance(module, GemmaRMSNorm):
             # It stores its weight minus one. In bfloat16, the sum would lose most of its digits.
             norm = RMSNorm(len(module.weight), module.variance_epsilon)
@@ -33,7 +44,7 @@ def make_portable(model: nn.Module, config: VllmConfig) -> None:
         correct_yarn(module, config.model_config.hf_text_config)
         if _is_qwen_rotary(module):
             # For text, M-RoPE's three positions are equal. Its table is far longer than any text.
-            rotary = Rotary(module.cos_sin_cache[: config.model_config.max_model_len])
+            rotary = Rotary(module.cos_sin_cache[:max_model_len])
             whole = module.rotary_dim == module.head_size
             return rotary if whole else PartialRotary(rotary, module.head_size)
         if isinstance(module, MoERunner):

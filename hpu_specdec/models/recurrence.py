@@ -159,6 +159,8 @@ class Recurrence(nn.Module):
 
     def take_over(self, model: nn.Module) -> None:
         for layer in [module for module in model.modules() if isinstance(module, GatedDeltaNet)]:
+            if hasattr(layer, "rule"):
+                continue
             if layer.gqa_interleaved_layout:
                 raise ValueError("hpu-specdec does not support a gqa_interleaved_layout.")
             layer.rule = DeltaRule(layer, self._current)

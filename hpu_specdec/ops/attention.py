@@ -4,7 +4,7 @@ A cache is `[Hkv * P * S, D]`. Heads come first so that gathered blocks feed a m
 without being transposed, and it is flat so that a write is one `index_copy_` on dimension 0.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -44,17 +44,6 @@ def gather_blocks(
     return cache.index_select(0, pages.flatten()).unflatten(0, pages.shape)
 
 
-def block_product(
-    left: Tensor,  # [N, Hkv, Q, D] if `transpose`, else [N, Hkv, Q, S]
-    cache: Tensor,  # [Hkv * P, S, D]
-    pages: Tensor,  # [N, Hkv]
-    transpose: bool,
-) -> Tensor:  # [N, Hkv, Q, S] if `transpose`, else [N, Hkv, Q, D]
-    """Multiply by each listed block. A device may do so without copying the blocks first."""
-    blocks = gather_blocks(cache, pages)
-    return left @ (blocks.transpose(2, 3) if transpose else blocks)
-
-
 def dense_attention(
     queries: Tensor,  # [1, Hq, T, D]
     keys: Tensor,  # [1, Hkv, K, D]
@@ -68,10 +57,15 @@ def dense_attention(
     )
 
 
-def capped_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, soft_cap: float
+def unfused_attention(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor,
+    scale: float,
+    soft_cap: float | None,
 ) -> Tensor:  # shapes as in `dense_attention`
-    """No fused kernel caps its scores, so this holds them all: [Hq, T, K] in float32."""
+    """For what no fused kernel takes. It holds all the scores: [Hq, T, K] in float32."""
     folded, mask = fold_heads(queries * scale, mask, keys.shape[1])
     scores = _capped((folded @ keys.transpose(2, 3)).float(), soft_cap) + mask
     return (scores.log_softmax(3).exp().to(values.dtype) @ values).view(queries.shape)
@@ -127,12 +121,9 @@ def sum_by_row(
 
 def flat_attention(
     queries: Tensor,  # [B, W, Hq, D]
-    keys: Tensor,  # [Hkv * P, S, D]
-    values: Tensor,  # [Hkv * P, S, D]
-    pages: Tensor,  # [N, Hkv]
+    blocks: Iterator[Tensor],  # [N, Hkv, S, D] of keys, and then of values
     attn_metadata: AttentionMetadata,
     scale: float,
-    product: Callable[[Tensor, Tensor, Tensor, bool], Tensor] = block_product,
     add_up: Callable[[Tensor, Tensor, Tensor], Tensor] = sum_by_row,
     soft_cap: float | None = None,
     sinks: Tensor | None = None,  # [Hq] a score for each head that brings no value
@@ -142,19 +133,21 @@ def flat_attention(
 
     Each block meets all the queries of its row in one product, and takes a softmax of its own.
     Only the blocks' small results are then rescaled and added up, so the scores are read once.
+    The values are asked for only when the keys are done with, so that only one of them is held.
     """
     _, _, mask, owners, one_hot = attn_metadata
     assert mask is not None and owners is not None and one_hot is not None
     rows, width, heads, head_size = queries.shape
-    kv_heads, block_size = pages.shape[1], keys.shape[1]
+    keys = next(blocks)
+    _, kv_heads, block_size, _ = keys.shape
 
     by_head = (queries * scale).transpose(1, 2).reshape(rows, kv_heads, -1, head_size)
-    scores = product(by_head.index_select(0, owners), keys, pages, True)
-    scores = _capped(scores, soft_cap)
+    scores = _capped(by_head.index_select(0, owners) @ keys.transpose(2, 3), soft_cap)
+    del keys
     scores = (scores.view(-1, heads, width, block_size) + mask.unsqueeze(1)).float().flatten(1, 2)
     block_peaks = scores.amax(2).clamp_min(_FLOOR)  # [N, Hq * W]
     weights = (scores - block_peaks.unsqueeze(2)).exp()
-    parts = product(weights.to(queries.dtype).unflatten(1, (kv_heads, -1)), values, pages, False)
+    parts = weights.to(queries.dtype).unflatten(1, (kv_heads, -1)) @ next(blocks)
 
     floors = block_peaks.new_full((rows, heads * width), _FLOOR)
     if sinks is not None:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 ACTIVATIONS = ("silu", "gelu_tanh", "swigluoai")  # by vLLM's names
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0  # of the last
 
 
 class Routing(NamedTuple):
@@ -44,7 +45,8 @@ def _is_chosen(chosen: Tensor, count: int) -> Tensor:  # [T, k] -> [T, k, count]
 
 def activate(gate_up: Tensor, activation: str) -> Tensor:  # [..., 2 * I] -> [..., I]
     if activation == "swigluoai":  # In gpt-oss the two halves alternate, and both are clamped.
-        gate, up = gate_up[..., ::2].clamp_max(7.0), gate_up[..., 1::2].clamp(-7.0, 7.0)
-        return gate * (1.702 * gate).sigmoid() * (up + 1)
+        gate = gate_up[..., ::2].clamp_max(SWIGLU_LIMIT)
+        up = gate_up[..., 1::2].clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
+        return gate * (SWIGLU_ALPHA * gate).sigmoid() * (up + 1)
     gate, up = gate_up.chunk(2, dim=-1)
     return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up

@@ -66,4 +66,4 @@ class PathCompactor:
     def _places(self, slot_mapping: Tensor) -> list[tuple[Tensor, Tensor]]:  # [T] -> [T * Hkv]
         """List each cache with its rows for these tokens."""
         by_layer = [(layer, layer.cache_rows(slot_mapping.long())) for layer in self._layers]
-        return [(cache, rows) for layer, rows in by_layer for cache in (layer.keys, layer.values)]
+        return [(cache, rows) for layer, rows in by_layer for cache in layer.caches]

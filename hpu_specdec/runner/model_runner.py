@@ -74,7 +74,7 @@ class HPUModelRunner:
     def state(self) -> Iterator[Tensor]:
         """Every tensor that a pass may write."""
         for layer in self.attention.values():
-            yield from (layer.keys, layer.values)
+            yield from layer.caches
         yield from self.target.state()
         for tables in (self.tables, self.sampler.processors, self.sampler.logprobs):
             yield from tables.buffers(recurse=False)

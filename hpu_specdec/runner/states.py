@@ -22,6 +22,7 @@ class RequestState:
     seed: int = 0
     flags: SamplingFlags = SamplingFlags.NONE
     num_prompt_tokens: int = 0
+    lora_version: int | None = None  # of its adapter, as `LoRAManager.hold` gave it
     slot: int = NULL_SLOT
     # The prompt, and after a preemption the output so far as well.
     prefill_token_ids: list[int] = field(default_factory=list)
@@ -64,6 +65,7 @@ class RequestStates(dict[str, RequestState]):
             request = self[new.req_id] = RequestState(
                 new.req_id, params, seed, sampling_flags(params), len(new.prompt_token_ids)
             )
+            request.lora_version = new.lora_request.lora_int_id if new.lora_request else None
             request.block_ids = list(new.block_ids[0])
             request.num_computed_tokens = new.num_computed_tokens
             added.append(self._assign_slot(request, new.prompt_token_ids))

@@ -4,12 +4,14 @@ from vllm.config import VllmConfig
 
 from hpu_specdec.buckets.shapes import Buckets
 from hpu_specdec.config.settings import settings_of
+from hpu_specdec.config.validation import MXFP4_FORMAT
 from hpu_specdec.config.widths import verify_widths
 
 
 def describe_target(config: VllmConfig) -> str:
     model, ranks = config.model_config, config.parallel_config.tensor_parallel_size
     weights = ", with weights in FP8" if model.quantization else ""
+    weights = ", with experts in MXFP4" if model.quantization == MXFP4_FORMAT else weights
     dtype = str(model.dtype).removeprefix("torch.")
     return f"{model.model} in {dtype}{weights}, on {ranks} rank{'s' * (ranks > 1)}"
 

@@ -24,7 +24,7 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
-from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+from vllm.v1.worker.worker_base import CompilationTimes
 
 from hpu_specdec import logger
 from hpu_specdec.compat.shutdown import end_with_parent
@@ -35,6 +35,7 @@ from hpu_specdec.config.snapshots import num_snapshots
 from hpu_specdec.devices import device_class
 from hpu_specdec.models.snapshots import Snapshots
 from hpu_specdec.runner import summary
+from hpu_specdec.runner.lora_worker import LoRAWorker
 from hpu_specdec.runner.metrics import COUNTERS, GAUGES, Samples
 from hpu_specdec.runner.model_runner import HPUModelRunner
 from hpu_specdec.runner.observers.hot_swap import HotSwap
@@ -51,7 +52,7 @@ from hpu_specdec.runner.warmup import capture_graphs, measure_working_memory
 from hpu_specdec.scheduler.messages import HPUGrammarOutput
 
 
-class HPUWorker(WorkerBase):
+class HPUWorker(LoRAWorker):
     runner: HPUModelRunner
     hot_swap: HotSwap | None = None
     recorder: HiddenStateRecorder | None = None
@@ -103,6 +104,11 @@ class HPUWorker(WorkerBase):
         if settings.spool_layers is not None:
             runner.target.set_aux_layer_ids(settings.spool_layers)
 
+        if runner.target.lora is not None:  # It captures its graph before the monitor counts.
+            from hpu_specdec.runner.observers.lora import LoRAManager
+
+            self.lora_manager = LoRAManager(runner.target.lora, runner.requests, config)
+            runner.observers.append(self.lora_manager)
         runner.observers.append(Monitor(config, self.hardware))
         if runner.target.recurrence is not None and (count := num_snapshots(config)):
             snapshots = Snapshots(runner.target.recurrence, count, self.hardware)
@@ -230,7 +236,7 @@ class HPUWorker(WorkerBase):
             for observer in runner.observers:
                 observer.close()
             runner.target.release()
-        self.hot_swap = self.recorder = None
+        self.hot_swap = self.recorder = self.lora_manager = None
 
     def hpu_specdec_load_draft(self, folder: str) -> dict[str, Any]:
         """It reports a refusal and does not raise one, which would leave ranks out of step."""

@@ -8,6 +8,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
 from hpu_specdec.compat.drafts import DraftScheduler, GrammarScheduler
+from hpu_specdec.compat.lora import LoRAScheduler
 from hpu_specdec.compat.stops import StopScheduler
 from hpu_specdec.config.settings import settings_of
 from hpu_specdec.config.widths import tree_nodes, verify_widths
@@ -18,7 +19,12 @@ from hpu_specdec.scheduler.snapshots import SnapshotScheduler
 
 
 class HPUScheduler(
-    DraftScheduler, GrammarScheduler, StopScheduler, LearningScheduler, SnapshotScheduler
+    DraftScheduler,
+    GrammarScheduler,
+    LoRAScheduler,
+    StopScheduler,
+    LearningScheduler,
+    SnapshotScheduler,
 ):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -9,9 +9,11 @@ from pathlib import Path
 
 from tests.support.engine import speculation
 from tests.support.models import save_letters
+from tests.support.mxfp4 import save_mxfp4
 
 MODELS = "entry vllm.model_executor.models.registry.ModelRegistry.models"
 FORMATS = "entry vllm.model_executor.layers.quantization._CUSTOMIZED_METHOD_TO_QUANT_CONFIG"
+LAYERS = "entry vllm.model_executor.custom_op.op_registry_oot"
 SPECULATORS = "entry vllm.transformers_utils.configs.speculators"
 ALTERED = {
     "function torch.accelerator.empty_cache",
@@ -25,9 +27,11 @@ ALTERED = {
     f"{MODELS}[DFlashQwen3DSparkModel]",
     # Two modules hold this one table.
     *(f"{SPECULATORS}.{name}.SUPPORTED_SPECULATORS_TYPES[dflash2]" for name in ("algos", "base")),
-    "entry vllm.model_executor.custom_op.op_registry_oot[QwenGatedDeltaNetAttention]",
+    f"{LAYERS}[QwenGatedDeltaNetAttention]",
+    f"{LAYERS}[MultiHeadLatentAttentionWrapper]",
     "entry vllm.reasoning.abs_reasoning_parsers.ReasoningParserManager.reasoning_parsers[qwen3]",
     *(f"{FORMATS}[{name}]" for name in ("fp8", "compressed-tensors", "modelopt", "inc")),
+    f"{FORMATS}[gpt_oss_mxfp4]",
     "entry vllm.envs.environment_variables[VLLM_SKIP_WARMUP]",
     "entry vllm.envs.environment_variables[VLLM_T_COMPILE_FULLGRAPH]",
     "default middleware",
@@ -58,7 +62,9 @@ def test_all_that_we_alter(target, head_folder, pairs, tmp_path):
     for pair in map(pairs, ["qwen3_5_moe+mtp", "mixtral+medusa", "llama+draft_model"]):
         options = {"speculative_config": pair.speculation(), "enforce_eager": True}
         engines.append({"model": str(pair.target)} | options)
-    engines[-1]["quantization"] = "fp8"
+    engines[-1] |= {"quantization": "fp8", "enable_lora": True}
+    save_mxfp4(gpt_oss := tmp_path / "gpt-oss")
+    engines.append({"model": str(gpt_oss), "enforce_eager": True} | reasoning)
 
     # We leave a variable alone if it is set, and earlier tests may have set any of them.
     environment = {

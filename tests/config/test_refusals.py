@@ -19,7 +19,7 @@ def start(model, **options):
 @pytest.mark.parametrize(
     ("options", "name"),
     [
-        ({"enable_lora": True}, "LoRA"),
+        ({"enable_lora": True, "lora_dtype": "float16"}, "a --lora-dtype other"),
         ({"quantization": "bitsandbytes"}, "quantised weights"),
         ({"quantization": "fp8_per_block"}, "quantised weights"),
         ({"quantization": "inc"}, "--quantization inc without QUANT_CONFIG"),
@@ -96,7 +96,7 @@ def test_speculation_options(target, head_folder, options, name):
     ("model_type", "options", "name"),
     [
         ("jamba", {"architectures": ["JambaForCausalLM"]}, "recurrent layers other than"),
-        ("deepseek_v2", {"architectures": ["DeepseekV2ForCausalLM"]}, "MLA"),
+        ("deepseek_v2", {"architectures": ["DeepseekV2ForCausalLM"], "index_topk": 8}, "sparse"),
         (
             "paligemma",
             {"architectures": ["PaliGemmaForConditionalGeneration"]},

@@ -96,6 +96,7 @@ def test_sizing_and_shutdown(target, monkeypatch):
     assert card.CARD.allocated - before < 2**21
 
 
+@wide
 def test_the_doctor_passes_and_saves_its_figures(capsys, tmp_path):
     assert doctor(tmp_path / "doctor.json"), capsys.readouterr().out
     saved = json.loads((tmp_path / "doctor.json").read_text())

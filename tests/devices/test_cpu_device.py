@@ -149,7 +149,7 @@ def test_flat_attention(device, block_size, fused):
         output = output.view_as(queries)
     else:
         metadata = AttentionMetadata(None, None, bias, owners, torch.eye(3)[:, owners])
-        output = flat_attention(queries, keys, values, pages, metadata, 0.5)
+        output = flat_attention(queries, iter([keys[pages], values[pages]]), metadata, 0.5)
 
     expected = nn.functional.scaled_dot_product_attention(
         queries[1].transpose(0, 1),

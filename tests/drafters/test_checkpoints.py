@@ -93,13 +93,16 @@ LAYOUTS = {
 }
 
 
-# These repeat options that the other layouts have.
-WIDE = ("eagle, all shared", "eagle3, all shared, few positions", "eagle3, own settings")
+# The others repeat or combine options.
+NOT_WIDE = ("eagle, own embedding, two layers", "eagle, qwen2", "speculators, own settings")
 
 
 @pytest.mark.parametrize(
     ("layout", "options"),
-    [pytest.param(*case, id=name, marks=[wide] * (name in WIDE)) for name, case in LAYOUTS.items()],
+    [
+        pytest.param(*case, id=name, marks=[wide] * (name not in NOT_WIDE))
+        for name, case in LAYOUTS.items()
+    ],
 )
 def test_layout(target, tmp_path, layout, options, monkeypatch):
     for name, least in {"PROMPT_QUERY": 48, "DECODE_BLOCK": 28}.items():  # A shorter warm-up.

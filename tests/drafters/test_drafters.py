@@ -150,7 +150,7 @@ def test_medusa_with_a_reduced_vocabulary(pairs, tmp_path):
 @pytest.mark.parametrize(
     ("name", "lost", "k", "message"),
     [
-        ("qwen3_5+mtp", "mtp.", 3, "has no NextN head"),
+        ("qwen3_5+mtp", "mtp.", 3, "has no MTP head"),
         ("qwen3_5+mtp", "mtp.layers.0.self_attn.k_proj", 3, "qkv_proj.weight is missing in part"),
         ("qwen3_moe+medusa", "blocks.1.layers.0.bias", 3, "lacks the tensor blocks.1"),
         ("qwen3_moe+medusa", "nothing", 5, "is 5, but the drafter has 4 Medusa heads"),
@@ -177,7 +177,7 @@ def test_refusals(pairs):
         (
             qwen,
             {"speculative_config": speculation(pairs("qwen3_5_moe+mtp").target, 2, "draft_model")},
-            "a Qwen3.5 as a draft model",
+            "a draft model that has an MTP head of its own",
         ),
         (sparse, {"data_parallel_size": 2}, "expert parallelism across data-parallel ranks"),
         (

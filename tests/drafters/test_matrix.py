@@ -13,8 +13,12 @@ pytestmark = wide
 
 SMALL = {"enforce_eager": True, "max_num_seqs": 2}
 
+# A head takes long to train, so these two targets get only the tests at the end.
+WITH_MTP_LAYERS = ("deepseek_v3+mtp", "glm4_moe+mtp")
+TARGETS = [*(name for name in PAIRS if name not in WITH_MTP_LAYERS), "mistral", "qwen2", "qwen3"]
 
-@pytest.fixture(scope="module", params=[*PAIRS, "mistral", "qwen2", "qwen3"])
+
+@pytest.fixture(scope="module", params=TARGETS)
 def model(request, pairs, tmp_path_factory):
     if request.param in PAIRS:
         return pairs(request.param).target
@@ -61,3 +65,23 @@ def test_lookup(model):
     answers = engine.run([free.prompt + free.tokens + free.prompt[-8:]], 20)
     assert_greedy(model, [free, *answers])
     assert_some_accepted([free, *answers])
+
+
+def test_eagle3_on_latent_attention(pairs, tmp_path):
+    model = pairs("deepseek_v3+mtp").target
+    head = make_head(model, "eagle3", steps=80, eagle_aux_hidden_state_layer_ids=[1, 2, 3])
+    check(Pair(model, save_head(head, tmp_path), "eagle3", head))
+
+
+@pytest.mark.parametrize(
+    ("name", "layers", "message"),
+    [
+        ("deepseek_v3+mtp", [0, 1], "cannot return layer 0's input"),
+        ("glm4_moe+mtp", [1, 2], "returns no hidden states of inner layers"),
+    ],
+)
+def test_layers_that_vllms_class_does_not_return(pairs, tmp_path, name, layers, message):
+    model = pairs(name).target
+    head = make_head(model, "eagle3", steps=0, eagle_aux_hidden_state_layer_ids=layers)
+    with pytest.raises(ValueError, match=message):
+        Pair(model, save_head(head, tmp_path), "eagle3", head).engine(**SMALL)

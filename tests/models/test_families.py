@@ -17,8 +17,14 @@ pytestmark = wide_on_sim
 # One bucket for decodes of several rows, since every graph costs seconds to compile.
 BUCKETS = {"DECODE_BLOCK_BUCKET_MIN": "64", "DECODE_BS_BUCKET_MIN": "8"}
 # Between them, each list has a recurrent target, experts, and the three drafters.
-ON_THE_CPU = ["qwen3_5+mtp", "qwen3_moe+medusa", "llama+draft_model"]
-ON_SIM = ["qwen3_5_moe+mtp", "mixtral+medusa", "llama+draft_model"]
+ON_THE_CPU = ["qwen3_5+mtp", "deepseek_v3+mtp", "qwen3_moe+medusa", "llama+draft_model"]
+ON_SIM = [
+    "qwen3_5_moe+mtp",
+    "deepseek_v3+mtp",
+    "glm4_moe+mtp",
+    "mixtral+medusa",
+    "llama+draft_model",
+]
 HARDEST_EDGES = [
     edges.short_prompts,
     edges.chunked_prompts,
@@ -30,8 +36,9 @@ HARDEST_EDGES = [
 @pytest.fixture(scope="module", params=for_this_device(ON_THE_CPU, ON_SIM))
 def served(request, pairs):
     pair = pairs(request.param)
-    # The first has all that is new to Dynamo: recurrent layers, experts and snapshots.
-    tracing = nullcontext() if request.param == ON_SIM[0] else without_dynamo()
+    # The first has most that is new to Dynamo: recurrent layers, experts and snapshots.
+    latent = ["_run_region", "_draft_one", "_write_cache"] * ("deepseek" in request.param)
+    tracing = nullcontext() if request.param == ON_SIM[0] else without_dynamo(but_for=latent)
     with pytest.MonkeyPatch.context() as patch, tracing:
         for name, value in BUCKETS.items():
             patch.setenv(f"VLLM_{name}", value)

@@ -7,14 +7,14 @@ need many minutes for them, so they are recorded without it unless REAL_SIZES_DY
 import pytest
 from vllm import LLM
 
-from tests.support.devices import marked, on_sim, when_compiling, wide
+from tests.support.devices import on_sim, when_compiling, wide
 from tests.support.real_sizes import on_a_card_without_data, save_with_drafter
 
-pytestmark = [on_sim, when_compiling]
+pytestmark = [on_sim, when_compiling, wide]
 GAUDI_2_BYTES = 96 * 10**9
 
 
-@pytest.mark.parametrize("name", ["Llama-3.1-8B", *marked(wide, "Qwen3-8B", "Qwen3.5-9B")])
+@pytest.mark.parametrize("name", ["Llama-3.1-8B", "Qwen3-8B", "Qwen3.5-9B"])
 def test_every_graph_keeps_the_rules(name, tmp_path, monkeypatch, record_property):
     on_a_card_without_data(monkeypatch, GAUDI_2_BYTES)
     from hpu_specdec.devices.sim import card

@@ -21,7 +21,7 @@ def test_the_tiny_head_is_right_about_half_the_time(engines):
     assert set(bursts) == {1, 2, 3, 4}
 
 
-@wide_on_sim
+@pytest.mark.wide
 @pytest.mark.parametrize("k", [1, MAX_DRAFTS])
 def test_counts_for_the_least_and_the_largest_k(engines, head, target, k):
     answers = engines(k, max_num_seqs=2).run(PROMPTS, 30)
@@ -78,7 +78,7 @@ def test_a_hit_never_writes_the_blocks_that_it_shares(engines):
         return [
             cache.unflatten(0, (layer.spec.num_kv_heads, -1, BLOCK))[:, shared].tolist()
             for layer in engine.runner.attention.values()
-            for cache in (layer.keys, layer.values)
+            for cache in layer.caches
         ]
 
     before = contents()

@@ -137,7 +137,7 @@ def test_padding_touches_only_the_null_slot_and_block(engines):
                 :, 1:
             ].clone()
             for layer in runner.attention.values()
-            for cache in (layer.keys, layer.values)
+            for cache in layer.caches
         ]
 
     before = state()

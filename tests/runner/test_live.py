@@ -8,12 +8,19 @@ import pytest
 from hpu_specdec.tools.server import launch
 from tests import soak
 from tests.support.engine import prompt
+from tests.support.lora import save_adapter
 from tests.support.workloads import SCHEMA
 
 
 @pytest.fixture(scope="module")
-def server(target, head_folder, letters):
-    arguments = [*soak.server_arguments(head_folder), "--tokenizer", str(letters)]
+def adapters(target, tmp_path_factory):
+    return [save_adapter(target, tmp_path_factory.mktemp("lora"), n).lora_path for n in (1, 2, 3)]
+
+
+@pytest.fixture(scope="module")
+def server(target, head_folder, letters, adapters):
+    arguments = soak.server_arguments(head_folder, adapters=adapters)
+    arguments += ["--tokenizer", str(letters)]
     arguments += ["--served-model-name", "tiny", "--enable-auto-tool-choice"]
     arguments += ["--tool-call-parser", "pythonic"]
     compact = {"backend": "xgrammar", "disable_any_whitespace": True}
@@ -23,9 +30,19 @@ def server(target, head_folder, letters):
         yield server
 
 
-def test_soak(server):
-    figures, faults = soak.soak(server, 200)
+@pytest.mark.wide
+def test_soak(server, adapters):
+    figures, faults = soak.soak(server, 200, adapters=adapters)
     assert faults == [] and figures["compared"] > 100
+    assert figures["copies of adapters to the device"] > 20
+
+
+def test_the_route_names_the_cause_of_an_adapters_refusal(server, target, tmp_path):
+    client = soak.Client(server)
+    reply = client.load("wide", save_adapter(target, tmp_path, 1, rank=17).lora_path)
+    assert "rank 17 is greater than max_lora_rank 16" in reply.json()["error"]["message"]
+    assert client.load("absent", str(tmp_path)).status_code == 404
+    assert [client.ask({"prompt": [5], "model": n})[0] for n in ("wide", "tiny")] == [404, 200]
 
 
 @pytest.mark.parametrize("invalid", soak.INVALID, ids=lambda body: str(body)[:30])

@@ -5,7 +5,7 @@ import torch
 from vllm import SamplingParams
 
 from hpu_specdec.config.limits import MAX_DRAFTS
-from tests.support.devices import marked, wide
+from tests.support.devices import wide
 from tests.support.edges import TIGHT
 from tests.support.engine import prompt
 from tests.support.models import VOCAB
@@ -52,7 +52,8 @@ def run_together(engine, target, requests):
     return answers
 
 
-@pytest.mark.parametrize("k", [*marked(wide, 0, 1), MAX_DRAFTS])
+@wide
+@pytest.mark.parametrize("k", [0, 1, MAX_DRAFTS])
 def test_for_other_numbers_of_drafts(engines, target, requests, k):
     answers = run_together(engines(k, max_num_seqs=2), target, requests)
     assert not k or all(max(answer.bursts) > 1 for answer in answers[:7])

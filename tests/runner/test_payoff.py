@@ -31,6 +31,7 @@ def test_counts_and_estimates_on_a_clock_that_ticks_once_a_span(engines, head, m
     monkeypatch.setattr(engine.runner.device, "seconds_between", lambda start, end: end - start)
     # A pass of one token takes half as long as one of four.
     monkeypatch.setattr(meter, "_costs", TargetCosts([4, 7], [6.0, 9.0], 0.0))
+    meter._totals.clear()  # Ticks that are added to earlier tests' real times would be rounded.
     take(engine)
     [answer] = engine.run([prompt(9)], 40)
     since, steps = take(engine), len(answer.verifies)

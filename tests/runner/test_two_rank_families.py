@@ -1,14 +1,16 @@
 """The other families and drafters under tensor parallelism. The CPU device runs these too."""
 
+import gc
+from contextlib import nullcontext
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hpu_specdec.drafters import nextn  # noqa: F401  # So that forked ranks need not import it.
+from hpu_specdec.drafters import mtp_deepseek  # noqa: F401  # So that forked ranks need not import it.
 from tests.support import edges
-from tests.support.architectures import assert_equal_to, save_tiny
+from tests.support.architectures import assert_equal_to, save_tiny, small_engine
 from tests.support.devices import (
-    marked,
     not_on_sim,
     runs_first,
     wide,
@@ -19,7 +21,9 @@ from tests.support.devices import (
 from tests.support.engine import Engine, prompt, speculation
 from tests.support.families import EXPERTS
 from tests.support.fp8 import save_fp8
+from tests.support.lora import merged, save_adapter
 from tests.support.models import save_target
+from tests.support.mxfp4 import save_mxfp4
 from tests.support.options import assert_follows
 from tests.support.pairs import for_this_device
 from tests.support.reference import assert_greedy, load_target
@@ -28,20 +32,31 @@ from tests.support.trees import with_trees
 pytestmark = [runs_first, wide_on_sim]
 
 
+def first_experts(worker):
+    return {m.first_expert for m in worker.get_model().modules() if hasattr(m, "first_expert")}
+
+
 @pytest.mark.parametrize(
-    "name", for_this_device(default=["qwen3_5_moe+mtp"], on_sim=["qwen3_5_moe+mtp"])
+    "name",
+    for_this_device(
+        default=["deepseek_v3+mtp"], on_sim=["qwen3_5_moe+mtp", "deepseek_v3+mtp", "glm4_moe+mtp"]
+    ),
 )
 def test_text_and_acceptance(pairs, name, monkeypatch):
     pair = pairs(name)
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", worker_start())
-    # Mixtral asks for expert parallelism, which becomes a slice of each expert for each rank.
-    options = {"tensor_parallel_size": 2, "enable_expert_parallel": "mixtral" in name}
-    engine = pair.engine(max_num_seqs=1, max_num_batched_tokens=16, **options)
+    is_split = name.startswith(("mixtral", "deepseek", "glm"))  # The others' experts are sliced.
+    options = {"tensor_parallel_size": 2, "enable_expert_parallel": is_split}
+    # Only the first has anything for Dynamo that no test of one rank has.
+    with nullcontext() if "qwen" in name else without_dynamo():
+        engine = pair.engine(max_num_seqs=1, max_num_batched_tokens=24, **options)
     try:
-        answers = engine.run([prompt(25), prompt(9)], 20)
+        answers = engine.run([prompt(45), prompt(9)], 20, logprobs=3)
+        first, second = engine.llm.collective_rpc(first_experts)
     finally:
         engine.core.model_executor.shutdown()
-    assert_greedy(pair.target, answers)
+    assert first <= {0} and second == ({2 if "mixtral" in name else 4} if is_split else first)
+    assert_equal_to(load_target(str(pair.target)), answers)
     assert [answer.bursts for answer in answers] == [pair.reference.bursts(a, 3) for a in answers]
 
 
@@ -64,15 +79,20 @@ def test_ranks_verify_one_tree_although_their_drafters_differ(target, head_folde
     assert_follows(target, engine.run([prompt(9)], **seeded)[0], seeded)
 
 
+@wide
 @not_on_sim
-@pytest.mark.parametrize("name", ["fp8 block", *marked(wide, "compressed dynamic")])
-def test_fp8_weights_and_their_scales_are_split_alike(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "is_split"), [("fp8 block", False), ("fp8 block", True), ("compressed dynamic", False)]
+)
+def test_fp8_weights_and_their_scales_are_split_alike(name, is_split, tmp_path, monkeypatch):
     options = EXPERTS | {"num_hidden_layers": 2, "mlp_only_layers": [0]}
     checkpoint, twin = save_fp8(
         save_target(tmp_path / "source", "qwen3_moe", **options), tmp_path, name
     )
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", worker_start())
-    engine = Engine(checkpoint, tensor_parallel_size=2, enforce_eager=True)
+    engine = Engine(
+        checkpoint, tensor_parallel_size=2, enable_expert_parallel=is_split, enforce_eager=True
+    )
     assert_equal_to(load_target(str(twin)), engine.run([prompt(25)], 6, logprobs=3))
 
 
@@ -84,6 +104,38 @@ def test_sinks_tied_logits_and_norms_across_ranks(name, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", worker_start())
     engine = Engine(tmp_path, tensor_parallel_size=2, enforce_eager=True)
     assert_equal_to(model, engine.run([prompt(30)], 6, logprobs=3))
+
+
+@wide
+@not_on_sim
+@pytest.mark.parametrize("is_split", [False, True])
+def test_mxfp4_experts(is_split, tmp_path, monkeypatch):
+    """When they are sliced, the first rank has two groups of each, and the second only one."""
+    model = save_mxfp4(tmp_path)
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", worker_start())
+    options = {"tensor_parallel_size": 2, "enable_expert_parallel": is_split}
+    engine = Engine(tmp_path, enforce_eager=True, **options)
+    assert_equal_to(model, engine.run([prompt(30)], 6, logprobs=3))
+
+
+@wide
+def test_adapters_are_split_as_their_layers_and_a_refusal_leaves_ranks_in_step(
+    tmp_path, monkeypatch
+):
+    # Both ranks have the one head of keys.
+    target = save_target(tmp_path / "target", num_hidden_layers=2, num_key_value_heads=1)
+    good, bad = (save_adapter(target, tmp_path / str(rank), rank, rank) for rank in (4, 17))
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", worker_start())
+    engine = small_engine(target, tensor_parallel_size=2, enable_lora=True, enforce_eager=True)
+    with pytest.raises(RuntimeError, match="rank 17 is greater than max_lora_rank"):
+        engine.core.add_lora(bad)
+    # vLLM leaves a failed call in a cycle with its sockets. ZeroMQ hangs if that is their last use.
+    gc.collect()
+    answers = [engine.add(prompt(9), 8, lora=lora, logprobs=3) for lora in (good, None, bad)]
+    engine.drain()
+    assert_equal_to(load_target(merged(good)), answers[:1])
+    assert_equal_to(load_target(str(target)), answers[1:2])
+    assert answers[2].finish_reason == "error"
 
 
 @wide

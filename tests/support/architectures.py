@@ -41,9 +41,16 @@ _ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 _YARN |= {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False, "rope_theta": 150000.0}
 _HUNYUAN = {"use_qk_norm": True, "mlp_bias": False}
+_LATENT = {"num_key_value_heads": 4, "qk_rope_head_dim": 16, "qk_nope_head_dim": 8, "v_head_dim": 8}
+_NO_AUX = _LATENT | {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 # These turn on what is particular to a model, where its defaults would hide that at this size, or
 # are keys of its published configs that vLLM reads and `transformers` does not.
 OPTIONS = {
+    "AXK1ForCausalLM": _NO_AUX | {"first_k_dense_replace": 0},
+    "DeepseekV2ForCausalLM": _LATENT | {"topk_method": "group_limited_greedy"},
+    "DeepseekV3ForCausalLM": _NO_AUX,
+    "Glm4MoeLiteForCausalLM": _NO_AUX | {"first_k_dense_replace": 1},
+    "LongcatFlashForCausalLM": _LATENT | {"zero_expert_num": 2, "zero_expert_type": "identity"},
     "FalconForCausalLM": {"ffn_hidden_size": 256},
     "Gemma2ForCausalLM": {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8},
     "Gemma3ForCausalLM": _ALTERNATING | {"query_pre_attn_scalar": 8},

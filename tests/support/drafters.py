@@ -1,4 +1,4 @@
-"""NextN, a draft model and Medusa in plain PyTorch with no cache, each right part of the time.
+"""MTP heads, a draft model and Medusa in plain PyTorch with no cache, each right part of the time.
 
 Nothing here imports the product.
 """
@@ -43,7 +43,7 @@ class NextN(nn.Module, Drafts):
         self.layers[0].self_attn.o_proj.weight *= 8  # So that a wrong row in its cache shows.
         for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
             norm = type(body.norm)(HIDDEN, body.config.rms_norm_eps)
-            nn.init.normal_(norm.weight, 0, 0.2)
+            norm.weight.data += 0.2 * torch.randn(HIDDEN)
             setattr(self, name, norm)
 
         def loss():
@@ -55,14 +55,21 @@ class NextN(nn.Module, Drafts):
         _fit(self, [self.fc.weight, self.norm.weight], loss, 80)
         self.requires_grad_(False)
 
+    def stored_tensors(self):
+        return {f"mtp.{name}": tensor for name, tensor in self.state_dict().items()}
+
     def forward(self, tokens, hidden):
-        model, length = load_target(str(self.target)), tokens.shape[1]
-        embeds = self.pre_fc_norm_embedding(model.model.embed_tokens(tokens))
-        hidden = self.fc(torch.cat([embeds, self.pre_fc_norm_hidden(hidden)], -1))
-        angles = model.model.rotary_emb(hidden, torch.arange(length).expand(3, 1, -1))
-        causal = torch.full((1, 1, length, length), -torch.inf).triu(1)
-        final = self.norm(self.layers[0](hidden, position_embeddings=angles, attention_mask=causal))
+        model = load_target(str(self.target))
+        final = self.norm(self.run_layer(model.model.embed_tokens(tokens), hidden, (3, 1, -1)))
         return model.lm_head(final), final
+
+    def run_layer(self, embeds, hidden, position_shape):
+        normed = self.pre_fc_norm_embedding(embeds), self.pre_fc_norm_hidden(hidden)
+        hidden, length = self.fc(torch.cat(normed, -1)), embeds.shape[1]
+        rotary = load_target(str(self.target)).model.rotary_emb
+        angles = rotary(hidden, torch.arange(length).expand(position_shape))
+        causal = torch.full((1, 1, length, length), -torch.inf).triu(1)
+        return self.layers[0](hidden, position_embeddings=angles, attention_mask=causal)
 
     def drafter(self, tokens):
         finals = run_target(self.target, torch.tensor([tokens]), ())[0]
@@ -88,6 +95,33 @@ class NextN(nn.Module, Drafts):
             return found[0, -1]
 
         return logits
+
+
+class MTP(NextN):
+    """The head of DeepSeek-V3 or of GLM-4.5, as vLLM runs it."""
+
+    def stored_tensors(self):
+        model = load_target(str(self.target))
+        modules = {
+            "": self.layers[0],
+            "enorm.": self.pre_fc_norm_embedding,
+            "hnorm.": self.pre_fc_norm_hidden,
+            "eh_proj.": self.fc,
+            "embed_tokens.": model.model.embed_tokens,
+            "shared_head.norm.": self.norm,
+            "shared_head.head.": model.lm_head,
+        }
+        return {
+            f"model.layers.{model.config.num_hidden_layers}.{stem}{name}": tensor
+            for stem, module in modules.items()
+            for name, tensor in module.state_dict().items()
+        }
+
+    def forward(self, tokens, hidden):
+        model = load_target(str(self.target))
+        embeds = F.pad(model.model.embed_tokens(tokens[:, 1:]), (0, 0, 1, 0))
+        final = self.norm(hidden := self.run_layer(embeds, hidden, (1, -1)))
+        return model.lm_head(final), hidden if model.config.model_type == "glm4_moe" else final
 
 
 class Smaller(Drafts):

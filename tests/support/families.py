@@ -27,6 +27,35 @@ _QWEN3_5 = {
         "mrope_interleaved": True,
     },
 }
+_IN_GROUPS = {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "num_nextn_predict_layers": 1,
+    "n_routed_experts": 8,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "routed_scaling_factor": 2.5,
+}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+_OWN = {
+    "glm4_moe": {"use_qk_norm": True, "attention_bias": True},
+    # Passes of more than 16 tokens expand this latent, and narrower ones absorb its weights.
+    "deepseek_v3": {
+        "num_key_value_heads": 4,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 64,
+        "qk_nope_head_dim": 16,
+        "qk_rope_head_dim": 8,
+        "head_dim": 8,
+        "v_head_dim": 8,
+        "rms_norm_eps": 1e-6,
+        "scoring_func": "sigmoid",
+        "topk_method": "noaux_tc",
+        "rope_parameters": _YARN | {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+}
 _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
 
 
@@ -78,17 +107,34 @@ def save_qwen3_5(folder, sparse=False, tied=False):
     return folder
 
 
+def save_routed_in_groups(folder, model_type, **options):
+    """DeepSeek-V3 or GLM-4.5: a dense layer, and then experts in groups beside a shared one."""
+    torch.manual_seed(0)
+    sizes = SIZES | _IN_GROUPS | _OWN[model_type] | {"eos_token_id": EOS} | options
+    config = transformers.AutoConfig.for_model(model_type, initializer_range=0.05, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    make_interesting(model)
+    for name, tensor in model.state_dict().items():
+        if name.endswith("e_score_correction_bias"):
+            tensor.normal_(0, 0.1)
+        elif name.endswith(("q_b_proj.weight", "kv_a_proj_with_mqa.weight")):
+            tensor *= 4  # Attention must care about position.
+    model.save_pretrained(folder)
+    save_words(folder)
+    return folder
+
+
 def add_nextn(folder, head):
-    """The published mixtures store the target's experts fused, and the head's one by one."""
+    """The published mixtures store a head's experts one by one."""
     tensors = load_file(folder / "model.safetensors")
-    for name, tensor in head.state_dict().items():
+    for name, tensor in head.stored_tensors().items():
         stem, _, kind = name.rpartition(".experts.")
         for expert, own in enumerate(tensor if stem else ()):
             parts = {"down_proj": own}
             if kind == "gate_up_proj":
                 parts = dict(zip(("gate_proj", "up_proj"), own.chunk(2), strict=True))
             for part, weight in parts.items():
-                tensors[f"mtp.{stem}.experts.{expert}.{part}.weight"] = weight.clone()
+                tensors[f"{stem}.experts.{expert}.{part}.weight"] = weight.clone()
         if not stem:
-            tensors[f"mtp.{name}"] = tensor
+            tensors[name] = tensor.clone()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})

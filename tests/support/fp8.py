@@ -15,9 +15,9 @@ _FLOAT8 = {"type": "float", "num_bits": 8, "symmetric": True}
 _IGNORED = ["lm_head", "re:.*mlp.gate$"]
 
 
-def compressed(strategy, dynamic, **others):
+def compressed(strategy, dynamic, block=BLOCK, **others):
     weights = _FLOAT8 | {"strategy": strategy, "dynamic": False}
-    weights |= {"block_structure": [BLOCK, BLOCK]} if strategy == "block" else {}
+    weights |= {"block_structure": [block, block]} if strategy == "block" else {}
     inputs = _FLOAT8 | {"strategy": "token" if dynamic else "tensor", "dynamic": dynamic}
     group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
     config = {"quant_method": "compressed-tensors", "format": "float-quantized", "ignore": _IGNORED}
@@ -43,11 +43,13 @@ def rounded(weight, strategy):
     """The codes, the scales as they are stored, and the weight that they stand for."""
     sizes = {"tensor": weight.shape, "channel": (1, weight.shape[1]), "block": (BLOCK, BLOCK)}
     rows, columns = sizes[strategy]
-    tiles = weight.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
+    padded = torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % rows))
+    tiles = padded.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
     scales = tiles.abs().amax((1, 3), keepdim=True) / 448
     codes = (tiles / scales).clamp(-448, 448).to(FP8)
     stored = scales.view(()) if strategy == "tensor" else scales[:, 0, :, 0].contiguous()
-    return codes.view(weight.shape), stored, (codes.float() * scales).view(weight.shape)
+    codes, values = (x.view(padded.shape)[: len(weight)] for x in (codes, codes.float() * scales))
+    return codes, stored, values
 
 
 def save_fp8(source, folder, name, covered=r"(_proj|\.w[123])\.weight$"):

@@ -7,14 +7,16 @@ from typing import NamedTuple
 import pytest
 
 from tests.support.devices import not_on_sim, wide
-from tests.support.drafters import Medusa, NextN, Smaller
+from tests.support.drafters import MTP, Medusa, NextN, Smaller
 from tests.support.engine import Engine, speculation
-from tests.support.families import add_nextn, save_qwen3_5, save_sparse
+from tests.support.families import add_nextn, save_qwen3_5, save_routed_in_groups, save_sparse
 from tests.support.models import save_target
 
 PAIRS = [
     "qwen3_5+mtp",
     "qwen3_5_moe+mtp",
+    "deepseek_v3+mtp",
+    "glm4_moe+mtp",
     "qwen3_moe+medusa",
     "mixtral+medusa",
     "llama+draft_model",
@@ -51,7 +53,10 @@ def make_pair(name, root):
     family, method = name.split("+")
     target, drafter = root / family, root / f"{family}-drafter"
     if method == "mtp":
-        reference = NextN(save_qwen3_5(target, sparse="moe" in family))
+        if family.startswith("qwen"):
+            reference = NextN(save_qwen3_5(target, sparse="moe" in family))
+        else:
+            reference = MTP(save_routed_in_groups(target, family))
         add_nextn(target, reference)
         return Pair(target, None, method, reference)
     if method == "medusa":

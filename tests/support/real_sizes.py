@@ -6,11 +6,13 @@ import os
 from functools import partial
 
 import torch
+from safetensors.torch import save_file
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
-from hpu_specdec.config.limits import GAUDI
+from hpu_specdec.config.limits import GAUDI, cdiv
 from hpu_specdec.devices import device_class
+from hpu_specdec.devices.layers import FP8Linear
 from hpu_specdec.devices.signatures import signature
 from hpu_specdec.runner import worker
 
@@ -18,6 +20,7 @@ _8B = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8,
 _8B |= {"hidden_act": "silu", "tie_word_embeddings": False, "dtype": "bfloat16"}
 _LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 8192}
 _QWEN3_5_ROPE = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+_DEEPSEEK_ROPE = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}
 
 MODELS = {
     "Llama-3.1-8B": _8B
@@ -68,6 +71,23 @@ MODELS = {
             | {"mrope_section": [11, 11, 10], "mrope_interleaved": True},
         },
     },
+    "DeepSeek-V3": {
+        "architectures": ["DeepseekV3ForCausalLM"],
+        "model_type": "deepseek_v3",  # The defaults of `transformers` are this model's sizes.
+        "dtype": "bfloat16",
+        "max_position_embeddings": 163840,
+        "num_nextn_predict_layers": 1,
+        "scoring_func": "sigmoid",
+        "topk_method": "noaux_tc",
+        "rope_theta": 10000,
+        "rope_scaling": _DEEPSEEK_ROPE | {"mscale": 1.0, "mscale_all_dim": 1.0},
+        "quantization_config": {
+            "quant_method": "fp8",
+            "fmt": "e4m3",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [128, 128],
+        },
+    },
 }
 DRAFT_VOCAB = 32000
 
@@ -81,7 +101,7 @@ class NoDataLoader(DummyModelLoader):
 
         CARD.has_data = False
         for name, parameter in model.named_parameters():
-            if name.endswith("_scale"):
+            if name.endswith(("_scale", "_scale_inv")) and parameter.is_floating_point():
                 parameter.data.fill_(1)
 
 
@@ -94,6 +114,17 @@ def on_a_card_without_data(monkeypatch, memory):
     monkeypatch.setattr(card, "MEMORY", memory)
     monkeypatch.setattr(card.CARD, "has_data", True)  # The loader clears it.
     monkeypatch.setattr(worker, "check_noise", lambda _: None)  # It needs data.
+    # Rounding the blocks of 84 GB of weights again would take the host most of an hour.
+    monkeypatch.setattr(FP8Linear, "dequantised", lambda self: _unwritten(self.weight))
+    monkeypatch.setattr("hpu_specdec.devices.hpu.fp8.quantise", _unwritten_codes)
+
+
+def _unwritten(weight, dtype=torch.bfloat16):
+    return torch.empty(weight.shape, dtype=dtype)
+
+
+def _unwritten_codes(weight):
+    return _unwritten(weight, torch.float8_e4m3fn), torch.ones(len(weight), 1)
 
 
 def _record_without_dynamo(monkeypatch):
@@ -116,10 +147,13 @@ def _record_without_dynamo(monkeypatch):
 
 
 def save_with_drafter(name, folder):
-    """Returns the speculative config: a NextN head where the model has one, else EAGLE-3."""
+    """Returns the speculative config: an MTP head where the model has one, else EAGLE-3."""
     config = MODELS[name]
     (folder / "config.json").write_text(json.dumps(config))
     text = config.get("text_config", config)
+    if "num_nextn_predict_layers" in text:
+        _save_deepseeks_head(folder)
+        return {"method": "mtp", "num_speculative_tokens": 3}
     size = text["hidden_size"]
     if "mtp_num_hidden_layers" in text:
         shapes = _layer(text, "layers.0", size, gated=True) | {"fc": (size, 2 * size)}
@@ -137,6 +171,31 @@ def save_with_drafter(name, folder):
     shapes |= dict.fromkeys(("norm", "midlayer.hidden_norm"), (size,))
     _save_zeros(head, {f"{name}.weight": s for name, s in shapes.items()} | {"d2t": (DRAFT_VOCAB,)})
     return {"method": "eagle3", "model": str(head), "num_speculative_tokens": 3}
+
+
+def _save_deepseeks_head(folder):
+    size, inner = 7168, 2048
+    in_fp8 = {
+        "self_attn.q_a_proj": (1536, size),
+        "self_attn.q_b_proj": (128 * 192, 1536),
+        "self_attn.kv_a_proj_with_mqa": (576, size),
+        "self_attn.kv_b_proj": (128 * 256, 512),
+        "self_attn.o_proj": (size, 128 * 128),
+    }
+    for expert in ["shared_experts", *(f"experts.{n}" for n in range(256))]:
+        in_fp8 |= {f"mlp.{expert}.{part}_proj": (inner, size) for part in ("gate", "up")}
+        in_fp8[f"mlp.{expert}.down_proj"] = size, inner
+    norms = "enorm", "hnorm", "shared_head.norm", "input_layernorm", "post_attention_layernorm"
+    plain = dict.fromkeys(norms, (size,)) | {"eh_proj": (size, 2 * size), "mlp.gate": (256, size)}
+    plain |= {"self_attn.q_a_layernorm": (1536,), "self_attn.kv_a_layernorm": (512,)}
+
+    def named(shapes, suffix="weight"):
+        return {f"model.layers.61.{name}.{suffix}": shape for name, shape in shapes.items()}
+
+    _save_zeros(folder, named(plain) | named({"mlp.gate": (256,)}, "e_score_correction_bias"))
+    _save_zeros(folder, named(in_fp8), "codes", ("F8_E4M3", 1))
+    scales = {name: torch.ones([cdiv(n, 128) for n in shape]) for name, shape in in_fp8.items()}
+    save_file(named(scales, "weight_scale_inv"), folder / "scales.safetensors")
 
 
 def _layer(config, prefix, inputs, gated):
@@ -157,15 +216,15 @@ def _layer(config, prefix, inputs, gated):
     return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
 
 
-def _save_zeros(folder, shapes):
+def _save_zeros(folder, shapes, stem="model", kind=("BF16", 2)):
     """A safetensors file whose data is a hole, which takes no room on the disk."""
     header, end = {}, 0
     for name, shape in shapes.items():
-        dtype, item_size = ("I64", 8) if name == "d2t" else ("BF16", 2)
+        dtype, item_size = ("I64", 8) if name == "d2t" else kind
         start, end = end, end + item_size * math.prod(shape)
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with (folder / "model.safetensors").open("wb") as file:
+    with (folder / f"{stem}.safetensors").open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         file.truncate(file.tell() + end)

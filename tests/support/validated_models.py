@@ -1,18 +1,19 @@
-"""The 45 text models in vllm-gaudi 0.26's `validated_models.md`, with one config for each shape.
+"""The text models in vllm-gaudi 0.26's `validated_models.md`, with one config for each shape.
 
-Keys that are left out have the defaults of `transformers`.
+They make 59 pairs of model and dtype. Keys that are left out have the defaults of `transformers`.
 """
 
 from typing import NamedTuple
 
+from tests.support.fp8 import compressed
 from tests.support.real_sizes import MODELS
 
 
 class Shape(NamedTuple):
     config: dict
     ranks: int = 1
-    models: int = 1  # of the list that have this shape
-    in_fp8: int = 0  # of those that are validated in FP8 too
+    models: int = 1  # of the list that have this shape and are validated in bfloat16
+    in_fp8: int = 0  # of the list that have this shape and are validated in FP8
 
 
 def sized(architecture, model_type, sizes, **others):
@@ -75,6 +76,27 @@ _QWEN3_5 = MODELS["Qwen3.5-9B"]["text_config"] | {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
+_MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
+# This is what vLLM makes of its params.json. It is published in FP8, and would not fit otherwise.
+_MISTRAL_LARGE_3 = {
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 4,
+    "n_group": 1,
+    "topk_group": 1,
+}
+_MISTRAL_LARGE_3 |= {
+    "moe_intermediate_size": 4096,
+    "llama_4_scaling": {"original_max_position_embeddings": 8192, "beta": 0.1},
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1e4,
+        "factor": 36.0,
+        "original_max_position_embeddings": 8192,
+        "mscale_all_dim": 1,
+        "apply_yarn_scaling": False,
+    },
+    "quantization_config": compressed("block", True, block=128),
+}
 _MAMBA = {"layer_types": (["mamba"] * 5 + ["attention"] + ["mamba"] * 4) * 4}
 
 SHAPES = {
@@ -82,10 +104,12 @@ SHAPES = {
     "Bielik-1.5B": Shape(named("Llama", 32, 1536, 8960, 12, 2, 32000, 8192, **_BIASED)),
     "Bielik-4.5B": Shape(named("Llama", 60, 2048, 11008, 16, 2, 32000, 32768, **_BIASED)),
     "CodeLlama-34B": Shape(named("Llama", 48, 8192, 22016, 64, 8, 32000, 16384)),
+    "DeepSeek-V3": Shape(MODELS["DeepSeek-V3"], 8, 0),  # It is not on the list.
     "Gemma-4": Shape(wrapped("Gemma4ForConditionalGeneration", "gemma4", {}), 1, 3),
     "gpt-oss-20B": Shape(gpt_oss(24, 32)),
     "gpt-oss-120B": Shape(gpt_oss(36, 128), 4),
-    "gpt-oss in MXFP4": Shape(gpt_oss(24, 32, quantization_config={"quant_method": "mxfp4"}), 1, 2),
+    "gpt-oss-20B in MXFP4": Shape(gpt_oss(24, 32, **_MXFP4)),
+    "gpt-oss-120B in MXFP4": Shape(gpt_oss(36, 128, **_MXFP4), 4),
     "Granite-3.1-8B": Shape(
         named("Granite", 40, 4096, 12800, 32, 8, 49155, 131072, **_GRANITE | _TIED)
     ),
@@ -121,8 +145,8 @@ SHAPES = {
         1,
     ),
     "Llama-3.1-8B": Shape(MODELS["Llama-3.1-8B"], 1, 2, 2),
-    # Llama 3.3 and DeepSeek-R1-Distill-Llama have this shape too.
-    "Llama-3.1-70B": Shape(llama3(80, 8192, 28672, 64), 4, 4, 4),
+    # Llama 3.3 has this shape too, and so has DeepSeek-R1-Distill-Llama, which is only in FP8.
+    "Llama-3.1-70B": Shape(llama3(80, 8192, 28672, 64), 4, 3, 4),
     "Llama-3.1-405B": Shape(llama3(126, 16384, 53248, 128), 8, 2, 2),
     "Llama-4-Scout": Shape(
         wrapped("Llama4ForConditionalGeneration", "llama4", {"model_type": "llama4_text"}), 4
@@ -130,9 +154,16 @@ SHAPES = {
     "MiniMax-M2": Shape(sized("MiniMaxM2ForCausalLM", "minimax_m2", (), **_MINIMAX), 8),
     "Mistral-7B": Shape(mistral(32, 4096, 14336, 32, 8, 32768, 32768), 1, 2),
     "Mistral-Large-2": Shape(mistral(88, 12288, 28672, 96, 8, 32768, 131072), 4, 1, 1),
-    # It has DeepSeek-V3's architecture.
     "Mistral-Large-3": Shape(
-        sized("DeepseekV3ForCausalLM", "deepseek_v3", (), max_position_embeddings=294912), 8, 1, 1
+        sized(
+            "MistralLarge3ForCausalLM",
+            "deepseek_v3",
+            (61, 7168, 16384, 128, 128, 131072, 294912),
+            **_MISTRAL_LARGE_3,
+        ),
+        8,
+        1,
+        1,
     ),
     "Mixtral-8x7B": Shape(named("Mixtral", 32, 4096, 14336, 32, 8, 32000, 32768), 2, 1, 1),
     "Mixtral-8x22B": Shape(named("Mixtral", 56, 6144, 16384, 48, 8, 32768, 65536), 4),

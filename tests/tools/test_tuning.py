@@ -139,6 +139,7 @@ def serve_burst(target, head_folder, requests, warm=False, **settings):
     return engine
 
 
+@pytest.mark.wide
 def test_from_a_trace_or_a_log_to_a_tuned_engine(target, head_folder, tmp_path):
     recorded, log = tmp_path / "trace.jsonl", write_log(tmp_path / "log.csv", burst(0))
     stats = serve_burst(target, head_folder, burst(0), trace=recorded).stats

@@ -220,7 +220,7 @@ def test_what_does_not_fit_a_run_is_refused_and_kept(target, head_folder, tmp_pa
         ([], {"engine": {"additional_config": {"hpu_specdec": {"watch": "a"}}}}, "watch in add"),
         (["--draft", cut], {}, f"The weights of the head {cut} cannot be read"),
         ([], {"head": {"num_attention_heads": 3}}, "must be a multiple of its 2 key heads"),
-        ([], {"engine": {"enable_lora": True}}, "does not support LoRA"),
+        ([], {"engine": {"enable_prompt_embeds": True}}, "not support prompt embeddings"),
         ([], {}, "holds 128 features of the layers [1, 2], but the head reads 256"),
         (["--draft", head_folder], {}, "was started with the draft of a scratch head"),
     ]:

@@ -238,7 +238,8 @@ def test_no_answer_and_no_row_of_a_prompt_is_lost(target, tmp_path, monkeypatch,
     assert len(lengths) == 16 and len(set(lengths)) == 1 and lengths[0] > 71
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.wide)])
+@pytest.mark.wide
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_the_engines_process_ends_before_training(target, tmp_path, monkeypatch, ranks):
     def take_device():
         running.append(multiprocessing.active_children())
@@ -260,7 +261,7 @@ def test_what_the_engine_cannot_be_given_is_refused(target, tmp_path, capfd):
         (["--enable-prefix-caching"], "would leave a prompt's states unrecorded"),
         (["--model", "other"], "model is set by the run itself"),
         (["--additional-config.hpu_specdec.spool_mb", "1"], "spool_mb in additional_config is set"),
-        (["--enable-lora"], "does not support LoRA"),
+        (["--enable-prompt-embeds"], "does not support prompt embeddings"),
     ]:
         assert train(target, tmp_path, *options) == 1
         assert message in capfd.readouterr().err

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from hpu_specdec.compat.empty_cache import disable_empty_cache
 from hpu_specdec.config.environment import flag
 from hpu_specdec.config.limits import GAUDI
+from hpu_specdec.config.validation import MXFP4_FORMAT
 from hpu_specdec.devices.base import NO_GAUDI, Capacity, Device
 from hpu_specdec.devices.hpu import environment, fp8
 from hpu_specdec.devices.hpu.graphs import CompileCapture, HPUGraphCapture
@@ -37,6 +38,12 @@ class HPUDevice(Device):
     @classmethod
     def configure(cls, config: "VllmConfig") -> None:
         environment.graph_memory_share()  # Fail before a model is loaded.
+        is_compiled = not (htorch.utils.internal.is_lazy() or config.model_config.enforce_eager)
+        if config.model_config.quantization == MXFP4_FORMAT and not is_compiled:
+            raise ValueError(
+                "Intel's operator for MXFP4 runs only under torch.compile, so leave out "
+                "--enforce-eager and set PT_HPU_LAZY_MODE=0."
+            )
         # A forked process that has used the bridge can hang at exit.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         if "PT_HPU_RECIPE_CACHE_CONFIG" not in os.environ and (

@@ -11,8 +11,18 @@ from torch import Tensor, nn
 
 from hpu_specdec.config.limits import MAX_DRAFTS
 from hpu_specdec.devices.hpu.fp8 import FusedFP8Linear
-from hpu_specdec.devices.layers import Experts, FP8Linear, RMSNorm, Rotary, our_layer, swap_modules
+from hpu_specdec.devices.layers import (
+    Experts,
+    FP8Linear,
+    MXFP4Linear,
+    RMSNorm,
+    Rotary,
+    our_layer,
+    swap_modules,
+)
+from hpu_specdec.ops import mxfp4
 from hpu_specdec.ops.attention import fold_heads
+from hpu_specdec.ops.experts import SWIGLU_ALPHA, SWIGLU_LIMIT
 
 _ACTIVATIONS = {"silu": "silu", "gelu_tanh": "gelu"}  # Gaudi's GELU is the one with tanh.
 
@@ -65,7 +75,25 @@ class _FusedExperts(Experts):
             return [[getattr(p, name) for p in each] for each in (self.gate_ups, self.downs)]
 
         kernels, first = torch.ops.hpu.mixture_of_experts, self.gate_ups[0]
-        as_in_linear, span = True, (0, len(self.downs) - 1)
+        as_in_linear, span = True, (self.first_expert, self.first_expert + len(self.downs) - 1)
+        if isinstance(first, MXFP4Linear):
+            return kernels.bias_mxfp4_fused_weights(
+                hidden.bfloat16(),
+                chosen.int(),
+                weights.bfloat16(),
+                *lists("weight"),
+                *([bias.bfloat16() for bias in each] for each in lists("bias")),
+                *lists("weight_scale"),
+                block_size=mxfp4.GROUP_SIZE,
+                permuted_weights=as_in_linear,
+                experts_min=span[0],
+                experts_max=span[1],
+                is_fp4=True,
+                chunk_size=0,
+                total_experts=0,
+                alpha=SWIGLU_ALPHA,
+                limit=SWIGLU_LIMIT,
+            ).to(hidden.dtype)
         if self.activation == "swigluoai":  # The kernel with biases has gpt-oss's built in.
             (w12, w3), (w12_bias, w3_bias) = lists("weight"), lists("bias")
             return kernels.bias_fused_weights(
@@ -98,10 +126,12 @@ def fuse(model: nn.Module, largest_fp8_code: float) -> None:
     def fused(module: nn.Module) -> nn.Module | None:
         module = our_layer(module) or module
         if type(module) is Experts:
-            return _FusedExperts(module.gate_ups, module.downs, module.activation)
-        if isinstance(module, RMSNorm):
+            return _FusedExperts(
+                module.gate_ups, module.downs, module.activation, module.first_expert
+            )
+        if type(module) is RMSNorm:
             return _FusedNorm(module)
-        return _FusedRotary(module) if isinstance(module, Rotary) else None
+        return _FusedRotary(module) if type(module) is Rotary else None
 
     # Each weight is converted in its place, so that the host never holds the model twice.
     for module in model.modules():

@@ -145,6 +145,8 @@ def execute(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Run one operator outside any graph, which on a card is a recipe of its own."""
     if is_transfer(operator, args, kwargs):
         return _transfer(operator, args, kwargs)
+    if "mxfp4" in operator._overloadname:
+        raise GaudiError(f"{operator} runs only in a compiled graph.")
     if operator is aten._local_scalar_dense.default:
         CARD.reads += 1
     elif not (operator.is_view or operator.namespace == "c10d" or "empty" in name_of(operator)):

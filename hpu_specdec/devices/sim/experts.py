@@ -11,15 +11,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hpu_specdec.devices.layers import MXFP4Linear
 from hpu_specdec.devices.sim.fp8 import largest, to_codes, to_values
 from hpu_specdec.devices.sim.kernels import require
-from hpu_specdec.ops.experts import activate
+from hpu_specdec.ops import mxfp4
+from hpu_specdec.ops.experts import SWIGLU_ALPHA, SWIGLU_LIMIT, activate
 from hpu_specdec.ops.fp8 import FP8, row_scales
 
 _START = "Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights, "
 _START += "Tensor[] w12, Tensor[] w3, "
 _END = "bool permuted_weights, str activation, int experts_min, int experts_max"
 _SCALES = "Tensor[] d_scale_w12, Tensor[] d_scale_w3, "
+_MXFP4_END = (
+    "int block_size, bool permuted_weights, int experts_min, int experts_max, bool is_fp4, "
+)
+_MXFP4_END += "int chunk_size, int total_experts, float alpha, float limit"
 _ACTIVATIONS = {"silu": "silu", "gelu": "gelu_tanh"}
 
 
@@ -66,6 +72,27 @@ def _biased(hidden: Tensor, chosen: Tensor, weights: Tensor, w12: Any, w3: Any, 
     return _mix(expert, hidden, chosen, weights, len(w3), *options)
 
 
+def _mxfp4(hidden: Tensor, chosen: Tensor, weights: Tensor, *lists: Any) -> Tensor:
+    w12, w3, w12_bias, w3_bias, w12_scales, w3_scales, size, permuted, *rest = lists
+    first, last, is_fp4, _, _, alpha, limit = rest
+    require(chosen.dtype == torch.int32, "In MXFP4, the experts' routing table is int32.")
+    packed, floats = [*w12, *w3, *w12_scales, *w3_scales], [hidden, weights, *w12_bias, *w3_bias]
+    require({each.dtype for each in packed} == {torch.uint8}, "MXFP4 and its scales are bytes.")
+    require(
+        {each.dtype for each in floats} == {torch.bfloat16}, "With MXFP4, all else is bfloat16."
+    )
+    usual = mxfp4.GROUP_SIZE, True, SWIGLU_ALPHA, SWIGLU_LIMIT
+    require((size, is_fp4, alpha, limit) == usual, "Only gpt-oss's form is simulated.")
+
+    def expert(n: int, tokens: Tensor) -> Tensor:
+        active = activate(
+            MXFP4Linear(w12[n], w12_scales[n], w12_bias[n].float())(tokens), "swigluoai"
+        )
+        return MXFP4Linear(w3[n], w3_scales[n], w3_bias[n].float())(active)
+
+    return _mix(expert, hidden, chosen.long(), weights, len(w3), permuted, first, last)
+
+
 def _static(codes: Tensor, chosen: Tensor, weights: Tensor, w12: Any, w3: Any, *rest: Any) -> Any:
     scale, inner_scales, w12_scales, w3_scales, permuted, activation, *span = rest
     require(weights.dtype == torch.bfloat16, "In FP8, the router's weights are bfloat16.")
@@ -97,6 +124,7 @@ def register() -> torch.library.Library:
     forms: dict[str, tuple[str, Callable]] = {
         "fused_weights": (_END, _plain),
         "bias_fused_weights": (biases + _END.replace("str activation, ", ""), _biased),
+        "bias_mxfp4_fused_weights": (biases + _SCALES + _MXFP4_END, _mxfp4),
         "fp8_fused_weights": (with_scale + inner + _SCALES + _END, _static),
         "fp8_fused_weights_dynamic": (with_scale + _SCALES + _END, _dynamic),
     }

@@ -86,7 +86,7 @@ class FP8LinearMethod(LinearMethodBase):
 
 
 class FP8ExpertsMethod(FusedMoEMethodBase):
-    """`SparseMoE` takes the lists `w13_fp8` and `w2_fp8` that this leaves, and runs them."""
+    """`SparseMoE` takes the lists `w13_quantised` and `w2_quantised` that this leaves."""
 
     def __init__(self, scheme: Scheme, prefix: str, moe: Any) -> None:
         super().__init__(moe)
@@ -108,8 +108,8 @@ class FP8ExpertsMethod(FusedMoEMethodBase):
         if scheme.strategy == "block" and any(inner % size for size in scheme.block_size):
             raise ValueError(
                 f"hpu-specdec does not support {inner} rows of an expert on a rank, which cuts "
-                f"through FP8 blocks of {list(scheme.block_size)}. Lower any "
-                "--tensor-parallel-size, or use a checkpoint with a scale for each channel."
+                f"through FP8 blocks of {list(scheme.block_size)}. Add "
+                "--enable-expert-parallel, or use a checkpoint with a scale for each channel."
             )
 
         def add(stem: str, name: str, data: Tensor) -> None:
@@ -134,7 +134,7 @@ class FP8ExpertsMethod(FusedMoEMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         for stem, checks in self.checks.items():
             checks.finish()
-            setattr(layer, f"{stem}_fp8", list(self._projections(layer, stem)))
+            setattr(layer, f"{stem}_quantised", list(self._projections(layer, stem)))
 
     def _projections(self, layer: Any, stem: str) -> Iterator[FP8Linear]:
         scheme, weights = self.scheme, _take(layer, f"{stem}_weight")

@@ -161,8 +161,9 @@ def _(model: TinyModel, *heads: Tensor) -> Tensor:
 )
 def _(model: TinyModel, queries: Tensor, keys: Tensor, values: Tensor, *rest: Tensor) -> Tensor:
     metadata = _metadata(rest[0], rest[1], queries.dtype)
-    pages, kernels = metadata.block_ids.unsqueeze(1), (attention.block_product, model.sum_by_row)
-    return attention.flat_attention(queries, keys, values, pages, metadata, 0.125, *kernels)
+    pages = metadata.block_ids.unsqueeze(1)
+    blocks = (attention.gather_blocks(cache, pages) for cache in (keys, values))
+    return attention.flat_attention(queries, blocks, metadata, 0.125, model.sum_by_row)
 
 
 def _rows() -> list[Tensor]:
@@ -304,7 +305,7 @@ def _(model: TinyModel, hidden: Tensor, logits: Tensor) -> tuple[Tensor, ...]:
 @_check("other models' layers", lambda: [torch.randn(5, _SIZE)], _BOTH)
 def _(model: TinyModel, values: Tensor) -> tuple[Tensor, ...]:
     activations = F.gelu(values, approximate="tanh"), values.relu().pow(2), values.floor()
-    return model.layer_norm(values), *activations, values.max(1)[0]
+    return model.layer_norm(values), *activations, values.max(1)[0], values.int() / 4
 
 
 @_check("the blocks within a window", lambda: _pass(3, 6))
@@ -319,7 +320,7 @@ def _(model: TinyModel, starts: Tensor, schedule: Tensor) -> Tensor:
 )
 def _(model: TinyModel, sinks: Tensor, queries: Tensor, keys: Tensor, values: Tensor) -> Any:
     inputs = queries, keys, values, attention.causal_mask(queries)
-    capped = attention.capped_attention(*inputs, 0.125, 2.0)
+    capped = attention.unfused_attention(*inputs, 0.125, 2.0)
     return capped, model.dense_attention(*attention.with_sinks(*inputs, sinks * 8), 0.125)
 
 

@@ -31,6 +31,7 @@ from hpu_specdec.config.widths import verify_widths
 from hpu_specdec.devices import device_class
 from hpu_specdec.drafters import drafter_class
 from hpu_specdec.drafters.base import DrafterSize
+from hpu_specdec.models.latent_attention import LatentAttention
 from hpu_specdec.models.loading import build_without_weights
 from hpu_specdec.runner import summary
 from hpu_specdec.tools.doctor.lines import Line
@@ -106,10 +107,13 @@ def _memory(config: VllmConfig, model: nn.Module) -> Iterator[Line]:
     detail += f", and {state_bytes / 2**30:.2f} GiB of recurrent states" * bool(state_bytes)
     yield Line("memory", detail, figures={"target_bytes": target_bytes, "draft_bytes": draft_bytes})
 
-    layers = [(m.num_kv_heads, m.head_size) for m in model.modules() if isinstance(m, Attention)]
+    layers = [
+        (m.num_kv_heads, 2 * m.head_size) for m in model.modules() if isinstance(m, Attention)
+    ]
+    layers += [m.cache_options[:2] for m in model.modules() if isinstance(m, LatentAttention)]
     numbers = sum(max(heads // ranks, 1) * size for heads, size in [*layers, *drafter.caches])
     item_size = 1 if cache.cache_dtype in FP8_CACHES else dtype.itemsize
-    block_bytes = 2 * numbers * cache.block_size * item_size
+    block_bytes = numbers * cache.block_size * item_size
     longest = cdiv(config.model_config.max_model_len, cache.block_size) + 1
     # With --max-model-len auto, vLLM shortens the context to fit.
     needed, lines = 2 if config.model_config.original_max_model_len == -1 else longest, []

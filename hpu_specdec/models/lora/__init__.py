@@ -1,0 +1,1 @@
+"""LoRA adapters, of which each request of a batch may have its own."""

@@ -1,0 +1,138 @@
+"""Reading an adapter as PEFT saves it. One that we would not apply in full is refused."""
+
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import torch
+from safetensors.torch import load
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.exceptions import LoRAAdapterNotFoundError
+from vllm.lora.peft_helper import PEFTHelper
+from vllm.lora.request import LoRARequest
+from vllm.lora.utils import get_adapter_absolute_path, parse_fine_tuned_lora_name
+
+from hpu_specdec.models.lora.layers import Matrices
+from hpu_specdec.models.lora.targets import Target
+
+_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
+# These options of PEFT's change what an adapter computes, and vLLM's own check lets them pass.
+_NOT_APPLIED = (
+    "alora_invocation_tokens",
+    "alpha_pattern",
+    "layer_replication",
+    "rank_pattern",
+    "arrow_config",
+    "kasa_config",
+    "use_bdlora",
+    "use_qalora",
+)
+# The other methods alter the base model too, unless PEFT converted the adapter as it saved it.
+_KEEP_THE_BASE = (True, False, "eva", "gaussian", "mica", "nora", "orthogonal")
+
+
+class Adapter(NamedTuple):
+    version: int  # It follows from what the adapter computes, and is the same on every rank.
+    matrices: dict[str, Matrices]  # by `Target.key`
+
+
+def read_adapter(
+    request: LoRARequest, targets: Sequence[Target], mapper: Any, config: VllmConfig
+) -> Adapter:
+    """`mapper` is the model's `WeightsMapper` for a checkpoint's names, if it has one."""
+    try:
+        folder = Path(get_adapter_absolute_path(request.lora_path))  # This may ask Hugging Face.
+        files = [file for name in _WEIGHT_FILES if (file := folder / name).is_file()]
+        if not (files and (folder / "adapter_config.json").is_file()):
+            raise LoRAAdapterNotFoundError(request.lora_name, request.lora_path)
+        peft = _read_config(folder / "adapter_config.json", config)
+        tensors = _read_tensors(files[0])
+        pairs = _pairs(tensors, mapper)
+        _split_gate_up(pairs, {target.name for target in targets})
+        dtype = cast(torch.dtype, config.model_config.dtype)
+        matrices = dict(_own_matrices(pairs, targets, peft, dtype))
+    except LoRAAdapterNotFoundError:
+        raise
+    except Exception as error:  # Whatever a bad path or file causes, it must not stop the engine.
+        cause = str(error).rstrip(".")
+        raise ValueError(f"The adapter {request.lora_name} is refused: {cause}.") from error
+    digest = hashlib.sha256(repr(peft.vllm_lora_scaling_factor).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(name.encode())
+        digest.update(tensor.float().contiguous().numpy().data)
+    return Adapter(1 + int.from_bytes(digest.digest()[:7], "big"), matrices)
+
+
+def _read_config(file: Path, config: VllmConfig) -> PEFTHelper:
+    assert config.lora_config is not None
+    try:
+        options = json.loads(file.read_bytes())
+        peft = PEFTHelper.from_dict(options)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise ValueError(f"its {file.name} is not valid ({error})") from None
+    peft.validate_legal(config.lora_config)
+    for name in _NOT_APPLIED:
+        if options.get(name):
+            raise ValueError(f"hpu-specdec does not support its option {name}")
+    if (method := options.get("init_lora_weights") or False) not in _KEEP_THE_BASE:
+        raise ValueError(f"with init_lora_weights {method}, it may be for an altered base model")
+    return peft
+
+
+def _read_tensors(file: Path) -> dict[str, Tensor]:
+    try:
+        if file.suffix == ".safetensors":
+            return load(file.read_bytes())  # Someone may replace a file that was only mapped.
+        return {
+            name: each.detach() for name, each in torch.load(file, "cpu", weights_only=True).items()
+        }
+    except Exception as error:
+        raise ValueError(f"its {file.name} cannot be read ({error})") from None
+
+
+def _pairs(tensors: dict[str, Tensor], mapper: Any) -> dict[str, dict[str, Tensor]]:
+    """Group the matrices "A" and "B" by the name of their module."""
+    pairs: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        module, is_a = parse_fine_tuned_lora_name(name, mapper)
+        pairs[module]["A" if is_a else "B"] = tensor
+    if not pairs:
+        raise ValueError("it has no tensors")
+    return pairs
+
+
+def _split_gate_up(pairs: dict[str, dict[str, Tensor]], known: set[str]) -> None:
+    """GLM-4's checkpoints have these two projections in one, where vLLM names each."""
+    for name in [name for name in pairs.keys() - known if name.endswith(".gate_up_proj")]:
+        fused, stem = pairs.pop(name), name.removesuffix("gate_up_proj")
+        for half, part in enumerate(("gate_proj", "up_proj")):
+            pairs[stem + part] = fused | ({"B": fused["B"].chunk(2)[half]} if "B" in fused else {})
+
+
+def _own_matrices(
+    pairs: dict[str, dict[str, Tensor]],
+    targets: Sequence[Target],
+    peft: PEFTHelper,
+    dtype: torch.dtype,
+) -> Iterator[tuple[str, Matrices]]:
+    if unknown := pairs.keys() - {target.name for target in targets}:
+        raise ValueError(
+            f"it changes {min(unknown)}, which is not one of the decoder layers' linear layers, "
+            "or is left out by --lora-target-modules"
+        )
+    for target in (target for target in targets if target.name in pairs):
+        pair, inputs, outputs = pairs[target.name], target.inputs, target.outputs
+        for key, shape in {"A": [peft.r, inputs.size], "B": [outputs.size, peft.r]}.items():
+            found = list(pair[key].shape) if key in pair else "missing"
+            if found != shape:
+                raise ValueError(f"its {target.name}.lora_{key} is {found}, and should be {shape}")
+        lora_a = pair["A"].to(dtype)
+        lora_b = (pair["B"].T.float() * peft.vllm_lora_scaling_factor).to(dtype)
+        # Other adapters' tokens multiply these by zero, which would not stop a NaN.
+        if not (lora_a.isfinite().all() and lora_b.isfinite().all()):
+            raise ValueError(f"its {target.name} holds values that are not finite")
+        yield target.key, (lora_a[:, inputs.own], lora_b[:, outputs.own])
