@@ -1,7 +1,9 @@
 """Counting the products and launches of the runner's own step, on tensors without data."""
 
 from collections import Counter
+from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cache
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -9,15 +11,22 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from vllm import EngineArgs, SamplingParams
 from vllm.config import set_current_vllm_config
+from vllm.distributed import parallel_state
 from vllm.model_executor.layers import rotary_embedding
+from vllm.utils.torch_utils import set_default_torch_dtype
 
 from hpu_specdec.config.limits import Limits
 from hpu_specdec.devices import Device
+from hpu_specdec.devices.layers import Experts
 from hpu_specdec.drafters.block_checkpoint import read_shape
 from hpu_specdec.drafters.block_head import BlockHead
 from hpu_specdec.drafters.block_serving import ContextProjection
 from hpu_specdec.drafters.eagle_config import read_config
 from hpu_specdec.drafters.eagle_head import EagleHead
+from hpu_specdec.drafters.mtp_deepseek import DeepSeekHead
+from hpu_specdec.drafters.weights import draft_config
+from hpu_specdec.models.experts import SparseMoE
+from hpu_specdec.ops.experts import Routing, route
 from hpu_specdec.runner.model_runner import HPUModelRunner
 from hpu_specdec.runner.spec_decode_runner import HPUSpecDecodeModelRunner
 from hpu_specdec.runner.states import RequestState
@@ -50,6 +59,16 @@ class Step(NamedTuple):
         products = sum(max(p.flops / chip.flops, p.size / chip.bandwidth) for p in self.work)
         return products / cards + 2 * len(self.work) * chip.gap
 
+    def in_fp8(self, is_converted: Callable[[Product], bool]) -> "Step":
+        """Halve the bytes of some of the linear layers' weights."""
+        work = [
+            p._replace(size=p.size - p.weight.nbytes // 2)
+            if p.weight is not None and is_converted(p)
+            else p
+            for p in self.work
+        ]
+        return self._replace(work=work)
+
     def host_seconds(self, chip: Chip) -> float:
         regions, read = self.launches["target"], 1
         calls = self.launches.total() - regions + read + regions * REGION_CALLS
@@ -75,20 +94,54 @@ class Products(TorchDispatchMode):
         return result
 
 
+class BusiestRank(torch.nn.Module):
+    """The experts of the rank that has the most to read, if tokens choose theirs independently.
+
+    The model is built with the sizes of one rank, and so with a slice of every expert. Under expert
+    parallelism the rank has whole experts instead, each of which is `ranks` such slices.
+    """
+
+    def __init__(self, experts: Experts, routing: Routing, ranks: int) -> None:
+        super().__init__()
+        self.choice = len(experts.downs), routing, ranks
+        self.gate_up, self.down = experts.gate_ups[0].weight, experts.downs[0].weight
+
+    def forward(self, hidden, chosen, weights):
+        experts, visits = self.busiest(len(hidden), *self.choice)
+        slices = round(experts * self.choice[-1])
+        for weight in (self.gate_up, self.down):
+            inputs = hidden.new_empty(round(visits / experts), weight.shape[1])
+            torch.nn.functional.linear(inputs, weight.repeat(slices, 1))
+        return hidden
+
+    @staticmethod
+    @cache
+    def busiest(tokens: int, count: int, routing: Routing, ranks: int) -> tuple[float, float]:
+        """The mean number of that rank's experts that are chosen, and of tokens that they get."""
+        logits = torch.randn(200 * tokens, count, generator=torch.Generator().manual_seed(0))
+        chosen = route(logits, routing, torch.zeros(count))[0].view(200, -1)
+        visits = torch.zeros(200, count).scatter_add(1, chosen, torch.ones(chosen.shape))
+        by_rank = visits.unflatten(1, (ranks, -1))
+        experts, rank = (by_rank > 0).sum(2).max(1)
+        return experts.float().mean().item(), by_rank[range(200), rank].sum(1).mean().item()
+
+
 class Counting(Device):
     """A device without data, which notes the products and the launches of a step."""
 
     describe = peak_memory = read = stage = None
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, ranks: int) -> None:
         super().__init__()
-        self.limits = limits
+        self.limits, self.ranks = limits, ranks
         self.step = Step([], Counter())
 
     def free_memory(self):
         return 2**40
 
     def adopt(self, model):
+        for moe in [each for each in model.modules() if isinstance(each, SparseMoE)]:
+            moe.experts = BusiestRank(moe.experts, moe.routing, self.ranks)
         model.to("meta")
 
     def zeros(self, shape, dtype):
@@ -126,8 +179,18 @@ def empty_block_head(drafter, target):
     return head.to("meta").to(model.dtype)
 
 
+def empty_mtp_head(config, target):
+    with torch.device("meta"), set_default_torch_dtype(config.model_config.dtype):
+        return DeepSeekHead.build(draft_config(config))[0]
+
+
 def traced_runner(
-    target: str, speculation: dict | None, limits: Limits, nodes: int | None = None, **options
+    target: str,
+    speculation: dict | None,
+    limits: Limits,
+    nodes: int | None = None,
+    expert_ranks: int = 1,
+    **options,
 ) -> HPUModelRunner:
     config = EngineArgs(
         target,
@@ -145,10 +208,12 @@ def traced_runner(
         set_current_vllm_config(config),
         patch("hpu_specdec.drafters.eagle.EagleDrafter._load", empty_eagle_head),
         patch("hpu_specdec.drafters.block.BlockDrafter._load", empty_block_head),
+        patch("hpu_specdec.drafters.mtp._load", empty_mtp_head),
+        patch.object(parallel_state, "_EP", parallel_state.get_tp_group()),  # Both have one rank.
         patch.dict(rotary_embedding._ROPE_DICT, clear=True),  # vLLM shares these between models.
     ):
         runner = (HPUSpecDecodeModelRunner if speculation else HPUModelRunner)(
-            config, Counting(limits)
+            config, Counting(limits, expert_ranks)
         )
     runner.initialize_kv_cache(num_blocks=1)
     return runner

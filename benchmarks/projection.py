@@ -37,7 +37,16 @@ LLAMAS = {"8B": (4096, 14336, 32, 32, 1), "70B": (8192, 28672, 64, 80, 4)}
 LOADS = {
     "8B": [(1, 1024), (1, 32768), (8, 4096), (32, 4096), (128, 1024)],
     "70B": [(1, 1024), (32, 4096)],
+    "DeepSeek-V3": [(1, 1024), (1, 32768), (8, 4096), (32, 1024), (128, 1024)],
 }
+# The defaults of `transformers` are DeepSeek-V3's sizes, and these are the ones that ranks divide.
+# Each rank has all of the rest: the routers, the projections into the latents, and the cache.
+DEEPSEEK_RANKS = 8
+DEEPSEEK_DIVIDED = {"num_attention_heads": 128, "num_key_value_heads": 128, "vocab_size": 129280}
+DEEPSEEK_DIVIDED |= {"intermediate_size": 18432, "moe_intermediate_size": 2048}
+DEEPSEEK = {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3"}
+DEEPSEEK |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "num_nextn_predict_layers": 1}
+DEEPSEEK |= {"max_position_embeddings": 32768}
 BLOCK_HEAD = {"model_type": "qwen3", "num_hidden_layers": 5, "head_dim": 128}
 BLOCK_HEAD |= {"num_attention_heads": 32, "num_key_value_heads": 8}
 BLOCK_INPUTS = {"target_layer_ids": [1, 8, 15, 22, 29], "mask_token_id": 0}
@@ -133,6 +142,22 @@ def project(folder: Path, chips: dict[str, Chip]) -> None:
             print(f"| {name} | {rows} | {context // 1024}k | {cells} |", flush=True)
 
 
+def project_deepseek(folder: Path, chips: dict[str, Chip]) -> None:
+    """These rows continue that table. The drafts are those of the model's own MTP head."""
+    own = {name: size // DEEPSEEK_RANKS for name, size in DEEPSEEK_DIVIDED.items()}
+    target = write_config(folder / "deepseek", DEEPSEEK | own)
+    runners = [
+        traced_runner(target, each, GAUDI, expert_ranks=DEEPSEEK_RANKS, dtype="bfloat16")
+        for each in (None, speculation("mtp", target, DRAFTS))
+    ]
+    # As published, `lm_head`, the routers and the head's `eh_proj` are not in FP8.
+    plain = {(own["vocab_size"], 7168), (256, 7168), (7168, 2 * 7168)}
+    for rows, context in LOADS["DeepSeek-V3"]:
+        counted = [step(runner, rows, context) for runner in runners]
+        counted = [each.in_fp8(lambda p: p.weight.shape not in plain) for each in counted]
+        print(f"| DeepSeek-V3 | {rows} | {context // 1024}k | {times(counted, chips)} |")
+
+
 def project_trees(folder: Path, chips: dict[str, Chip]) -> None:
     print("\nProjected ms for the 8B at depth 7 and 1k of context: batch 1 / batch 8\n")
     print_header("Head", "Nodes", "Host", *chips)
@@ -155,10 +180,9 @@ def check_against_a_card(folder: Path) -> None:
     head["dflash_config"] = BLOCK_INPUTS | DFLASH_2
     drafter = speculation("dflash", write_config(folder / "dflash2", head), 7)
     runner = traced_runner(write_config(folder / "27B", target), drafter, GAUDI, dtype="bfloat16")
-    counted = step(runner, 1, 1024)
-    for index, (_, size, family, weight) in enumerate(counted.work):
-        if weight is not None and (family == "target" or len(weight) == text["vocab_size"]):
-            counted.work[index] = counted.work[index]._replace(size=size - weight.nbytes // 2)
+    counted = step(runner, 1, 1024).in_fp8(
+        lambda product: product.family == "target" or len(product.weight) == text["vocab_size"]
+    )
     chip = CHIPS["Gaudi 2"]
     projected = max(counted.device_seconds(chip), counted.host_seconds(chip))
     print(
@@ -207,4 +231,5 @@ if __name__ == "__main__":
         check_on_this_cpu()  # Its engines also set up the process group that vLLM's layers need.
         check_against_a_card(Path(folder))
         project(Path(folder), chips)
+        project_deepseek(Path(folder), chips)
         project_trees(Path(folder), chips)

@@ -47,16 +47,17 @@ def compare(title: str, *sides: Callable[[], object], rounds: int = 15) -> None:
 
 
 class Engine:
-    def __init__(self, drafts: int) -> None:
+    def __init__(self, drafts: int, blocks: int = BLOCKS, **options) -> None:
         head = {"method": "eagle3", "model": DEMO_HEAD, "num_speculative_tokens": drafts}
         self.llm = LLM(
             DEMO_TARGET,
             dtype="float32",
             max_model_len=4096,
             max_num_seqs=128,
-            num_gpu_blocks_override=BLOCKS,
+            num_gpu_blocks_override=blocks,
             speculative_config=head if drafts else None,
             use_tqdm_on_load=False,
+            **options,
         )
         self.runner = self.llm.collective_rpc(lambda worker: worker.runner)[0]
         for cache in self.runner.state():  # Untouched pages would all be one page of zeros.
