@@ -15,6 +15,8 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 _ERROR_EVENT = re.compile(rb'^data: (\{"error":.*)', re.MULTILINE)
+# Only the text of a worker's exception reaches the server, so this matches `read_adapter`'s.
+_ADAPTER_REFUSAL = re.compile(rb"The adapter .* is refused: ")
 _CLOSING_SECONDS = 5
 
 
@@ -74,6 +76,30 @@ class StreamRefusals:
             await release()
 
 
+class AdapterRefusals:
+    """vLLM answers 500 if an adapter that it is asked to load is bad. This makes that a 400."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        held: list[Message] = []
+
+        async def forward(message: Message) -> None:
+            if held or message.get("status") == 500:
+                held.append(message)
+            else:
+                await send(message)
+
+        await self.app(scope, receive, forward)
+        if _ADAPTER_REFUSAL.search(body := _body(held)):
+            error = json.loads(body)["error"] | {"type": "BadRequestError", "code": 400}
+            await JSONResponse({"error": error}, 400)(scope, receive, send)
+        else:
+            for message in held:
+                await send(message)
+
+
 class ShutdownDeadline:
     """vLLM may stop its engine without ending the open streams, and then waits for them."""
 
@@ -109,11 +135,15 @@ def _starts_stream(message: Message) -> bool:
     return content_type.startswith("text/event-stream")
 
 
+def _body(messages: list[Message]) -> bytes:
+    return b"".join(message.get("body", b"") for message in messages)
+
+
 def _error(validation: _Validation, held: list[Message]) -> dict[str, Any] | None:
     if (refusal := validation.refusal) is not None:
         parameter = getattr(refusal, "parameter", None)
         return {"message": str(refusal), "type": "BadRequestError", "param": parameter, "code": 400}
     # vLLM's own checks run before ours, and report a refusal as an event in the stream.
-    event = _ERROR_EVENT.search(b"".join(message.get("body", b"") for message in held))
+    event = _ERROR_EVENT.search(_body(held))
     error = json.loads(event[1])["error"] if event else {}
     return error if error.get("code") == 400 else None

@@ -9,6 +9,7 @@ from hpu_specdec.config.environment import known_variables
 
 _MIDDLEWARE = [
     "hpu_specdec.compat.middleware.StreamRefusals",
+    "hpu_specdec.compat.middleware.AdapterRefusals",
     "hpu_specdec.compat.middleware.ShutdownDeadline",
     "hpu_specdec.compat.middleware.FailWithEngine",
     "hpu_specdec.compat.opt_out.RememberRequest",

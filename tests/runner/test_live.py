@@ -40,7 +40,9 @@ def test_soak(server, adapters):
 def test_the_route_names_the_cause_of_an_adapters_refusal(server, target, tmp_path):
     client = soak.Client(server)
     reply = client.load("wide", save_adapter(target, tmp_path, 1, rank=17).lora_path)
-    assert "rank 17 is greater than max_lora_rank 16" in reply.json()["error"]["message"]
+    error = reply.json()["error"]
+    assert "rank 17 is greater than max_lora_rank 16" in error["message"]
+    assert (reply.status_code, error["code"], error["type"]) == (400, 400, "BadRequestError")
     assert client.load("absent", str(tmp_path)).status_code == 404
     assert [client.ask({"prompt": [5], "model": n})[0] for n in ("wide", "tiny")] == [404, 200]
 
