@@ -76,6 +76,7 @@ class Device(ABC):
     limits: ClassVar[Limits]
     fp8: FP8Casts
     profiler_activities: ClassVar[tuple[Any, ...]] = ()  # beside the host's
+    has_mxfp4 = True  # whether a graph can hold experts in that format
     warm_up_runs = 1  # how often a graph must run until it has nothing left to compile
 
     def __init__(self, card: int | None = None) -> None:

@@ -17,7 +17,7 @@ from hpu_specdec.devices.hpu import environment
 from hpu_specdec.devices.hpu.operators import OPERATORS
 from hpu_specdec.tools.doctor import report
 from hpu_specdec.tools.doctor.report import doctor
-from tests.support.devices import also_lazy, on_gaudi, on_sim, when_compiling, when_lazy, wide
+from tests.support.devices import LAZY, also_lazy, on_gaudi, on_sim, when_compiling, when_lazy, wide
 from tests.support.engine import BLOCK, MAX_LEN, Engine, prompt, speculation
 from tests.support.operators import gathered_blocks, per_steady_step
 from tests.support.reference import assert_greedy
@@ -102,7 +102,8 @@ def test_the_doctor_passes_and_saves_its_figures(capsys, tmp_path):
     saved = json.loads((tmp_path / "doctor.json").read_text())
     figures = [line["figures"] for line in saved["lines"] if line["figures"]]
     *checks, empty_call, upload, timestamp, bandwidth = figures
-    assert saved["version"] == 1 and len(checks) == sum(len(c.dtypes) for c in report.CHECKS)
+    expected = [check for check in report.CHECKS if not (LAZY and "MXFP4" in check.name)]
+    assert saved["version"] == 1 and len(checks) == sum(len(check.dtypes) for check in expected)
     assert all(check["replay_seconds"] > 0 for check in checks)
     assert [*empty_call, *upload] == ["empty_call_seconds", "upload_seconds"]
     assert timestamp["timestamp_seconds"] > 0
@@ -144,6 +145,19 @@ def failures_of_the_doctor(capsys, monkeypatch, subject):
 def test_the_doctor_finds_a_card_that_saturates(saturating_card, capsys, monkeypatch):
     [failed] = failures_of_the_doctor(capsys, monkeypatch, "int32")
     assert "int32 wraps around" in failed
+
+
+@on_sim
+@when_compiling
+def test_the_doctor_finds_a_card_that_unpacks_mxfp4_in_the_other_order(capsys, monkeypatch):
+    from hpu_specdec.devices.sim import experts
+
+    def swapped(codes, *rest, layer=experts.MXFP4Linear):
+        return layer(codes << 4 | codes >> 4, *rest)
+
+    monkeypatch.setattr(experts, "MXFP4Linear", swapped)
+    [failed] = failures_of_the_doctor(capsys, monkeypatch, "MXFP4")
+    assert "not close" in failed
 
 
 @on_sim

@@ -65,6 +65,7 @@ class HPUDevice(Device):
         self._lazy = htorch.utils.internal.is_lazy()
         if self._lazy:
             self.warm_up_runs = 2  # Only a replay compiles the recipe that copies its inputs.
+            self.has_mxfp4 = False
         else:
             environment.set_compile_defaults()
         if card is not None:

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hpu_specdec.devices.layers import Experts, FP8Linear, RMSNorm, Rotary, linear_of
+from hpu_specdec.devices import Device
+from hpu_specdec.devices.layers import Experts, FP8Linear, MXFP4Linear, RMSNorm, Rotary, linear_of
 from hpu_specdec.ops import (
     attention,
     beams,
@@ -24,6 +25,7 @@ from hpu_specdec.ops.attention_metadata import Window, blocks_in_window, build_a
 from hpu_specdec.ops.fp8 import quantise
 from hpu_specdec.ops.layers import rms_norm
 from hpu_specdec.ops.layout import lay_out_tokens, pick, split_schedule
+from hpu_specdec.ops.mxfp4 import GROUP_SIZE
 from hpu_specdec.ops.packing import keep_best, pack_rows
 from hpu_specdec.ops.truncation import truncate, truncate_small
 
@@ -53,9 +55,10 @@ class TinyModel(nn.Module):
         self.cutoff = kernels.cutoff
         self.requires_grad_(False)
 
-    def add_fp8_layers(self) -> None:
+    def add_quantised_layers(self) -> None:
         """This follows the change of dtype, which would widen them."""
         torch.manual_seed(0)
+        self.mxfp4_experts = _experts(_in_mxfp4, "swigluoai")
         for scale in (None, torch.tensor([2.0**-5])):
 
             def in_fp8(weight: Tensor, scale: Tensor | None = scale) -> nn.Module:  # [out, in]
@@ -65,29 +68,35 @@ class TinyModel(nn.Module):
 
 
 def _experts(linear: Callable[[Tensor], nn.Module], activation: str = "silu") -> Experts:
-    weights = torch.randn(4, 32, _SIZE) / 8, torch.randn(4, _SIZE, 16) / 8
+    weights = torch.randn(4, 64, _SIZE) / 8, torch.randn(4, _SIZE, 32) / 8
     return Experts(map(linear, weights[0]), map(linear, weights[1]), activation)
+
+
+def _in_mxfp4(like: Tensor) -> MXFP4Linear:  # [out, in]
+    """Random codes, with scales of 2 ** -6 to 2 ** -4."""
+    outputs, inputs = like.shape
+    codes = _ints(256, outputs, inputs // 2).byte()
+    exponents = _ints(124, outputs, inputs // GROUP_SIZE, low=121).byte()
+    return MXFP4Linear(codes, exponents, torch.randn(outputs).bfloat16())
+
+
+_BOTH = (torch.float32, torch.bfloat16)
 
 
 class Check(NamedTuple):
     name: str
     function: Callable[..., Any]  # It takes a `TinyModel`, then the inputs.
     inputs: Callable[[], list[Tensor]]  # new values at each call
-    dtypes: tuple[torch.dtype, ...]  # of the model, and of the inputs that are floats
-    tolerance: float | None  # if not that of the dtype
+    dtypes: tuple[torch.dtype, ...] = _BOTH[:1]  # of the model, and of the inputs that are floats
+    tolerance: float | None = None  # if not that of the dtype
+    applies_to: Callable[[Device], bool] = lambda _: True
 
 
 CHECKS: list[Check] = []
-_BOTH = (torch.float32, torch.bfloat16)
 
 
-def _check(
-    name: str,
-    inputs: Callable[[], list[Tensor]],
-    dtypes: tuple[torch.dtype, ...] = _BOTH[:1],
-    tolerance: float | None = None,
-) -> Callable[[Callable], None]:
-    return lambda function: CHECKS.append(Check(name, function, inputs, dtypes, tolerance))
+def _check(name: str, *fields: Any, **named: Any) -> Callable[[Callable], None]:
+    return lambda function: CHECKS.append(Check(name, function, *fields, **named))
 
 
 def _ints(high: int, *shape: int, low: int = 0) -> Tensor:
@@ -300,6 +309,11 @@ def _(model: TinyModel, hidden: Tensor, logits: Tensor) -> tuple[Tensor, ...]:
     dynamic, dynamic_experts, static, static_experts = model.fp8_layers
     routed = hidden, *_route(logits)
     return dynamic(hidden), static(hidden), dynamic_experts(*routed), static_experts(*routed)
+
+
+@_check("experts in MXFP4", _routed, _BOTH[1:], applies_to=lambda device: device.has_mxfp4)
+def _(model: TinyModel, hidden: Tensor, logits: Tensor) -> Tensor:
+    return model.mxfp4_experts(hidden, *_route(logits))
 
 
 @_check("other models' layers", lambda: [torch.randn(5, _SIZE)], _BOTH)

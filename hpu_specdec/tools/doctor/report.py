@@ -51,7 +51,7 @@ def _device_lines() -> Iterator[Line]:
     yield from (Line(*fact) for fact in device.describe().items())
 
     device.capturing, splits = True, []
-    for check in CHECKS:
+    for check in (each for each in CHECKS if each.applies_to(device)):
         for dtype in check.dtypes:
             subject = f"{check.name} ({str(dtype).removeprefix('torch.')})"
             yield (line := _attempt(subject, partial(_run_check, device, check, dtype)))
@@ -105,8 +105,8 @@ def _installation(target_device: str | None) -> Iterator[Line]:
 def _run_check(device: Device, check: Check, dtype: torch.dtype) -> tuple[str, dict[str, float]]:
     """Capture as warm-up does, and replay twice on other inputs."""
     on_host, on_device = TinyModel(Device).to(dtype), TinyModel(device).to(dtype)
-    on_host.add_fp8_layers()
-    on_device.add_fp8_layers()
+    on_host.add_quantised_layers()
+    on_device.add_quantised_layers()
     device.adopt(on_device)
     graph = device.graph("doctor", partial(check.function, on_device), on_device)
     first, second = (
