@@ -60,13 +60,14 @@ class Engine:
             **options,
         )
         self.runner = self.llm.collective_rpc(lambda worker: worker.runner)[0]
+        self.num_blocks = blocks
         for cache in self.runner.state():  # Untouched pages would all be one page of zeros.
             cache.zero_()
 
     def rows(self, count: int, context: int, width: int) -> list[Row]:
         """Each with blocks of its own, all in the null slot, which is put at `context`."""
         blocks = -(-(context + width) // self.runner.block_size)
-        assert count * blocks < BLOCKS
+        assert count * blocks < self.num_blocks
         requests = [
             RequestState(
                 "", SamplingParams(temperature=0), block_ids=[*range(first, first + blocks)]

@@ -45,9 +45,8 @@ def _chosen_experts(
     experts, order = (chosen.flatten() - first_expert).sort(stable=True)
     experts, counts = (each.tolist() for each in experts.unique_consecutive(return_counts=True))
     by_expert = hidden[order // chosen.shape[1]].split(counts)
-    by_token = torch.cat(list(map(run, experts, by_expert)))[order.argsort()].unflatten(
-        0, chosen.shape
-    )
+    results = torch.cat(list(map(run, experts, by_expert)))
+    by_token = results[order.argsort()].unflatten(0, chosen.shape)
     return (by_token * weights.unsqueeze(2)).sum(1)
 
 

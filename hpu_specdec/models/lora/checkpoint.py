@@ -87,9 +87,8 @@ def _read_tensors(file: Path) -> dict[str, Tensor]:
     try:
         if file.suffix == ".safetensors":
             return load(file.read_bytes())  # Someone may replace a file that was only mapped.
-        return {
-            name: each.detach() for name, each in torch.load(file, "cpu", weights_only=True).items()
-        }
+        tensors = torch.load(file, "cpu", weights_only=True)
+        return {name: each.detach() for name, each in tensors.items()}
     except Exception as error:
         raise ValueError(f"its {file.name} cannot be read ({error})") from None
 

@@ -87,9 +87,8 @@ class LoRA(nn.Module):
         self._write = device.graph("lora", _write_rows)
 
     def assign(self, request_slot: int, lora_slot: int) -> None:
-        self._assign(
-            self._device.upload(torch.tensor([request_slot, lora_slot], dtype=torch.int32))
-        )
+        slots = torch.tensor([request_slot, lora_slot], dtype=torch.int32)
+        self._assign(self._device.upload(slots))
 
     def load(self, lora_slot: int, matrices: dict[str, Matrices]) -> None:
         """Queue a copy of an adapter into a slot, leaving nothing of the one before."""
@@ -115,9 +114,8 @@ class LoRA(nn.Module):
 
     def _mask(self, rows: RowTable, owners: Tensor, packing: Packing | None) -> Tensor:  # [B * W]
         """Return which of the stacks' rows belong to each token's adapter: [T, L * R] bool."""
-        by_token = self.lora_slots.index_select(0, rows.slots).index_select(
-            0, pack(owners, packing)
-        )
+        by_row = self.lora_slots.index_select(0, rows.slots)
+        by_token = by_row.index_select(0, pack(owners, packing))
         by_column = torch.floor_divide(arange(self.num_slots * self._rank, owners), self._rank) + 1
         return by_token.unsqueeze(1) == by_column
 

@@ -67,9 +67,8 @@ def _targets_of(path: str, layer: Any, index: int, fused: dict[str, list[str]]) 
     parent, _, leaf = path.rpartition(".")
     own_sizes = layer.output_partition_sizes
     sizes = getattr(layer, "output_sizes", [layer.output_size])
-    if isinstance(
-        layer, QKVParallelLinear
-    ):  # Its `output_sizes` count a shared head for each rank.
+    if isinstance(layer, QKVParallelLinear):
+        # Its `output_sizes` count a shared head once for each rank.
         heads = layer.total_num_heads, layer.total_num_kv_heads, layer.total_num_kv_heads
         sizes = [count * layer.head_size for count in heads]
     own_inputs = layer.input_size
