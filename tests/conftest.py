@@ -54,7 +54,7 @@ from hpu_specdec import logger  # noqa: E402
 from hpu_specdec.devices import device_class  # noqa: E402
 from tests.support.devices import DEVICE, LAZY, not_on_sim, wide  # noqa: E402
 from tests.support.edges import TIGHT  # noqa: E402
-from tests.support.engine import Engine, speculation  # noqa: E402
+from tests.support.engine import Engine, release_closed_engines, speculation  # noqa: E402
 from tests.support.models import make_head, save_head, save_letters, save_target  # noqa: E402
 from tests.support.pairs import make_pair  # noqa: E402
 
@@ -156,7 +156,7 @@ def _close_the_modules_engines(started):
         del started[key]
     for engine in Engine.open - {*started.values()}:
         engine.close()
-    gc.collect()
+    release_closed_engines()
 
 
 def engine_key(k, options):

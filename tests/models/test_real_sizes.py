@@ -8,10 +8,18 @@ import pytest
 from vllm import LLM
 
 from tests.support.devices import on_sim, when_compiling, wide
+from tests.support.engine import release_closed_engines
 from tests.support.real_sizes import on_a_card_without_data, save_with_drafter
 
 pytestmark = [on_sim, when_compiling, wide]
 GAUDI_2_BYTES = 96 * 10**9
+
+
+@pytest.fixture(autouse=True)
+def _one_engine_at_a_time():
+    """Each leaves more than a gigabyte to collect, although its tensors hold no data."""
+    yield
+    release_closed_engines()
 
 
 @pytest.mark.parametrize("name", ["Llama-3.1-8B", "Qwen3-8B", "Qwen3.5-9B"])

@@ -1,5 +1,7 @@
 """A real vLLM engine in the test's own process, driven a step at a time."""
 
+import ctypes
+import gc
 import os
 import random
 from dataclasses import dataclass, field
@@ -38,6 +40,12 @@ def prompt(length, seed=0, vocab=VOCAB):
 
 def speculation(folder, k=3, method="eagle3", **options):
     return {"method": method, "model": str(folder), "num_speculative_tokens": k, **options}
+
+
+def release_closed_engines():
+    """glibc keeps freed memory, and the largest test's would add to that of every later one."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 class Engine:
