@@ -28,6 +28,38 @@ TEXT = (
 )
 
 
+# It comes first, so that its servers and the engine below never hold memory together.
+@wide
+def test_a_wheel_runs_the_demo_from_another_folder(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    build = (
+        f"import setuptools.build_meta as backend; backend.build_wheel({json.dumps(str(tmp_path))})"
+    )
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    [wheel] = tmp_path.glob("hpu_specdec-*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(site)
+
+    # As a user runs it: with none of the tests' settings, but for their share of the cores.
+    ours = ("VLLM_", "HPU_SPECDEC_")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    run = (
+        "import sys, hpu_specdec.cli as cli; "
+        f"assert cli.__file__.startswith({json.dumps(str(site))}); sys.exit(cli.main())"
+    )
+    output = subprocess.run(
+        [sys.executable, "-c", run, "demo", "--max-tokens", "24", "--prompt", QUESTION],
+        cwd=tmp_path,
+        env=environment | {"PYTHONPATH": str(site)},
+        check=True,
+        stdout=subprocess.PIPE,
+        text=True,
+    ).stdout
+    assert output.count("here are five tips to help you ace it") == 2
+    assert output.count("tokens/s") == 2 and "The answers are identical." in output
+
+
 @pytest.fixture(scope="module")
 def engine():
     return Engine(SMOLLM, speculation(DEMO_HEAD), **edges.TIGHT)
@@ -59,34 +91,3 @@ def test_the_head_is_small_and_has_its_card():
     files = {path.name: path.stat().st_size for path in Path(DEMO_HEAD).iterdir()}
     assert set(files) == {"README.md", "config.json", "model.safetensors"}
     assert sum(files.values()) <= 25_000_000
-
-
-@wide
-def test_a_wheel_runs_the_demo_from_another_folder(tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
-    build = (
-        f"import setuptools.build_meta as backend; backend.build_wheel({json.dumps(str(tmp_path))})"
-    )
-    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
-    [wheel] = tmp_path.glob("hpu_specdec-*.whl")
-    with zipfile.ZipFile(wheel) as archive:
-        archive.extractall(site)
-
-    # As a user runs it: with none of the tests' settings, but for their share of the cores.
-    ours = ("VLLM_", "HPU_SPECDEC_")
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
-    run = (
-        "import sys, hpu_specdec.cli as cli; "
-        f"assert cli.__file__.startswith({json.dumps(str(site))}); sys.exit(cli.main())"
-    )
-    output = subprocess.run(
-        [sys.executable, "-c", run, "demo", "--max-tokens", "24", "--prompt", QUESTION],
-        cwd=tmp_path,
-        env=environment | {"PYTHONPATH": str(site)},
-        check=True,
-        stdout=subprocess.PIPE,
-        text=True,
-    ).stdout
-    assert output.count("here are five tips to help you ace it") == 2
-    assert output.count("tokens/s") == 2 and "The answers are identical." in output
