@@ -1,6 +1,5 @@
 """A real vLLM engine in the test's own process, driven a step at a time."""
 
-import ctypes
 import gc
 import os
 import random
@@ -11,6 +10,7 @@ from unittest.mock import patch
 
 from vllm import LLM, SamplingParams, envs
 
+from hpu_specdec.devices.cpu.device import _return_freed_memory
 from tests.support.models import VOCAB
 
 MAX_LEN, BLOCK = 128, 16
@@ -45,7 +45,7 @@ def speculation(folder, k=3, method="eagle3", **options):
 def release_closed_engines():
     """glibc keeps freed memory, and the largest test's would add to that of every later one."""
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
+    _return_freed_memory()
 
 
 class Engine:
