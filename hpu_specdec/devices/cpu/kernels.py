@@ -20,6 +20,7 @@ from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 from torch import Tensor
 
+from hpu_specdec.config.numba_cache import compile_with_cache
 from hpu_specdec.devices.cpu import container
 
 # PyTorch's threads are OpenMP's. A second pool would spin against them.
@@ -68,7 +69,7 @@ def kernel(function: Callable[[Any, int, int], None]) -> Any:
     function.__qualname__ += "".join(f"-{c.cell_contents}" for c in function.__closure__ or ())
     # Reordering sums lets them vectorise. The other fast-math flags would assume away NaN.
     flags = {"reassoc", "contract"}
-    return numba.cfunc(_KERNEL, fastmath=flags, error_model="numpy", cache=True)(function)
+    return compile_with_cache(numba.cfunc, _KERNEL, fastmath=flags, error_model="numpy")(function)
 
 
 def operator(schema: str, *other_keys: str, is_recordable: bool = True) -> Callable[..., Any]:
@@ -160,7 +161,7 @@ def _call(_: Any, *types: Any) -> Any:
     return numba.void(numba.types.UniTuple(numba.int64, 4)), generate
 
 
-@numba.njit(numba.void(numba.int64[:, ::1], numba.int64), parallel=True, cache=True)
+@compile_with_cache(numba.njit, numba.void(numba.int64[:, ::1], numba.int64), parallel=True)
 def run(launches: np.ndarray, threads: int) -> None:
     for index in range(len(launches)):
         address, arguments = launches[index, 0], launches[index, HEADER_WORDS:].ctypes.data

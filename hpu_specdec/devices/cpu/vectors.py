@@ -1,7 +1,4 @@
-"""The kernels' inner loops, in LLVM's vectors, which keep sums in registers as Numba would not.
-
-Numba's cache does not watch this file. After changing it, delete the folder's `__pycache__`.
-"""
+"""The kernels' inner loops, in LLVM's vectors, which keep sums in registers as Numba would not."""
 
 from typing import Any
 

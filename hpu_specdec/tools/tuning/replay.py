@@ -6,6 +6,7 @@ from tqdm import tqdm
 
 from hpu_specdec.buckets.packing import prefill_cost
 from hpu_specdec.config.limits import GAUDI
+from hpu_specdec.config.numba_cache import compile_with_cache
 from hpu_specdec.tools.tuning.demand import Demand, no_demand
 from hpu_specdec.tools.tuning.plan import TuningPlan
 
@@ -33,7 +34,18 @@ def replay(plan: TuningPlan, requests: np.ndarray) -> tuple[Demand, Demand]:
     return prefill, decode
 
 
-@numba.njit(cache=True)
+@numba.njit
+def _pays_to_pack(tokens: int, keys: int, more_tokens: int, more_keys: int) -> bool:
+    """The runner weighs the same costs, but after padding, which is not known before tuning."""
+    apart = _prefill_cost(tokens, keys, *_COST_TERMS)
+    apart += _prefill_cost(more_tokens, more_keys, *_COST_TERMS)
+    return _prefill_cost(tokens + more_tokens, keys + more_keys, *_COST_TERMS) <= apart
+
+
+@compile_with_cache(
+    numba.njit,
+    "(f8[::1], i8[:, ::1], UniTuple(i8, 4), UniTuple(f8, 3), i8, b1, i8[:, ::1], i8[:, ::1])",
+)
 def _run(
     arrivals: np.ndarray,
     lengths: np.ndarray,
@@ -109,11 +121,3 @@ def _run(
         decodes[rows, blocks] += rows > 0
         now += step_seconds + token_seconds * (budget - left)
     return prefill_tokens, decode_tokens
-
-
-@numba.njit(cache=True)
-def _pays_to_pack(tokens: int, keys: int, more_tokens: int, more_keys: int) -> bool:
-    """The runner weighs the same costs, but after padding, which is not known before tuning."""
-    apart = _prefill_cost(tokens, keys, *_COST_TERMS)
-    apart += _prefill_cost(more_tokens, more_keys, *_COST_TERMS)
-    return _prefill_cost(tokens + more_tokens, keys + more_keys, *_COST_TERMS) <= apart

@@ -15,7 +15,6 @@ from hpu_specdec.config.textfiles import file_error, read_lines
 from hpu_specdec.tools.tuning.demand import Demand, no_demand
 from hpu_specdec.tools.tuning.logs import MAX_BYTES, read_log
 from hpu_specdec.tools.tuning.plan import ENGINE_RANGES, TuningPlan
-from hpu_specdec.tools.tuning.replay import replay
 
 
 @dataclass
@@ -52,6 +51,8 @@ def load_traffic(plan: TuningPlan) -> Traffic:
 
 
 def _from_log(plan: TuningPlan) -> Traffic:
+    from hpu_specdec.tools.tuning.replay import replay  # Importing it may compile it.
+
     requests = read_log(plan.source, plan.time_unit)
     _, prompts, outputs = requests.T
     notes = [f"{len(requests):,} requests over {requests[-1, 0]:,.0f} s."]
