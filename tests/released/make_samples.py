@@ -1,7 +1,7 @@
 """Write a small sample of every stored format, and some seeded answers, into an empty folder.
 
-Run it on a release that adds a version of a format, and commit the folder beside `v1`. The
-samples of earlier releases are never written again, since the tests exist to keep them readable.
+Run it on a release that adds a format or a version of one, and commit the new samples in a folder
+beside `v1`. Earlier ones are never written again, since the tests exist to keep them readable.
 
     python -m tests.released.make_samples /srv/samples
 """
@@ -9,6 +9,7 @@ samples of earlier releases are never written again, since the tests exist to ke
 import json
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -33,6 +34,9 @@ COMMANDS = {
     "offline": "train target --output offline --prompts prompts.txt --max-answer-tokens 12"
     " --draft-vocab-size 90 --epochs 30 --learning-rate 0.03",
     "with_decode": "train --with-decode --config run.yaml --output with_decode",
+    "dspark": "train target --method dspark --output dspark --prompts prompts.txt --draft-layers 1"
+    " --draft-block-size 4 --max-answer-tokens 12 --draft-vocab-size 90 --epochs 30"
+    " --learning-rate 0.03",
 }
 RUN = """target: target
 prompts: prompts.txt
@@ -62,9 +66,9 @@ def seeded_answers(engine, prompts):
     ]
 
 
-def drafts(head, **settings):
+def drafts(head, method="eagle3", **settings):
     options = {"enforce_eager": True, "additional_config": {"hpu_specdec": settings}}
-    engine = Engine("target", speculation(head), async_scheduling=False, **options)
+    engine = Engine("target", speculation(head, 3, method), async_scheduling=False, **options)
     answers = engine.run([prompt(n) for n in (3, 9, 20, 40)], 12)
     engine.worker.shutdown()
     return [{"prompt": a.prompt, "tokens": a.tokens, "drafts": a.verifies} for a in answers]
@@ -78,6 +82,7 @@ def write_samples():
     Path("run.yaml").write_text(RUN)
     run("offline")
     run("with_decode")
+    run("dspark")
 
     real = Engine(DEMO_TARGET, enforce_eager=True)
     opening = real.llm.get_tokenizer().encode("The lighthouse keeper")
@@ -87,10 +92,14 @@ def write_samples():
         "seeded_smollm": seeded_answers(real, [opening] * 4),
         "offline": drafts("offline", trace="trace.jsonl"),
         "with_decode": drafts("with_decode", spool="spool"),
+        "dspark": drafts("dspark", "dspark"),
     }
     Path("expected.json").write_text(json.dumps(expected) + "\n")
     run("tune")
     run("bench")
+    drafts("dspark", "dspark", trace="tree-trace.jsonl", tree_nodes=8)
+    doctor = [sys.executable, "-c", "from hpu_specdec.cli import main; main()", "doctor", "--json"]
+    subprocess.run([*doctor, "doctor.json"], env=os.environ | {"HPU_SPECDEC_DEVICE": "sim"})
     for pattern in ("**/*.png", "*.html", "**/*.log"):
         for path in Path().glob(pattern):
             path.unlink()
