@@ -4,14 +4,27 @@ The fault: only some of vLLM's routes pass `vllm_xargs` on to the engine. The ot
 field and ignore it, so that the engine cannot tell a client that opted out from one that did not.
 """
 
-import re
+import json
 import sys
 from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm import SamplingParams
+from vllm.v1.engine.llm_engine import LLMEngine
 
-from hpu_specdec.config.settings import Settings, capture_options, opt_out
+from hpu_specdec import logger
+from hpu_specdec.compat.callers import nearest_caller
+from hpu_specdec.config.settings import (
+    CAPTURE,
+    Settings,
+    capture_options,
+    is_capture_option,
+    opt_out,
+    settings_of,
+)
 
 ROUTES_WITH_XARGS = (
     "/v1/completions",
@@ -20,42 +33,81 @@ ROUTES_WITH_XARGS = (
     "/v1/responses",
     "/invocations",
 )
-# This matches the option as a key anywhere in the JSON, and a turn that repeats an earlier request,
-# which may have opted out. Quotes inside a prompt are escaped, and so do not match.
-_MAY_HAVE_OPTED_OUT = re.compile(
-    rb'"hpu.?specdec.?capture"\s*:|"previous_response_id"\s*:\s*"', re.IGNORECASE
-)
-# The route of the HTTP request that is being served, and the chunks of its body.
-_http_request: ContextVar[tuple[str, list[bytes]]] = ContextVar("http_request")
+# vLLM's gRPC server imports the first of these modules, and every route that generates the second.
+_GRPC, _ROUTES = "smg_grpc_servicer", "vllm.entrypoints.generate.base.serving"
+
+
+@dataclass
+class _HTTPRequest:
+    route: str
+    may_have_opted_out: bool = True  # until the whole of its body has been read
+
+
+_http_request: ContextVar[_HTTPRequest] = ContextVar("http_request")
 
 
 class RememberRequest:
-    """Middleware that lets a request's validation see the route and body that it came with."""
+    """Middleware that tells a request's validation its route, and what its body may have asked."""
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body: list[bytes] = []
-        _http_request.set((scope.get("path", "").removeprefix(scope.get("root_path", "")), body))
+        config = getattr(scope["app"].state, "vllm_config", None) if "app" in scope else None
+        if config is not None and settings_of(config).spool is None:
+            return await self.app(scope, receive, send)
+        request = _HTTPRequest(scope.get("path", "").removeprefix(scope.get("root_path", "")))
+        _http_request.set(request)
+        body = bytearray()
 
-        async def receive_and_remember() -> Message:
-            message = await receive()
-            body.append(message.get("body", b""))
+        async def receive_and_read() -> Message:
+            if (message := await receive())["type"] == "http.request":
+                body.extend(message.get("body", b""))
+                if not message.get("more_body"):
+                    request.may_have_opted_out = _may_opt_out(body)
+                    body.clear()
             return message
 
-        await self.app(scope, receive_and_remember, send)
+        await self.app(scope, receive_and_read, send)
+
+
+def _may_opt_out(body: bytearray) -> bool:
+    """It has the option at any depth, or repeats an earlier request, which may have opted out."""
+    pairs: list[tuple[str, Any]] = []
+    try:
+        json.loads(body, object_pairs_hook=pairs.extend)
+    except (ValueError, RecursionError):
+        return True
+    return any(
+        is_capture_option(key) or (key == "previous_response_id" and value is not None)
+        for key, value in pairs
+    )
 
 
 def opt_out_if_in_doubt(params: SamplingParams, settings: Settings) -> None:
-    if settings.spool is None or capture_options(params):
-        return
-    if (request := _http_request.get(None)) is not None:
-        route, body = request
-        carries_option = route in ROUTES_WITH_XARGS
-        if _MAY_HAVE_OPTED_OUT.search(b"".join(body)):
-            opt_out(params)
-    else:  # The caller is a Python program, or vLLM's gRPC server, which alone imports this.
-        carries_option = "smg_grpc_servicer" not in sys.modules
-    if not carries_option and not settings.spool_all_routes:
+    if settings.spool is not None and not capture_options(params) and _is_in_doubt(settings):
         opt_out(params)
+
+
+def _is_in_doubt(settings: Settings) -> bool:
+    if (request := _http_request.get(None)) is not None:
+        is_recorded = request.route in ROUTES_WITH_XARGS or settings.spool_all_routes
+        return request.may_have_opted_out or not is_recorded
+    if nearest_caller(LLMEngine) is not None:  # vLLM's servers all use `AsyncLLM`.
+        return False
+    if _GRPC in sys.modules:
+        return not settings.spool_all_routes
+    if _ROUTES in sys.modules:
+        _warn_of_unseen_requests()
+    return _ROUTES in sys.modules
+
+
+@cache
+def _warn_of_unseen_requests() -> None:
+    logger.warning(
+        "hpu-specdec records a request only if it has %s=1, since this program has vLLM's routes, "
+        "which may drop a wish to opt out. To record the others, add the middleware %s.%s.",
+        CAPTURE,
+        __name__,
+        RememberRequest.__name__,
+    )

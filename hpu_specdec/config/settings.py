@@ -76,10 +76,13 @@ def settings_of(config: "VllmConfig") -> Settings:
     raise ValueError(f"hpu-specdec does not support {fault}.")
 
 
+def is_capture_option(key: object) -> bool:
+    """Whether a key is `CAPTURE`, in any case and with any separators."""
+    return _letters(key) == _letters(CAPTURE)
+
+
 def capture_options(params: "SamplingParams") -> list[object]:
-    """The values that a request gives for `CAPTURE`, in any case and with any separators."""
-    extra_args = params.extra_args or {}
-    return [value for key, value in extra_args.items() if _letters(key) == _letters(CAPTURE)]
+    return [value for key, value in (params.extra_args or {}).items() if is_capture_option(key)]
 
 
 def allows_capture(params: "SamplingParams") -> bool:

@@ -42,11 +42,13 @@ def read_lines(path: Path, max_bytes: int) -> Iterator[str]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, private: bool = False) -> Iterator[Path]:
     """Yield a hidden file to write, which then takes the place of `path`."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         yield partial
+        if private:
+            partial.chmod(0o600)
         with partial.open("rb") as file:
             os.fsync(file.fileno())
         partial.replace(path)
@@ -54,6 +56,6 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as partial:
+def write_text(path: Path, text: str, private: bool = False) -> None:
+    with replacing(path, private) as partial:
         partial.write_text(text, encoding="utf-8")

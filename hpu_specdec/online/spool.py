@@ -90,7 +90,9 @@ class Spool:
         if before and not same_model(before, source["target"]):
             raise ValueError(f"{folder} holds samples of {before}; empty it or name another spool.")
         remove_leftovers(folder, _WRITING_SECONDS)
-        write_text(folder / _SOURCE, json.dumps({"version": FORMAT_VERSION, **source}))
+        write_text(
+            folder / _SOURCE, json.dumps({"version": FORMAT_VERSION, **source}), private=True
+        )
         self._bytes, self._scanned_at = 0, -_RESCAN_SECONDS
 
     def write(self, sample: Captured, req_id: str = "") -> None:
@@ -115,7 +117,7 @@ class Spool:
         size = _HEADER_BYTES + sum(tensor.nbytes for tensor in tensors.values())
         if self._held() + size > self._max_bytes:
             raise OSError(f"it is at its limit of {self._max_bytes >> 20} MiB")
-        write_tensors(path, tensors, private=True, **metadata)
+        write_tensors(path, tensors, **metadata)
         self._bytes += size
 
     def _held(self) -> int:

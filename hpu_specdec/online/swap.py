@@ -80,15 +80,21 @@ class Swapper:
         logger.info("hpu-specdec drafts with new weights, of checksum %.12s.", staged.checksum)
 
     def _watch(self, folder: Path) -> None:
-        seen, existed = None, True
+        seen, warned = None, None
         while True:
-            exists = os.path.isdir(folder)
-            if existed and not exists:  # A trainer may yet make it, so this is no error.
-                logger.warning("hpu-specdec watches %s, but there is no such folder.", folder)
+            # A trainer may yet make the folder, so neither of these is an error.
+            if not os.path.isdir(folder):
+                fault = "there is no such folder"
+            elif not os.access(folder, os.X_OK):
+                fault = "may not open it. Run the trainer as the server's user"
+            else:
+                fault = None
+            if fault not in (warned, None):
+                logger.warning("hpu-specdec watches %s, but %s.", folder, fault)
             found = _version(folder)
             if found not in (seen, None) and isinstance(staged := self._stage(folder), _Staged):
                 self._staged[:] = [] if staged.untested else [staged]
-            seen, existed = found, exists
+            seen, warned = found, fault
             if self._closed.wait(POLL_SECONDS):
                 return
 

@@ -22,17 +22,14 @@ class DamagedFileError(ValueError):
     """A file that no release could read, unlike one that only has another version."""
 
 
-def write_tensors(
-    path: Path, tensors: dict[str, Tensor], private: bool = False, **metadata: Any
-) -> None:
+def write_tensors(path: Path, tensors: dict[str, Tensor], **metadata: Any) -> None:
+    """The file is for its owner alone, since samples hold users' text and a head learns from it."""
     header = {"format": "pt", "hpu_specdec": json.dumps({"version": FORMAT_VERSION, **metadata})}
-    with replacing(path) as partial:
+    with replacing(path, private=True) as partial:
         try:
             save_file({name: t.contiguous() for name, t in tensors.items()}, partial, header)
         except SafetensorError as error:
             raise OSError(f"{path} could not be written ({error})") from None
-        if private:
-            partial.chmod(0o600)
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:

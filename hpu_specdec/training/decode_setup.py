@@ -11,7 +11,7 @@ from vllm.config import ModelConfig
 
 from hpu_specdec.config.jsonfiles import FORMAT_VERSION, read_json, read_versioned
 from hpu_specdec.config.textfiles import write_text
-from hpu_specdec.online.spool import make_private, model_name, read_source, same_model
+from hpu_specdec.online.spool import model_name, read_source, same_model
 from hpu_specdec.training.config import Method, TrainConfig
 from hpu_specdec.training.engine_args import engine_args
 from hpu_specdec.training.head import TargetWeights, TrainableHead
@@ -85,10 +85,10 @@ def open_run(config: TrainConfig, model: ModelConfig) -> TrainableHead:
         else:
             target = model.hf_text_config.to_dict()
             head = head_class(config.method).from_scratch(config, target, weights)
-        make_private(config.work)
+        config.work.mkdir(0o700, parents=True, exist_ok=True)
         origin = {"version": FORMAT_VERSION, "target": model_name(config.target)}
         origin |= {"method": config.method, "draft": config.draft}
-        write_text(config.work / "run.json", json.dumps(origin))
+        write_text(config.work / "run.json", json.dumps(origin), private=True)
         head.save_pretrained(config.output, untested=True)
         torch.manual_seed(config.seed)  # Loading then gives the same head as after a restart.
     return _load(config, model, str(config.output), weights)

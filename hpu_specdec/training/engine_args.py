@@ -35,10 +35,14 @@ def target_args(config: TrainConfig) -> dict[str, Any]:
     return {"language_model_only": True} | config.engine | ours
 
 
+def max_model_len(config: TrainConfig, model: ModelConfig) -> int:
+    longest = min(model.max_model_len, MAX_PROMPT_TOKENS + config.max_answer_tokens)
+    return config.engine.get("max_model_len") or longest
+
+
 def engine_args(config: TrainConfig, model: ModelConfig, draft: str | None) -> dict[str, Any]:
     """The arguments for an engine that fills the run's spool, with this head or with none."""
-    longest = min(model.max_model_len, MAX_PROMPT_TOKENS + config.max_answer_tokens)
-    args = target_args(config) | {"max_model_len": config.engine.get("max_model_len") or longest}
+    args = target_args(config) | {"max_model_len": max_model_len(config, model)}
     ours: dict[str, Any] = {"spool": str(config.inbox.resolve()), "spool_mb": config.spool_mb}
     if draft is None:
         ours["spool_layers"] = training_aux_layer_ids(model.hf_text_config.num_hidden_layers)

@@ -23,7 +23,7 @@ from hpu_specdec.online.spool import bytes_in, waiting
 from hpu_specdec.training.config import TrainConfig
 from hpu_specdec.training.prompts import Conversation, digest
 from hpu_specdec.training.stepping import flush_ends, submit
-from hpu_specdec.training.tokenizing import encode, user_turn_opening
+from hpu_specdec.training.tokenizing import encode, prompt_limit, user_turn_opening
 
 _INVENTED_TOKENS = 64
 _CHECK_SECONDS = 2.0
@@ -97,6 +97,7 @@ def _main(config: TrainConfig, engine_args: dict[str, Any], workload: Workload) 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The trainer ends this process.
     end_with_parent()
     with (config.work / "engine.log").open("w") as log:
+        os.fchmod(log.fileno(), 0o600)
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
     os.environ.pop("HLS_MODULE_ID", None)  # It names the trainer's card.
@@ -118,7 +119,7 @@ def answer_prompts(config: TrainConfig, llm: LLM, workload: Workload) -> None:
         submit(llm, number, ids, SamplingParams(seed=seed, **sampling))
 
     def answer(number: int, prompt: Conversation) -> None:
-        ids = encode(tokenizer, prompt, engine.model_config.max_model_len)
+        ids = encode(tokenizer, prompt)[-prompt_limit(engine.model_config.max_model_len) :]
         sampling = {"temperature": config.temperature, "max_tokens": config.max_answer_tokens}
         add_request(number, ids, detokenize=False, **sampling)
 
@@ -166,4 +167,8 @@ def _save_progress(config: TrainConfig, llm: LLM, source: str, answered: set[int
     end = max(answered, default=-1) + 1
     unanswered, figures = sorted(set(range(end)) - answered), {key: stats[key] for key in _STATS}
     progress = _Progress(source=source, next=end, open=unanswered, figures=figures)
-    write_text(config.work / "engine.json", json.dumps({"version": FORMAT_VERSION, **progress}))
+    write_text(
+        config.work / "engine.json",
+        json.dumps({"version": FORMAT_VERSION, **progress}),
+        private=True,
+    )

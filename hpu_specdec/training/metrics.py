@@ -25,7 +25,9 @@ class Metrics:
                 continue  # A kill may have cut it short.
             except (ValueError, TypeError, KeyError, RecursionError):
                 raise file_error(self._path, "not the metrics of a step", number) from None
-        write_text(self._path, "".join(f"{json.dumps(line)}\n" for line in self._lines))
+        write_text(
+            self._path, "".join(f"{json.dumps(line)}\n" for line in self._lines), private=True
+        )
 
     def add(self, **stats: Any) -> None:
         self._lines.append({"version": FORMAT_VERSION, **stats})
@@ -47,7 +49,7 @@ class Metrics:
             axes.grid(alpha=0.3)
         for axes in (length, accuracy)[: 1 + bool(rates)]:
             axes.legend(loc="lower right")
-        with replacing(self._plot) as partial:
+        with replacing(self._plot, private=True) as partial:
             figure.savefig(partial, format="png", dpi=90)
 
     def _curve(self, name: str) -> tuple[list[float], list[Any]]:

@@ -137,7 +137,7 @@ def _generate(config: TrainConfig, prompts: list[Conversation] | None) -> None:
     announce_needs(
         config, target, head_class(config.method).from_scratch(config, hf_config, weights)
     )
-    config.work.mkdir(exist_ok=True)
+    config.work.mkdir(0o700, exist_ok=True)
     write_tensors(path, weights, config=hf_config, origin=origin)
     with (
         feeding(config, args, Workload(prompts, set(samples), missing)) as finished,

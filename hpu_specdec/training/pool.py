@@ -46,7 +46,7 @@ class Pool:
         self.state = state
         self._entries: dict[str, _Entry] = {}
         self.verifies = self.accepted = 0  # in serving, of the samples taken since they were reset
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(0o700, exist_ok=True)
         for path in waiting(folder):
             self._enter(path.name, read_captured(path))
         state.uses = {name: n for name, n in state.uses.items() if name in self._entries}

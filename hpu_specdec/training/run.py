@@ -24,12 +24,32 @@ from hpu_specdec.training.target import open_target
 
 def train(config: TrainConfig) -> None:
     prompts = read_prompts(config.prompts) if config.prompts and not config.spool else None
-    if not config.work.is_dir() and config.output.exists() and any(config.output.iterdir()):
-        run = "run with decode" if config.with_decode else "training run"
-        hint = ", and --draft to start from a head" if config.with_decode else ""
-        raise ValueError(f"{config.output} holds files but no {run}. Use another --output{hint}.")
+    _make_output_private(config)
     with _locked(config.output):
         (_train_with_decode if config.with_decode else train_offline)(config, prompts)
+
+
+def _make_output_private(config: TrainConfig) -> None:
+    """A run holds users' text, and its head may repeat some. Only a run's own folder is changed."""
+    output, work = config.output, config.work
+    output.mkdir(0o700, parents=True, exist_ok=True)
+    # A run writes one of these before it writes anything outside `work`.
+    has_run = (work / "run.json").exists() or (work / "target.safetensors").exists()
+    if not has_run and any(path != work for path in output.iterdir()):
+        run = "run with decode" if config.with_decode else "training run"
+        hint = ", and --draft to start from a head" if config.with_decode else ""
+        raise ValueError(f"{output} holds files but no {run}. Use another --output{hint}.")
+    if has_run and output.stat().st_mode & 0o077:
+        print(f"Giving {output} mode 700. A server of another user will need a copy of the head.")
+    for folder in (output, work):
+        try:
+            if folder.exists() and folder.stat().st_mode & 0o077:
+                folder.chmod(0o700)
+        except PermissionError:
+            raise ValueError(
+                f"{folder} would hold users' text, but others can open it, and only its owner can "
+                "change that. Give --output a new folder, which may be inside that one."
+            ) from None
 
 
 def _train_with_decode(config: TrainConfig, prompts: list[Conversation] | None) -> None:
@@ -70,7 +90,6 @@ def _card(config: TrainConfig) -> int | None:
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     """Keep other trainers out. The lock ends with the process, however that ends."""
-    folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         try:

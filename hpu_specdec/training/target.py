@@ -8,16 +8,19 @@ from vllm.tokenizers import cached_tokenizer_from_config
 
 from hpu_specdec.drafters.vocabulary import vocabulary_tables
 from hpu_specdec.training.config import TrainConfig
-from hpu_specdec.training.engine_args import target_args
+from hpu_specdec.training.engine_args import max_model_len, target_args
 from hpu_specdec.training.prompts import Conversation
-from hpu_specdec.training.tokenizing import check_prompts
+from hpu_specdec.training.tokenizing import check_prompts, prompt_limit, report_long_prompts
 
 
 def open_target(config: TrainConfig, prompts: list[Conversation] | None) -> ModelConfig:
     """Read its config, and check that it can take the run's prompts."""
     target = EngineArgs(**target_args(config)).create_model_config()
     if not config.spool:
-        check_prompts(cached_tokenizer_from_config(target), prompts, config.prompts)
+        check_prompts(tokenizer := cached_tokenizer_from_config(target), prompts, config.prompts)
+        length = max_model_len(config, target)  # It is -1 for `auto`.
+        limit = prompt_limit(length if length > 0 else target.max_model_len)
+        report_long_prompts(tokenizer, prompts or [], limit)
     return target
 
 

@@ -8,6 +8,7 @@ from jinja2 import TemplateError
 from hpu_specdec.training.prompts import Conversation, numbered_prompts
 
 MAX_PROMPT_TOKENS = 1024
+_COUNTED_PROMPTS = 10_000
 
 
 def render(tokenizer: Any, prompt: Conversation) -> str:
@@ -30,13 +31,26 @@ def check_prompts(tokenizer: Any, prompts: list[Conversation] | None, path: Path
             ) from None
 
 
-def encode(tokenizer: Any, prompt: Conversation, max_len: int) -> list[int]:
+def encode(tokenizer: Any, prompt: Conversation) -> list[int]:
     # A chat template brings its own special tokens.
-    ids = tokenizer.encode(
-        render(tokenizer, prompt), add_special_tokens=not tokenizer.chat_template
-    )
-    # Of a long prompt the end is kept, since it holds the cue to answer.
-    return ids[-min(MAX_PROMPT_TOKENS, max_len * 7 // 8) :]
+    text = render(tokenizer, prompt)
+    return tokenizer.encode(text, add_special_tokens=not tokenizer.chat_template)
+
+
+def prompt_limit(max_model_len: int) -> int:
+    """Of a longer prompt the end is kept, since it holds the cue to answer."""
+    return min(MAX_PROMPT_TOKENS, max_model_len * 7 // 8)
+
+
+def report_long_prompts(tokenizer: Any, prompts: list[Conversation], limit: int) -> None:
+    """A large file would take minutes to tokenise, and a run takes its prompts in order."""
+    first = prompts[:_COUNTED_PROMPTS]
+    if count := sum(len(encode(tokenizer, prompt)) > limit for prompt in first):
+        which = "the first " * (len(first) < len(prompts))
+        print(
+            f"Of {which}{len(first):,} prompts, {count:,} have more than {limit:,} tokens, "
+            f"and are cut to their last {limit:,}."
+        )
 
 
 def user_turn_opening(tokenizer: Any) -> list[int]:

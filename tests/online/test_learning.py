@@ -237,6 +237,14 @@ def test_a_watched_folder_that_is_missing_is_logged(tmp_path, caplog, monkeypatc
     until(lambda: "mistyped, but there is no such folder" in caplog.text, 20)
 
 
+def test_a_watched_folder_of_another_user_is_logged(tmp_path, log, monkeypatch):
+    monkeypatch.setattr(swap.os, "access", lambda *_: False)  # Root may open any folder.
+    swapper = swap.Swapper(None, str(tmp_path))
+    swapper.close()
+    swapper._watch(tmp_path)
+    assert "Run the trainer as the server's user" in log.text
+
+
 def flip_a_bit(path):
     tensors = load_file(path)
     write_tensors(path, tensors, sha256=checksum(tensors))

@@ -4,7 +4,9 @@ import json
 
 import pytest
 
+from hpu_specdec.training.config import OfflineConfig
 from hpu_specdec.training.prompts import read_prompts
+from hpu_specdec.training.target import open_target
 
 TEXTS = ("Caf\xe9?", "{braces}")
 SHAREGPT = [
@@ -90,3 +92,12 @@ def test_deep_nesting_is_refused(tmp_path, name, depth):
     (tmp_path / name).write_text(f'{{"messages": [{{"role": "user", "content": {content}}}]}}')
     with pytest.raises(ValueError, match=f"{name}, line 1: it is nested too deeply"):
         read_prompts(tmp_path / name)
+
+
+def test_a_run_says_how_many_prompts_it_cuts(target, tmp_path, capsys):
+    config = OfflineConfig(target=str(target), output=tmp_path, engine={"max_model_len": 64})
+    prompts = [[{"role": "user", "content": "w5 " * words}] for words in (3, 57, 20, 90)]
+    open_target(config, prompts)
+    assert "Of 4 prompts, 2 have more than 56 tokens" in capsys.readouterr().out
+    open_target(config, prompts[::2])
+    assert "prompts" not in capsys.readouterr().out
