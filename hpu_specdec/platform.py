@@ -1,6 +1,6 @@
 """The platform that vLLM loads: it picks our worker, scheduler and attention back end."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -8,9 +8,11 @@ import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from hpu_specdec import logger
+from hpu_specdec.compat.callers import nearest_caller
 from hpu_specdec.compat.shutdown import heed_sigterm_while_starting
 from hpu_specdec.compat.startup import prepare_vllm
 from hpu_specdec.config import validation
+from hpu_specdec.config.ignored import ignored_arguments, ignored_settings
 from hpu_specdec.config.settings import settings_of
 from hpu_specdec.config.snapshots import num_snapshots
 from hpu_specdec.config.widths import tree_nodes
@@ -34,7 +36,12 @@ class HPUPlatform(Platform):
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
+        from vllm.engine.arg_utils import EngineArgs
+
         validation.check_vllm_version()
+        if (args := nearest_caller(EngineArgs)) is not None:  # It is about to make a config.
+            _refuse(validation.unsupported_in_arguments(args))
+            _warn_of(ignored_arguments(args))
         prepare_vllm(parser)
 
     @classmethod
@@ -42,9 +49,11 @@ class HPUPlatform(Platform):
         from vllm.config import CompilationMode
 
         from hpu_specdec.compat.block_heads import keep_token_budget
+        from hpu_specdec.compat.lookup_lengths import restore_lookup_lengths
         from hpu_specdec.compat.speculative_method import restore_draft_model_method
 
         restore_draft_model_method(vllm_config)
+        restore_lookup_lengths(vllm_config)
         keep_token_budget(vllm_config)
         # The device captures graphs itself.
         vllm_config.compilation_config.mode = CompilationMode.NONE
@@ -62,20 +71,21 @@ class HPUPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        from hpu_specdec.buckets.choice import read_bucket_file
+        from hpu_specdec.buckets.choice import ignored_bucket_options, read_bucket_file
 
         if vllm_config.model_config is None:  # vLLM also builds placeholder configs.
             return
-        cls.pre_register_and_update()
+        validation.check_vllm_version()
+        prepare_vllm(None)
         device = device_class()
         _choose_block_size(vllm_config, device.limits.block_size)
-        for feature in _unsupported(vllm_config):
-            raise ValueError(f"hpu-specdec does not support {feature}.")
+        _refuse(_unsupported(vllm_config))
         heed_sigterm_while_starting()
 
         _adjust_for_model(vllm_config)
         _adjust_for_trees(vllm_config)
         read_bucket_file(vllm_config)  # A worker would find a fault only once its weights are in.
+        _warn_of([*ignored_settings(vllm_config), *ignored_bucket_options(vllm_config)])
         device.configure(vllm_config)
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "hpu_specdec.runner.worker.HPUWorker"
@@ -130,6 +140,16 @@ class HPUPlatform(Platform):
         """Sampling uses no generator on the device."""
 
 
+def _refuse(features: Iterable[str]) -> None:
+    for feature in features:
+        raise ValueError(f"hpu-specdec does not support {feature}.")
+
+
+def _warn_of(ignored: Iterable[tuple[str, str]]) -> None:
+    for option, reason in ignored:
+        logger.warning("hpu-specdec ignores %s, since %s.", option, reason)
+
+
 def _unsupported(config: "VllmConfig") -> Iterator[str]:
     """Only the first feature is reported, so each check may assume that those before it passed."""
     yield from validation.unsupported_in_model(config.model_config)
@@ -179,14 +199,20 @@ def _adjust_for_model(config: "VllmConfig") -> None:
             ranks,
         )
         parallel.enable_expert_parallel = False
-    # A Gaudi's kernels take a run of experts. Their order among the ranks changes no result.
+    # The experts' order among the ranks changes no result.
     parallel.expert_placement_strategy = "linear"
 
 
 def _adjust_for_trees(config: "VllmConfig") -> None:
     speculation, num_nodes = config.speculative_config, tree_nodes(config)
     if speculation is not None and num_nodes is not None:
-        # A tree is no deeper than it has drafts, and the scheduler should not count on more.
-        speculation.num_speculative_tokens = min(speculation.num_speculative_tokens, num_nodes - 1)
+        if speculation.num_speculative_tokens >= num_nodes:
+            logger.warning(
+                "hpu-specdec lowers num_speculative_tokens to %d, which is all the drafts that a "
+                "tree of %d nodes has.",
+                num_nodes - 1,
+                num_nodes,
+            )
+            speculation.num_speculative_tokens = num_nodes - 1
     elif settings_of(config).tree_nodes:
         logger.warning("hpu-specdec gives a target with recurrent layers chains, not trees.")

@@ -1,14 +1,15 @@
 """Where an engine's buckets come from: our file, vllm-gaudi's file, or else the ranges."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from vllm.config import VllmConfig
 
-from hpu_specdec.buckets.files import BucketFile, read_ours, read_vllm_gaudis
-from hpu_specdec.buckets.ladders import Ranges
+from hpu_specdec.buckets.files import BucketFile, VllmGaudisFile, read_ours, read_vllm_gaudis
+from hpu_specdec.buckets.ladders import Ladder, Ranges
 from hpu_specdec.buckets.shapes import Buckets, decode_buckets, listed_buckets, prefill_buckets
+from hpu_specdec.config.environment import set_variables
 from hpu_specdec.config.limits import Limits, cdiv
 from hpu_specdec.config.settings import settings_of
 
@@ -20,6 +21,25 @@ def read_bucket_file(config: VllmConfig) -> BucketFile | None:
     if theirs := os.environ.get("VLLM_BUCKETING_FROM_FILE"):
         return read_vllm_gaudis(Path(os.path.expanduser(theirs)), block_size)
     return None
+
+
+def ignored_bucket_options(config: VllmConfig) -> Iterator[tuple[str, str]]:
+    """Name each option that another outranks, with the reason."""
+    file = read_bucket_file(config)
+    if settings_of(config).buckets is not None and os.environ.get("VLLM_BUCKETING_FROM_FILE"):
+        yield "VLLM_BUCKETING_FROM_FILE", "the setting buckets names a file"
+    if isinstance(file, VllmGaudisFile) and file.has_prompt_batches:
+        yield "the batch sizes of the file's prompt buckets", "it packs prompts into one row"
+    outranked = []
+    if file and file.prefill:
+        outranked.append(("PROMPT_(QUERY|SEQ|CTX)", "the bucket file has buckets for prefill"))
+    elif Ladder.read("PROMPT_QUERY").given:
+        outranked.append(("PROMPT_SEQ", "the range VLLM_PROMPT_QUERY_BUCKET takes its place"))
+    if file and file.decode:
+        outranked.append(("DECODE_(BS|BLOCK)", "the bucket file has buckets for decode"))
+    for dimensions, reason in outranked:
+        if names := set_variables(f"{dimensions}_BUCKET_(MIN|STEP|MAX)"):
+            yield ", ".join(names), reason
 
 
 def prefill_row_counts(config: VllmConfig, limits: Limits) -> list[int]:

@@ -45,9 +45,13 @@ def read_ours(path: Path, block_size: int) -> BucketFile:
     return buckets
 
 
-def read_vllm_gaudis(path: Path, block_size: int) -> BucketFile:
+class VllmGaudisFile(BucketFile):
+    has_prompt_batches: bool  # whether a prompt bucket has a batch size above 1
+
+
+def read_vllm_gaudis(path: Path, block_size: int) -> VllmGaudisFile:
     """A line is (batch, query, blocks). Query 1 is a decode; a prompt counts earlier blocks."""
-    prefill, decode, listed = set(), set(), 0
+    prefill, decode, listed, is_batched = set(), set(), 0, False
     for number, line in enumerate(read_lines(path, MAX_FILE_BYTES), 1):
         if not line.partition("#")[0].strip():
             continue
@@ -67,6 +71,7 @@ def read_vllm_gaudis(path: Path, block_size: int) -> BucketFile:
                     decode.add((rows, blocks))
                 else:
                     prefill.add((query, blocks + cdiv(query, block_size)))
+                    is_batched |= rows > 1
             if max(len(prefill), len(decode)) > MAX_SHAPES:
                 raise ValueError(f"the limit is {MAX_SHAPES:,} buckets of a kind")
         except MemoryError:  # This is how Python's parser reports some kinds of deep nesting.
@@ -76,7 +81,7 @@ def read_vllm_gaudis(path: Path, block_size: int) -> BucketFile:
     if not prefill and not decode:
         raise ValueError(f"{path} holds no buckets.")
     lists = {"prefill": sorted(prefill), "decode": sorted(decode)}
-    return BucketFile(version=1, block_size=block_size, **lists)
+    return VllmGaudisFile(version=1, block_size=block_size, has_prompt_batches=is_batched, **lists)
 
 
 def _fields(line: str) -> list[list[int] | range]:

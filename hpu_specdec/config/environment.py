@@ -12,15 +12,16 @@ _IGNORED = r"PROMPT_BS_BUCKET_\w+|\w+_BUCKET_PAD_\w+|BUCKETING_STRATEGY|EXPONENT
 
 def known_variables() -> list[str]:
     """Name those that are set, and that we either honour or report as ignored."""
-    return _matching(f"{_HONOURED}|{_IGNORED}")
+    return set_variables(f"{_HONOURED}|{_IGNORED}")
 
 
 def ignored_variables() -> list[str]:
     """Name the bucket settings that are set but mean nothing here. vLLM names any others."""
-    return _matching(_IGNORED)
+    return set_variables(_IGNORED)
 
 
-def _matching(pattern: str) -> list[str]:
+def set_variables(pattern: str) -> list[str]:
+    """Name those that are set, and that match the pattern after their `VLLM_`."""
     return sorted(name for name in os.environ if re.fullmatch(f"VLLM_({pattern})", name))
 
 

@@ -11,11 +11,11 @@ import torch
 
 from hpu_specdec.config.limits import MAX_BAD_WORD_BYTES, MAX_DRAFTS, MAX_LOGPROBS
 from hpu_specdec.config.plugins import SELECT_US, gaudi_plugins
-from hpu_specdec.config.settings import settings_of
+from hpu_specdec.config.settings import ENTRY, Settings, settings_of
 from hpu_specdec.config.snapshots import keeps_snapshots
 
 if TYPE_CHECKING:
-    from vllm import SamplingParams
+    from vllm import EngineArgs, SamplingParams
     from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
 
 VLLM_SERIES = "0.26"
@@ -68,7 +68,26 @@ def _most_bytes(word: str) -> int:
     return max(len(form.encode()) for form in (word, unicodedata.normalize("NFKD", word)))
 
 
+def unsupported_in_arguments(args: "EngineArgs") -> Iterator[str]:
+    """vLLM would stop on these before it shows us its config, with advice that cannot help."""
+    if "ray" in (args.distributed_executor_backend, args.data_parallel_backend):
+        yield "Ray; use the executor 'mp', with --nnodes for several hosts"
+    speculation = args.speculative_config or {}
+    if "suffix" in (args.spec_method, speculation.get("method")):
+        yield "the speculation method 'suffix'; use 'ngram_gpu', which looks in a request's text"
+    for key in speculation:
+        if key.replace("-", "_") in (ENTRY, *Settings.model_fields):
+            entry = f'{{"{ENTRY}": {{...}}}}'
+            yield f"{key!r} in the speculative config; it belongs in --additional-config '{entry}'"
+
+
 def unsupported_in_engine(config: "VllmConfig") -> Iterator[str]:
+    from vllm import envs
+
+    if envs.VLLM_USE_RUST_FRONTEND:
+        yield "vLLM's Rust front end, which skips our checks; unset VLLM_USE_RUST_FRONTEND"
+    if envs.VLLM_BATCH_INVARIANT:
+        yield "VLLM_BATCH_INVARIANT, since passes of different shapes round differently; unset it"
     if names := gaudi_plugins("general"):  # They patch the layers and the scheduler that we use.
         yield f"running with vllm-gaudi's plugins {', '.join(names)}; set {SELECT_US}"
     cache, parallel, offload = config.cache_config, config.parallel_config, config.offload_config
@@ -89,6 +108,12 @@ def unsupported_in_engine(config: "VllmConfig") -> Iterator[str]:
         yield "QUANT_CONFIG without --quantization inc; add that flag, or unset the variable"
     if config.kv_transfer_config is not None or cache.kv_offloading_size is not None:
         yield "KV connectors or KV offloading"
+    if config.ec_transfer_config is not None:
+        yield "connectors for an encoder's cache (--ec-transfer-config)"
+    if config.weight_transfer_config is not None:
+        yield "new weights for a running target (--weight-transfer-config)"
+    if config.diffusion_config is not None:
+        yield "diffusion models (--diffusion-config)"
     if cache.prefix_match_unit not in (None, cache.block_size):
         yield f"a --prefix-match-unit other than the --block-size, which is {cache.block_size}"
     if config.model_config.is_moe and parallel.data_parallel_size > 1:
@@ -117,8 +142,6 @@ def unsupported_in_engine(config: "VllmConfig") -> Iterator[str]:
 
 
 def unsupported_in_settings(config: "VllmConfig") -> Iterator[str]:
-    from vllm import envs
-
     settings, speculates = settings_of(config), config.speculative_config is not None
     names_layers = settings.spool_layers is not None
     if not speculates and (settings.adaptive or settings.lookup):
@@ -140,9 +163,6 @@ def unsupported_in_settings(config: "VllmConfig") -> Iterator[str]:
         yield "the setting snapshot_mb without recurrent layers and --enable-prefix-caching"
     if settings.spool_all_routes and not settings.spool:
         yield "the setting spool_all_routes without spool"
-    if settings.spool and not settings.spool_all_routes and envs.VLLM_USE_RUST_FRONTEND:
-        # Its requests reach the engine without passing the platform.
-        yield "the setting spool with vLLM's Rust front end, unless spool_all_routes is set"
 
 
 def _unsupported_in_trees(config: "VllmConfig", num_nodes: int) -> Iterator[str]:
@@ -196,6 +216,8 @@ def unsupported_in_model(model: "ModelConfig") -> Iterator[str]:
         yield "prompt embeddings"
     if model.logprobs_mode != "raw_logprobs":
         yield f"--logprobs-mode {model.logprobs_mode}"
+    if model.use_fp64_gumbel:
+        yield "--use-fp64-gumbel, since its sampler's noise is in float32"
     if model.logits_processors:
         yield "custom logits processors"
 
@@ -205,8 +227,9 @@ def unsupported_in_speculation(speculation: "SpeculativeConfig", backend: str) -
         yield f"the structured-output back end {backend} under speculation"
     if speculation.num_speculative_tokens > MAX_DRAFTS:
         yield f"num_speculative_tokens above {MAX_DRAFTS}"
-    if (speculation.prompt_lookup_max or 0) > MAX_LOOKUP:
-        yield f"prompt_lookup_max above {MAX_LOOKUP}"
+    for option in ("prompt_lookup_max", "prompt_lookup_min"):
+        if (getattr(speculation, option) or 0) > MAX_LOOKUP:
+            yield f"{option} above {MAX_LOOKUP}"
     for option in ("parallel_drafting", "max_model_len", "enforce_eager", "attention_backend"):
         if getattr(speculation, option):
             yield f"{option} in the speculative config"

@@ -27,12 +27,13 @@ class LookupDrafter(Drafter):
         super().__init__(config, target, device)
         speculation = config.speculative_config
         assert speculation is not None
+        shortest = speculation.prompt_lookup_min or 0
+        self._longest = speculation.prompt_lookup_max or max(shortest, _LONGEST_MATCH)
         # The shortest match that counts, [1] each: where no head has drafted, and where one has.
         self._shortest = [
-            device.upload(torch.tensor([speculation.prompt_lookup_min or size], dtype=torch.int32))
-            for size in (1, _LONG_MATCH)
+            device.upload(torch.tensor([shortest or default], dtype=torch.int32))
+            for default in (1, min(_LONG_MATCH, self._longest))
         ]
-        self._longest = speculation.prompt_lookup_max or _LONGEST_MATCH
         self._pages: Any = nn.Module()  # It holds `tokens` [P * S].
         self._look_up = device.graph("lookup", self._continue, self._pages)
         self._write = device.graph("ingest", self._write_tokens, self._pages)

@@ -33,6 +33,7 @@ MISTAKES = {
     ),
     "a misspelt setting": (settings(adaptiv=1), {}, {}, "the setting 'adaptiv' in"),
     "a setting without a drafter": (settings(adaptive=True), None, {}, "-config; add one"),
+    "a setting in the wrong place": ({}, {"adaptive": True}, {}, "it belongs in --additional"),
     "a missing head": ({}, {"model": "/no/head"}, {}, "is neither a folder with a config.json"),
     "a missing bucket file": (settings(buckets="/no/buckets.json"), {}, {}, "is not a file"),
     "too many drafts": ({}, {"num_speculative_tokens": 17}, {}, "num_speculative_tokens above 16"),

@@ -2,8 +2,8 @@
 
 import pytest
 from transformers import AutoConfig
-from vllm import EngineArgs
-from vllm.config import KVTransferConfig, StructuredOutputsConfig
+from vllm import EngineArgs, envs
+from vllm.config import ECTransferConfig, KVTransferConfig, StructuredOutputsConfig
 from vllm.sampling_params import SamplingParams
 
 from hpu_specdec.config import validation as refusals
@@ -35,6 +35,12 @@ def start(model, **options):
         ({"runner": "pooling"}, "pooling"),
         ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
         ({"distributed_executor_backend": "external_launcher"}, "the executor"),
+        ({"distributed_executor_backend": "ray"}, "Ray; use the executor 'mp'"),
+        ({"data_parallel_size": 2, "data_parallel_backend": "ray"}, "Ray; use the executor 'mp'"),
+        ({"spec_method": "suffix", "spec_tokens": 2}, "'suffix'; use 'ngram_gpu'"),
+        ({"weight_transfer_config": {"backend": "nccl"}}, "--weight-transfer-config"),
+        ({"ec_transfer_config": ECTransferConfig()}, "--ec-transfer-config"),
+        ({"use_fp64_gumbel": True}, "--use-fp64-gumbel"),
         ({"cpu_offload_gb": 1}, "weight offloading"),
         ({"scheduler_cls": "vllm.v1.core.sched.scheduler.Scheduler"}, "another scheduler"),
         ({"logprobs_mode": "raw_logits"}, "--logprobs-mode"),
@@ -81,6 +87,11 @@ def test_engine_options(target, options, name):
     ("options", "name"),
     [
         ({"method": "custom_class"}, "the speculation method 'custom_class'"),
+        ({"method": "suffix"}, "the speculation method 'suffix'; use 'ngram_gpu'"),
+        ({"prompt_lookup_max": 33}, "prompt_lookup_max above 32"),
+        ({"prompt_lookup_min": 33}, "prompt_lookup_min above 32"),
+        ({"tree-nodes": 8}, "'tree-nodes' in the speculative config; it belongs in --additional"),
+        ({"hpu_specdec": {}}, "'hpu_specdec' in the speculative config; it belongs in"),
         ({"k": 17}, "num_speculative_tokens above 16"),
         ({"parallel_drafting": True}, "parallel_drafting"),
         ({"max_model_len": 64}, "max_model_len in the speculative config"),
@@ -123,10 +134,12 @@ def test_a_prefix_match_unit_of_a_whole_block(target, block_size):
     assert config.cache_config.block_size == 128
 
 
-def test_capture_behind_a_front_end_that_we_cannot_see(target, head_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("vllm.envs.VLLM_USE_RUST_FRONTEND", True, raising=False)
-    with pytest.raises(ValueError, match="Rust front end, unless spool_all_routes"):
-        start(target, speculative_config=speculation(head_folder), **settings(spool=tmp_path))
+@pytest.mark.parametrize("name", ["VLLM_USE_RUST_FRONTEND", "VLLM_BATCH_INVARIANT"])
+def test_variables(target, monkeypatch, name):
+    monkeypatch.setitem(envs.environment_variables, name, lambda: True)
+    envs.disable_envs_cache()
+    with pytest.raises(ValueError, match=f"hpu-specdec does not support .*{name}"):
+        start(target)
 
 
 def test_vllm_versions(target, monkeypatch):

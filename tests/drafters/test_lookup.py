@@ -61,6 +61,20 @@ def test_beside_a_head(target, head, head_folder):
 
 
 @not_on_sim
+@pytest.mark.parametrize(
+    ("asked", "lengths"),
+    [({"min": 1, "max": 4}, (1, 4)), ({"max": 2}, (2, 2)), ({"min": 9}, (9, 9))],
+    ids=["both", "a short maximum", "a long minimum"],
+)
+def test_the_lengths_of_a_match_beside_a_head(target, head, head_folder, asked, lengths):
+    config = speculation(head_folder, **{f"prompt_lookup_{end}": n for end, n in asked.items()})
+    settings = {"hpu_specdec": {"lookup": True}}
+    engine = Engine(target, config, additional_config=settings, enforce_eager=True)
+    answers = engine.run([prompt(40, vocab=3), [7, 8] * 9], 30, allowed_token_ids=[0, 2, 7, 8])
+    assert_lookups(answers, lengths, head.drafter)
+
+
+@not_on_sim
 def test_penalties_count_the_drafts_before_each_position(target):
     """Among three tokens, a window repeats one, which a head's drafts seldom do."""
     options = {"allowed_token_ids": [4, 5, 6], "frequency_penalty": 2.0}
