@@ -144,7 +144,7 @@ def _doctor_options(doctor: argparse.ArgumentParser) -> None:
         "--json", dest="json_path", type=Path, metavar="FILE", help="save all results here too"
     )
     doctor.usage = "%(prog)s [--json FILE] [MODEL [vllm serve's flags]]"
-    doctor.epilog = "Given a MODEL, it reads only configs, and says whether that would be served."
+    doctor.epilog = "Given a MODEL, it reads no weights, and says whether that would be served."
 
 
 def _compare_options(compare: argparse.ArgumentParser) -> None:

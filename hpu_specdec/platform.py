@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,10 +13,12 @@ from hpu_specdec.compat.callers import nearest_caller
 from hpu_specdec.compat.shutdown import heed_sigterm_while_starting
 from hpu_specdec.compat.startup import prepare_vllm
 from hpu_specdec.config import validation
+from hpu_specdec.config.environment import check_flags
 from hpu_specdec.config.ignored import ignored_arguments, ignored_settings
+from hpu_specdec.config.limits import Limits
 from hpu_specdec.config.settings import settings_of
 from hpu_specdec.config.snapshots import num_snapshots
-from hpu_specdec.config.widths import tree_nodes
+from hpu_specdec.config.widths import tree_nodes, verify_widths
 from hpu_specdec.devices import device_class
 
 if TYPE_CHECKING:
@@ -71,7 +74,7 @@ class HPUPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        from hpu_specdec.buckets.choice import ignored_bucket_options, read_bucket_file
+        from hpu_specdec.buckets.choice import ignored_bucket_options
 
         if vllm_config.model_config is None:  # vLLM also builds placeholder configs.
             return
@@ -84,7 +87,7 @@ class HPUPlatform(Platform):
 
         _adjust_for_model(vllm_config)
         _adjust_for_trees(vllm_config)
-        read_bucket_file(vllm_config)  # A worker would find a fault only once its weights are in.
+        _check_for_workers(vllm_config, device.limits)
         _warn_of([*ignored_settings(vllm_config), *ignored_bucket_options(vllm_config)])
         device.configure(vllm_config)
         if vllm_config.parallel_config.worker_cls == "auto":
@@ -170,6 +173,22 @@ def _unsupported(config: "VllmConfig") -> Iterator[str]:
         yield from validation.unsupported_in_speculation(speculation, grammar_backend)
     yield from validation.unsupported_in_engine(config)
     yield from validation.unsupported_in_settings(config)
+
+
+def _check_for_workers(config: "VllmConfig", limits: Limits) -> None:
+    """A worker would find these faults only once its weights are in, and the doctor never."""
+    from hpu_specdec.buckets.choice import buckets_for, prefill_row_counts
+    from hpu_specdec.buckets.trace import check_trace
+    from hpu_specdec.online.spool import check_spool, model_name
+
+    check_flags()
+    if config.model_config.original_max_model_len != -1:  # Else the context may yet be shortened.
+        widths = [width.num_nodes for width in verify_widths(config)]
+        buckets_for(config, limits, widths, prefill_row_counts(config, limits)[-1])
+    if (settings := settings_of(config)).trace is not None:
+        check_trace(Path(settings.trace).expanduser())
+    if settings.spool is not None:
+        check_spool(Path(settings.spool).expanduser(), model_name(config.model_config.model))
 
 
 def _choose_block_size(config: "VllmConfig", default: int) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
@@ -11,6 +12,13 @@ from hpu_specdec import logger
 FORMAT, VERSION = "hpu-specdec-trace", 2
 READABLE_VERSIONS = 1, 2  # They differ only in that a prefill of version 1 has one chunk.
 MAX_BYTES = 64 * 2**20
+
+
+def check_trace(path: Path) -> None:
+    """Refuse a file that a trace should not be added to."""
+    with suppress(FileNotFoundError), path.open("r+b") as file:
+        if (start := file.read(64)) and FORMAT.encode() not in start:
+            raise ValueError(f"{path} exists and is not a trace; name another file.")
 
 
 class TraceWriter:
@@ -22,12 +30,9 @@ class TraceWriter:
         self._open()
 
     def _open(self) -> None:
-        self._file = self._path.open("a+b", buffering=0)
+        check_trace(self._path)
+        self._file = self._path.open("ab", buffering=0)
         self._size = self._file.tell()
-        self._file.seek(0)
-        if self._size and FORMAT.encode() not in self._file.read(64):
-            self._file.close()
-            raise ValueError(f"{self._path} exists and is not a trace; name another file.")
         # A restart appends to the file. It starts a new line, since a kill may have cut the last.
         self._write("\n" * bool(self._size) + self._header)
 

@@ -3,9 +3,10 @@
 import os
 import re
 
+_FLAGS = "SKIP_WARMUP|FULL_WARMUP|FP32_SOFTMAX|T_COMPILE_FULLGRAPH"
 _HONOURED = (
     r"(PROMPT_(QUERY|SEQ|CTX)|DECODE_(BS|BLOCK))_BUCKET_(MIN|STEP|MAX)|BUCKETING_FROM_FILE"
-    r"|SKIP_WARMUP|FULL_WARMUP|GRAPH_RESERVED_MEM|FP32_SOFTMAX|T_COMPILE_FULLGRAPH"
+    f"|GRAPH_RESERVED_MEM|{_FLAGS}"
 )
 _IGNORED = r"PROMPT_BS_BUCKET_\w+|\w+_BUCKET_PAD_\w+|BUCKETING_STRATEGY|EXPONENTIAL_BUCKETING"
 
@@ -23,6 +24,11 @@ def ignored_variables() -> list[str]:
 def set_variables(pattern: str) -> list[str]:
     """Name those that are set, and that match the pattern after their `VLLM_`."""
     return sorted(name for name in os.environ if re.fullmatch(f"VLLM_({pattern})", name))
+
+
+def check_flags() -> None:
+    for name in set_variables(_FLAGS):
+        flag(name)
 
 
 def flag(name: str, default: bool = False) -> bool:

@@ -128,6 +128,9 @@ def unsupported_in_engine(config: "VllmConfig") -> Iterator[str]:
         yield "pipeline parallelism"
     if parallel.distributed_executor_backend not in ("uni", "mp"):
         yield f"the executor {parallel.distributed_executor_backend!r}, only 'uni' and 'mp'"
+    cards = os.environ.get("HABANA_VISIBLE_MODULES", "").replace(",", " ").split()
+    if 0 < len(cards) < parallel.local_world_size:
+        yield f"{parallel.local_world_size} ranks, since HABANA_VISIBLE_MODULES lists {len(cards)}"
     if parallel.prefill_context_parallel_size > 1 or parallel.decode_context_parallel_size > 1:
         yield "context parallelism"
     if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
@@ -159,6 +162,8 @@ def unsupported_in_settings(config: "VllmConfig") -> Iterator[str]:
         yield "the setting spool_layers with a --speculative-config, or without spool"
     if settings.trace is not None and not Path(settings.trace).expanduser().parent.is_dir():
         yield f"the trace {settings.trace}, whose folder is missing; make that folder"
+    if settings.watch is not None and Path(settings.watch).expanduser().is_file():
+        yield f"the file {settings.watch} for the setting watch, which takes a folder"
     if settings.snapshot_mb and not keeps_snapshots(config):
         yield "the setting snapshot_mb without recurrent layers and --enable-prefix-caching"
     if settings.spool_all_routes and not settings.spool:

@@ -53,16 +53,20 @@ class Source(TypedDict, total=False):
     draft: str
 
 
-def make_private(folder: Path) -> None:
-    """Make a folder for users' text. One that has other files keeps its mode, or is refused."""
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if folder.stat().st_mode & 0o077:
-        if any(folder.iterdir()):
-            raise ValueError(
-                f"{folder} would hold users' text, but others can open it. "
-                "Name a new folder, or give this one mode 700."
-            )
-        folder.chmod(0o700)
+def check_spool(folder: Path, target: str | None) -> None:
+    """Refuse a folder that could not be this target's spool. Nothing is changed."""
+    existing = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
+        raise ValueError(f"The spool {folder} needs a folder that this user can write to.")
+    # An empty folder is made private, but one that has other files keeps its mode.
+    if existing == folder and folder.stat().st_mode & 0o077 and any(folder.iterdir()):
+        raise ValueError(
+            f"{folder} would hold users' text, but others can open it. "
+            "Name a new folder, or give this one mode 700."
+        )
+    before = read_source(folder).get("target") if waiting(folder) else None
+    if before and not same_model(before, target):
+        raise ValueError(f"{folder} holds samples of {before}; empty it or name another spool.")
 
 
 def model_name(model: str) -> str:
@@ -85,10 +89,10 @@ class Spool:
 
     def _prepare_folder(self) -> None:
         folder, source = self._folder, self._source
-        make_private(folder)
-        before = read_source(folder).get("target") if waiting(folder) else None
-        if before and not same_model(before, source["target"]):
-            raise ValueError(f"{folder} holds samples of {before}; empty it or name another spool.")
+        check_spool(folder, source.get("target"))
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if folder.stat().st_mode & 0o077:
+            folder.chmod(0o700)
         remove_leftovers(folder, _WRITING_SECONDS)
         write_text(
             folder / _SOURCE, json.dumps({"version": FORMAT_VERSION, **source}), private=True

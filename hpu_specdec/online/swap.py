@@ -35,8 +35,6 @@ class Swapper:
     def __init__(self, drafter: Drafter, watched: str | None) -> None:
         self._drafter = drafter
         self._watched = None if watched is None else Path(watched).expanduser()
-        if self._watched is not None and self._watched.is_file():
-            raise ValueError(f"The setting watch takes a folder, but {self._watched} is a file.")
         self.swaps = self.refusals = self._steps = 0
         self._staged: list[_Staged] = []  # It holds the watcher's latest until a step takes it.
         self._pending: _Staged | None = None

@@ -177,11 +177,11 @@ def test_steps_go_on_while_the_writer_is_stuck(engine, spool, target, monkeypatc
 
 
 def test_a_new_server_removes_what_a_killed_one_was_writing(tmp_path):
-    spool_module.make_private(tmp_path)
+    tmp_path.chmod(0o700)
     for name in (".tmpOlder1", ".tmpFresh1"):
         (tmp_path / name).touch()
     os.utime(tmp_path / ".tmpOlder1", (0, 0))
-    spool_module.Spool(tmp_path, 1, {})
+    spool_module.Spool(tmp_path, 1, {"target": "a model"})
     assert {path.name for path in tmp_path.iterdir()} == {".tmpFresh1", "source.json"}
 
 
@@ -189,7 +189,7 @@ def test_a_folder_that_others_can_read_is_refused(tmp_path):
     (tmp_path / "other").touch()
     tmp_path.chmod(0o755)
     with pytest.raises(ValueError, match="others can open it"):
-        spool_module.make_private(tmp_path)
+        spool_module.Spool(tmp_path, 1, {"target": "a model"})
 
 
 def test_answers_in_flight_do_not_change_and_later_drafts_do(engine, head, head_folder, tmp_path):

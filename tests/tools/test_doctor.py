@@ -1,27 +1,69 @@
 """`hpu-specdec doctor MODEL` tells from configs alone what an engine would turn out to have."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
 
+import pytest
+
+from hpu_specdec.devices import Device
+from hpu_specdec.tools.doctor import report
 from tests.support.architectures import change_config
+from tests.support.devices import also_lazy
 from tests.support.engine import Engine, speculation
+from tests.support.fp8 import save_inc
 from tests.support.real_sizes import MODELS
 
+SPOOL = """--additional-config {"hpu_specdec":{"spool":"SMALL","spool_layers":[1]}}"""
+# Each has flags and variables with which `vllm serve` stops, and some of the words that it ends in.
+REFUSED = [
+    ('--weight-transfer-config {"backend":"nccl"}', {}, "(--weight-transfer-config)"),
+    ("--enable-auto-tool-choice --tool-call-parser llama3", {}, "invalid tool call parser: llama3"),
+    ("--enable-auto-tool-choice", {}, "requires --tool-call-parser"),
+    ("--reasoning-parser deepseek", {}, "Reasoning parser 'deepseek' not found"),
+    ("--middleware nowhere.Middleware", {}, "No module named 'nowhere'"),
+    ("-tp 2", {"HABANA_VISIBLE_MODULES": "3"}, "HABANA_VISIBLE_MODULES lists 1"),
+    ("", {"VLLM_SKIP_WARMUP": "perhaps"}, "VLLM_SKIP_WARMUP must be true or false"),
+    ("", {"VLLM_DECODE_BS_BUCKET_MAX": "0"}, "VLLM_DECODE_BS_BUCKET_MAX must be a whole number"),
+    (SPOOL, {}, "others can open it"),
+    ('--additional-config {"hpu_specdec":{"trace":"SMALL/config.json"}}', {}, "is not a trace"),
+]
 # It has a process of its own, since it makes a process group and leaves vLLM tables without data.
 SCRIPT = """
 import json, os, sys
+from unittest.mock import patch
 from hpu_specdec.cli import main
-for device, words in json.loads(sys.argv[1]):
-    os.environ["HPU_SPECDEC_DEVICE"] = device
-    os.environ.pop("VLLM_TARGET_DEVICE")
-    print("status", main(["doctor", *words]))
+for variables, words in json.loads(sys.argv[1]):
+    with patch.dict(os.environ, variables):
+        os.environ.pop("VLLM_TARGET_DEVICE")
+        print("status", main(["doctor", *words]))
 """
 
 
-def test_deployments(target, head_folder, tmp_path):
+def run_doctor(folder, runs):
+    """Each run is its variables and its words. Return each one's lines by their subjects."""
+    files = {name: folder / f"report-{number}.json" for number, name in enumerate(runs)}
+    commands = [
+        (variables, [*map(str, words), "--json", str(files[name])])
+        for name, (variables, words) in runs.items()
+    ]
+    output = subprocess.check_output(
+        [sys.executable, "-c", SCRIPT, json.dumps(commands)], text=True
+    )
+    statuses = [line.split()[1] for line in output.splitlines() if line.startswith("status")]
+    reports = {name: json.loads(file.read_text())["lines"] for name, file in files.items()}
+    assert statuses == ["0" if all(n["ok"] for n in each) else "1" for each in reports.values()]
+    return {name: {line["subject"]: line for line in each} for name, each in reports.items()}
+
+
+def is_ok(report):
+    return all(line["ok"] for line in report.values())
+
+
+@pytest.fixture(scope="module")
+def reports(target, head_folder, tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("doctor")
     without_weights = shutil.ignore_patterns("*.safetensors")
     small, head, odd = (
         shutil.copytree(folder, tmp_path / name, ignore=without_weights)
@@ -39,21 +81,29 @@ def test_deployments(target, head_folder, tmp_path):
         "--speculative-config",
         json.dumps(speculation(head)),
     ]
-    runs = [("cpu", [small, *flags]), ("cpu", [odd]), ("sim", [large]), ("sim", [large, "-tp", 4])]
-    runs = [
-        (device, [*map(str, words), "--json", str(tmp_path / f"{number}.json")])
-        for number, (device, words) in enumerate(runs)
-    ]
-    output = subprocess.check_output(
-        [sys.executable, "-c", SCRIPT, json.dumps(runs)], text=True, env=os.environ
-    )
-    statuses = [line.split()[1] for line in output.splitlines() if line.startswith("status")]
-    assert statuses == ["0", "1", "1", "0"]
-    small, odd, on_one, on_four = (
-        {line["subject"]: line for line in json.loads(file.read_text())["lines"]}
-        for file in sorted(tmp_path.glob("?.json"))
-    )
+    cpu, sim = ({"HPU_SPECDEC_DEVICE": device} for device in ("cpu", "sim"))
+    runs = {
+        "small": (cpu, [small, *flags]),
+        "odd": (cpu, [odd]),
+        "on one": (sim, [large, "--skip-tokenizer-init"]),
+        "on four": (sim, [large, "--skip-tokenizer-init", "-tp", 4]),
+        "no tokenizer": (sim, [large, "-tp", 2]),
+    }
+    for name, ranks in {"every rank": [(0, 2), (1, 2)], "one rank": [(0, 1), (0, 2)]}.items():
+        (folder := tmp_path / name).mkdir()
+        [*_, file] = (save_inc(folder, 8, rank) for rank in ranks)
+        words = [small, "-tp", 2, "--quantization", "inc", "--dtype", "bfloat16"]
+        runs[f"measured on {name}"] = sim | {"QUANT_CONFIG": str(file)}, words
+    for words, variables, _ in REFUSED:
+        filled = [word.replace("SMALL", str(small)) for word in words.split()]
+        runs[words + str(variables)] = cpu | variables, [small, "--dtype", "float32", *filled]
+    small.chmod(0o755)
+    return run_doctor(tmp_path, runs)
 
+
+def test_deployments(target, head_folder, reports):
+    small, odd, on_one, on_four = (reports[name] for name in ("small", "odd", "on one", "on four"))
+    assert list(map(is_ok, (small, odd, on_one, on_four))) == [True, False, False, True]
     options = {"kv_cache_memory_bytes": 2**22, "num_gpu_blocks_override": None}
     engine = Engine(target, speculation(head_folder), **options)
     batcher, blocks = engine.runner.batcher, engine.core.vllm_config.cache_config.num_gpu_blocks
@@ -66,5 +116,43 @@ def test_deployments(target, head_folder, tmp_path):
 
     assert "a head_dim of 8" in odd["served"]["detail"]
     assert "Raise --tensor-parallel-size" in on_one["KV cache on a Gaudi 3"]["detail"]
-    assert on_four["memory"]["figures"]["target_bytes"] == 70_553_706_496 * 2 // 4
+    norms = (2 * 80 + 1) * 8192  # Every rank has these whole.
+    assert on_four["memory"]["figures"]["target_bytes"] == 2 * (70_553_706_496 + 3 * norms) // 4
     assert 4000 < on_four["KV cache on a Gaudi 2"]["figures"]["blocks"] < 6000
+
+
+@pytest.mark.parametrize(("words", "variables", "cause"), REFUSED)
+def test_it_refuses_what_the_server_would(reports, words, variables, cause):
+    line = reports[words + str(variables)]["served"]
+    assert not line["ok"] and cause in line["detail"]
+
+
+def test_it_loads_the_tokenizer(reports):
+    line = reports["no tokenizer"]["served"]
+    assert not line["ok"] and "tokenizer" in line["detail"]
+
+
+def test_each_rank_needs_its_own_measurements(reports):
+    assert is_ok(reports["measured on every rank"])
+    assert "maxabs_1_2.json is not a file" in reports["measured on one rank"]["served"]["detail"]
+
+
+@also_lazy
+@pytest.mark.parametrize("reuses_inputs", [False, True])
+def test_a_device_that_reuses_the_memory_of_a_table(monkeypatch, capsys, reuses_inputs):
+    def graph(device, family, function, *state, make=Device.graph):
+        made = make(device, family, function, *state)
+
+        def run(*inputs):
+            if (outputs := made(*inputs)) is not None and state and reuses_inputs:
+                state[0].table.copy_(outputs[-1])
+            return outputs
+
+        return run
+
+    monkeypatch.setattr(Device, "graph", graph)
+    monkeypatch.setattr(report, "CHECKS", [])
+    monkeypatch.setattr(report, "_MEASUREMENTS", {})
+    assert report.doctor() != reuses_inputs
+    [line] = [line for line in capsys.readouterr().out.splitlines() if "one graph reads" in line]
+    assert ("PT_HPU_ENABLE_SYNAPSE_INPUT_REUSE=0" in line) == reuses_inputs

@@ -1,26 +1,14 @@
-"""Whether a deployment is served, and what it needs. This reads configs, and takes no card."""
+"""Whether a deployment is served, and what it needs. This reads no weights, and takes no card."""
 
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
-from vllm import AsyncEngineArgs
-from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
-from vllm.distributed import (
-    destroy_distributed_environment,
-    destroy_model_parallel,
-    ensure_model_parallel_initialized,
-    init_distributed_environment,
-)
-from vllm.entrypoints.openai.cli_args import make_arg_parser, validate_parsed_serve_args
+from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
-from vllm.usage.usage_lib import UsageContext
-from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from hpu_specdec.buckets.choice import buckets_for, prefill_row_counts
 from hpu_specdec.compat.mistakes import explain
@@ -32,53 +20,23 @@ from hpu_specdec.devices import device_class
 from hpu_specdec.drafters import drafter_class
 from hpu_specdec.drafters.base import DrafterSize
 from hpu_specdec.models.latent_attention import LatentAttention
-from hpu_specdec.models.loading import build_without_weights
 from hpu_specdec.runner import summary
 from hpu_specdec.tools.doctor.lines import Line
+from hpu_specdec.tools.doctor.start_up import start_without_weights
 
 
 def deployment_lines(words: list[str]) -> Iterator[Line]:
     """`words` are what would follow `vllm serve`."""
     try:
-        config = _engine_config(words)
-        with _on_one_rank(config):
-            model = build_without_weights(config)
-    except (ValueError, OSError) as error:
-        yield Line("served", explain(error), ok=False)
+        config, model = start_without_weights(words)
+    except Exception as error:  # vLLM also refuses with an assertion, a KeyError or a TypeError.
+        kind = "" if isinstance(error, ValueError | OSError) else f"{type(error).__name__}: "
+        yield Line("served", kind + explain(error), ok=False)
         return
     yield Line("served", summary.describe_target(config))
     yield Line("drafter", summary.describe_drafter(config))
     yield from _graphs(config)
     yield from _memory(config, model)
-
-
-def _engine_config(words: list[str]) -> VllmConfig:
-    parser = make_arg_parser(FlexibleArgumentParser(prog="hpu-specdec doctor", usage="see --help"))
-    args = parser.parse_args(words)
-    if args.model_tag is None and not any(
-        word.startswith(("--model", "--config")) for word in words
-    ):
-        raise ValueError("Give the MODEL that these flags are for.")
-    args.model = args.model_tag or args.model
-    validate_parsed_serve_args(args)
-    return AsyncEngineArgs.from_cli_args(args).create_engine_config(UsageContext.OPENAI_API_SERVER)
-
-
-@contextmanager
-def _on_one_rank(config: VllmConfig) -> Iterator[None]:
-    """vLLM's layers ask their process group for its size, so there has to be one."""
-    parallel, config.parallel_config = config.parallel_config, ParallelConfig()
-    try:
-        with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(config):
-            init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
-            ensure_model_parallel_initialized(1, 1)
-            try:
-                yield
-            finally:
-                destroy_model_parallel()
-                destroy_distributed_environment()
-    finally:
-        config.parallel_config = parallel
 
 
 def _graphs(config: VllmConfig) -> Iterator[Line]:
@@ -98,7 +56,7 @@ def _memory(config: VllmConfig, model: nn.Module) -> Iterator[Line]:
     ranks, dtype = config.parallel_config.tensor_parallel_size, config.model_config.dtype
     assert isinstance(dtype, torch.dtype)
     drafter = drafter_class(config).estimate_size(config) if speculation else DrafterSize()
-    target_bytes, draft_bytes = _weight_bytes(model) // ranks, drafter.parameters * dtype.itemsize
+    target_bytes, draft_bytes = _weight_bytes(model), drafter.parameters * dtype.itemsize
     draft_bytes //= speculation.draft_tensor_parallel_size or 1 if speculation else 1
     states = config.scheduler_config.max_num_seqs + 1 + num_snapshots(config)
     state_bytes = int(states * recurrent_state_bytes(config))
@@ -111,7 +69,8 @@ def _memory(config: VllmConfig, model: nn.Module) -> Iterator[Line]:
         (m.num_kv_heads, 2 * m.head_size) for m in model.modules() if isinstance(m, Attention)
     ]
     layers += [m.cache_options[:2] for m in model.modules() if isinstance(m, LatentAttention)]
-    numbers = sum(max(heads // ranks, 1) * size for heads, size in [*layers, *drafter.caches])
+    layers += [(max(heads // ranks, 1), size) for heads, size in drafter.caches]
+    numbers = sum(heads * size for heads, size in layers)
     item_size = 1 if cache.cache_dtype in FP8_CACHES else dtype.itemsize
     block_bytes = numbers * cache.block_size * item_size
     longest = cdiv(config.model_config.max_model_len, cache.block_size) + 1

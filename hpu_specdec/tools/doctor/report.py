@@ -18,6 +18,7 @@ from hpu_specdec.devices.signatures import tensors_in
 from hpu_specdec.tools.doctor import measurements
 from hpu_specdec.tools.doctor.checks import CHECKS, Check, TinyModel
 from hpu_specdec.tools.doctor.lines import Line, report
+from hpu_specdec.tools.doctor.tables import check_table
 
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.05}
 # Each has its line's subject, and the factor and the unit in which it is printed.
@@ -58,6 +59,7 @@ def _device_lines() -> Iterator[Line]:
             splits += [line.figures["splits"]] if line.figures and "splits" in line.figures else []
     if splits:  # Only `torch.compile` splits graphs.
         yield Line("graph splits", f"{sum(splits)} in {len(splits)} graphs")
+    yield _attempt("a table that one graph reads and another writes", partial(check_table, device))
     for measure, (subject, factor, unit) in _MEASUREMENTS.items():
         yield _attempt(subject, partial(_measure, device, measure, factor, unit))
     device.close()

@@ -1,0 +1,82 @@
+"""The steps of `vllm serve`'s start-up that need no card and no weights, with all their checks."""
+
+import asyncio
+import tempfile
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from torch import nn
+from vllm import AsyncEngineArgs
+from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
+from vllm.distributed import (
+    destroy_distributed_environment,
+    destroy_model_parallel,
+    ensure_model_parallel_initialized,
+    get_tp_group,
+    init_distributed_environment,
+)
+from vllm.entrypoints.openai import api_server
+from vllm.entrypoints.openai.cli_args import make_arg_parser, validate_parsed_serve_args
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from hpu_specdec.models.loading import build_without_weights
+
+
+class Deployment(NamedTuple):
+    config: VllmConfig
+    model: nn.Module  # the first rank's part, without data
+
+
+def start_without_weights(words: list[str]) -> Deployment:
+    """Raise what `vllm serve` would raise with these arguments."""
+    args = _parse(words)
+    with tempfile.TemporaryDirectory() as folder:
+        args.uds = f"{folder}/socket"  # A server that is still running may have the port.
+        api_server.setup_server(args, reuse_port=False)[1].close()
+        engine_args = AsyncEngineArgs.from_cli_args(args)
+        config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        with _process_group(config, f"file://{folder}/store"):
+            ranks = range(config.parallel_config.tensor_parallel_size)
+            first, *_ = (_build_as_rank(config, rank) for rank in ranks)
+    # vLLM has this form of its server for rendering prompts, which needs no engine.
+    app = api_server.build_app(args, ("generate",), config.model_config)
+    asyncio.run(api_server.init_render_app_state(config, app.state, args))
+    return Deployment(config, first)
+
+
+def _parse(words: list[str]) -> Namespace:
+    parser = make_arg_parser(FlexibleArgumentParser(prog="hpu-specdec doctor", usage="see --help"))
+    args = parser.parse_args(words)
+    if args.model_tag is None and not any(
+        word.startswith(("--model", "--config")) for word in words
+    ):
+        raise ValueError("Give the MODEL that these flags are for.")
+    args.model = args.model_tag or args.model
+    validate_parsed_serve_args(args)
+    return args
+
+
+@contextmanager
+def _process_group(config: VllmConfig, address: str) -> Iterator[None]:
+    """vLLM's layers ask their process group for its size, so this process forms one alone."""
+    parallel, config.parallel_config = config.parallel_config, ParallelConfig()
+    with set_current_vllm_config(config):
+        try:
+            init_distributed_environment(1, 0, address, 0, "gloo")
+            ensure_model_parallel_initialized(1, 1)
+            config.parallel_config = parallel
+            yield
+        finally:
+            destroy_model_parallel()
+            destroy_distributed_environment()
+
+
+def _build_as_rank(config: VllmConfig, rank: int) -> nn.Module:
+    """Ranks send nothing as they build their layers, so the group need only claim to have them."""
+    group = get_tp_group()
+    group.world_size, group.rank_in_group = config.parallel_config.tensor_parallel_size, rank
+    config.compilation_config.static_forward_context.clear()  # It has the last rank's layers.
+    return build_without_weights(config)
