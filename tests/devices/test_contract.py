@@ -15,6 +15,7 @@ from hpu_specdec.buckets.shapes import decode_buckets, prefill_buckets
 from hpu_specdec.devices import device_class
 from hpu_specdec.devices.hpu import environment
 from hpu_specdec.devices.hpu.operators import OPERATORS
+from hpu_specdec.ops.attention import dense_attention
 from hpu_specdec.tools.doctor import report
 from hpu_specdec.tools.doctor.report import doctor
 from tests.support.devices import LAZY, also_lazy, on_gaudi, on_sim, when_compiling, when_lazy, wide
@@ -224,7 +225,7 @@ def test_no_recipe_cache_beside_a_list_of_kernel_libraries(engines, monkeypatch,
     assert environment.recipe_cache(config, lazy=False) is None
 
 
-@pytest.mark.parametrize(("setting", "mode"), [("true", "fp32"), ("false", "fast")])
+@pytest.mark.parametrize(("setting", "mode"), [("true", "fp32"), ("false", "None")])
 def test_the_softmax_of_fused_attention_is_a_setting(monkeypatch, setting, mode):
     monkeypatch.setenv("VLLM_FP32_SOFTMAX", setting)
     device = device_class()()
@@ -235,6 +236,35 @@ def test_the_softmax_of_fused_attention_is_a_setting(monkeypatch, setting, mode)
     device.dense_attention(*heads, None, 1.0)
     *_, mask, _, is_causal, _, found, _, _ = kernel.apply.call_args.args
     assert (mask, is_causal, found) == (None, True, mode)
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_a_large_mask_is_split_without_changing_the_result(monkeypatch, is_captured):
+    device = device_class()()
+    device.capturing = is_captured
+    monkeypatch.setattr("hpu_specdec.devices.hpu.kernels._MASK_BYTES_LIMIT", 11 * 50 * 4)
+    queries, (keys, values) = torch.randn(1, 4, 41, 8), torch.randn(2, 1, 50, 2, 8).transpose(2, 3)
+    mask = torch.full((41, 50), -torch.inf).triu(10)
+
+    def attend(queries, keys, values, mask):  # The keys and values are views, as a prefill's are.
+        return device.dense_attention(queries, keys[..., :8], values[..., :8], mask, 0.3)
+
+    with torch.inference_mode():
+        inputs = queries, keys.repeat(1, 1, 1, 2), values.repeat(1, 1, 1, 2), mask
+        found = device.read(device.graph("test", attend)(*map(device.upload, inputs)))()
+    torch.testing.assert_close(found, dense_attention(queries, keys, values, mask, 0.3))
+
+
+@on_sim
+@pytest.mark.parametrize("softmax", ["true", "false"])
+def test_a_prefill_of_8192_tokens_in_a_context_of_131072(monkeypatch, softmax):
+    """Its mask has 2**31 bytes, and the kernel's fast softmax would lose its far keys."""
+    monkeypatch.setenv("VLLM_FP32_SOFTMAX", softmax)
+    device = device_class()()
+    monkeypatch.setattr("hpu_specdec.devices.sim.card.CARD.has_data", False)
+    shapes = (1, 32, 8192, 128), (1, 8, 2**17, 128), (1, 8, 2**17, 128), (8192, 2**17)
+    queries, *rest = (device.zeros(shape, torch.bfloat16) for shape in shapes)
+    assert device.dense_attention(queries, *rest, 1.0).shape == queries.shape
 
 
 @when_compiling

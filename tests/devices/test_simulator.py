@@ -1,6 +1,8 @@
 """Each of the simulator's rules is tripped by a function that breaks it."""
 
 import os
+import signal
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import pytest
@@ -230,6 +232,8 @@ WRONG_GRAPHS = {
     "float64": (lambda cache, rows: cache.double(), "float64"),
     "scatter_add": (lambda cache, rows: cache.scatter_add(0, rows[:, None], cache), "scatter_add"),
     "index_add": (lambda cache, rows: cache.index_add(0, rows, cache), "aten.index_add"),
+    "int64 cat": (lambda cache, rows: torch.cat([rows, rows]), "cat.default on torch.int64"),
+    "sine": (lambda cache, rows: cache.sin(), "aten.sin"),
     "read": (lambda cache, rows: cache.cpu(), "between the host and the device"),
     "two writes": (
         lambda cache, rows: cache.index_copy_(0, rows, cache * 2).index_copy_(0, rows, cache * 3),
@@ -249,6 +253,53 @@ def test_what_a_graph_may_not_do(device, up, name):
         device.graph("test", function)(up([[1.0], [2.0]]), up([1, 0]))
 
 
+def test_what_a_card_gets_wrong_outside_graphs(up):
+    assert up([1e5]).cos().item() == pytest.approx(-0.99936, abs=1e-5)
+    with pytest.raises(RuntimeError, match="wrong for angles above"):
+        up([1.6e5]).cos()
+    assert torch.cat([up([1]).int(), up([2]).int()]).tolist() == [1, 2]
+    with pytest.raises(RuntimeError, match="joined and then cast"):
+        torch.cat([up([1]), up([2])]).int()
+
+
+def test_fused_attention_refuses_a_mask_of_2_gib_and_views(device, htorch, monkeypatch):
+    monkeypatch.setattr("hpu_specdec.devices.sim.card.CARD.has_data", False)
+    shapes = (1, 1, 2**13, 8), (1, 1, 2**17, 8), (1, 1, 2**13, 2**17)
+    q, k, mask = (device.zeros(shape, torch.bfloat16) for shape in shapes)
+    sdpa = htorch.hpex.kernels.FusedSDPA.apply
+    assert sdpa(q[:, :, 1:], k, k, mask[:, :, 1:]).shape[2] == 2**13 - 1
+    with pytest.raises(RuntimeError, match="gives NaN for a mask"):
+        sdpa(q, k, k, mask)
+    if not LAZY:
+        with pytest.raises(RuntimeError, match="may misread views"):
+            sdpa(q[..., :4], k[..., :4], k[..., :4])
+
+
+@when_compiling
+@pytest.mark.parametrize("reuse", [None, "1"])
+def test_a_table_that_one_recipe_reads_and_another_writes(monkeypatch, reuse):
+    monkeypatch.delenv("PT_HPU_ENABLE_SYNAPSE_INPUT_REUSE", raising=False)
+    if reuse:
+        monkeypatch.setenv("PT_HPU_ENABLE_SYNAPSE_INPUT_REUSE", reuse)
+    monkeypatch.setattr("hpu_specdec.devices.sim.card.CARD.reuses_inputs", False)
+    device = device_class()()
+    device.capturing = True
+    read = device.graph("test", lambda table, rows: table.index_select(0, rows) + 1)
+    write = device.graph("test", lambda table, rows, new: table.index_copy_(0, rows, new) * 1)
+    with torch.inference_mode():
+        table, rows = device.zeros((4, 2), torch.float32), device.upload(torch.tensor([0, 3]))
+        with pytest.raises(RuntimeError, match="INPUT_REUSE=0") if reuse else nullcontext():
+            assert write(table, rows, read(table, rows)).sum().item() == 4
+
+
+def test_sigpipe_is_blocked_before_the_runtime_starts(htorch):
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGPIPE})
+    with pytest.raises(RuntimeError, match="takes SIGPIPE for a fatal error"):
+        htorch.hpu.init()
+    device_class()()
+    assert signal.SIGPIPE in signal.pthread_sigmask(signal.SIG_BLOCK, ())
+
+
 def test_a_graph_may_not_branch_on_the_device(device, up):
     assert os.environ["VLLM_T_COMPILE_FULLGRAPH"] == "true"
     with pytest.raises(RuntimeError, match=r"_local_scalar_dense|Data-dependent branching"):
@@ -263,6 +314,7 @@ def test_fused_kernels_check_their_arguments(device, htorch):
         return device.zeros(shape, dtype)
 
     q, k, mask = zeros(1, 4, 2, 8), zeros(1, 2, 6, 8), zeros(1, 1, 2, 6)
+    far = zeros(1, 1, 2**15, 8)
     assert sdpa(q, k, k, mask).shape == q.shape
     for complaint, wrong in {
         "4 dimensions": lambda: sdpa(q[0], k[0], k[0]),
@@ -272,6 +324,9 @@ def test_fused_kernels_check_their_arguments(device, htorch):
         "without a context": lambda: sdpa(q, k, k, None, 0.0, True),
         "softmax mode": lambda: sdpa(q, k, k, mask, 0.0, False, 1.0, "fp32"),
         "sees no key": lambda: sdpa(q, k, k, mask.log()),
+        "keyword|sinks": lambda: sdpa(q, k, k, mask, sinks=zeros(4)),
+        "keyword|window_size": lambda: sdpa(q, k, k, mask, window_size=(2, 0)),
+        "far keys": lambda: sdpa(q, far, far, None, 0.0, False, 1.0, "fast"),
         "keyword": lambda: sdpa(q, k, k, attn_mask=mask),
         "3 to 5 dimensions": lambda: norm(zeros(2, 8), zeros(8), 1e-5),
         "gamma": lambda: norm(zeros(1, 2, 8), zeros(1, 8), 1e-5),

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import signal
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -20,6 +21,11 @@ def set_bridge_defaults() -> None:
     os.environ.setdefault("PT_HPU_WEIGHT_SHARING", "0")
     # An HPU graph can hold only lazy collectives. Eager mode has its own, and ignores this.
     os.environ.setdefault("PT_HPU_ENABLE_LAZY_COLLECTIVES", "true")
+    # A recipe that only reads a table could otherwise use its memory as scratch.
+    os.environ.setdefault("PT_HPU_ENABLE_SYNAPSE_INPUT_REUSE", "0")
+    # The runtime would take a write to a closed socket for a fatal error. It installs a handler of
+    # its own, so ignoring the signal would not last. Later threads and processes inherit this.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
 
 
 def set_compile_defaults() -> None:

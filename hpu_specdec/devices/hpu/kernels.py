@@ -25,22 +25,39 @@ from hpu_specdec.ops.attention import fold_heads
 from hpu_specdec.ops.experts import SWIGLU_ALPHA, SWIGLU_LIMIT
 
 _ACTIVATIONS = {"silu": "silu", "gelu_tanh": "gelu"}  # Gaudi's GELU is the one with tanh.
+# The kernel finds its way through a mask by a signed 32-bit offset, and beyond that gives NaN.
+_MASK_BYTES_LIMIT = 2**31
 
 
 def fused_attention(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float, fp32: bool
 ) -> Tensor:  # shapes as in `ops.attention.dense_attention`
-    """`fp32` asks for the softmax that flat attention takes, and not for the kernel's fast one."""
-    shape, causal = queries.shape, mask is None
-    if mask is not None:
-        if shape[2] <= 1 + MAX_DRAFTS:
-            queries, mask = fold_heads(queries, mask, keys.shape[1])
-        mask = mask.view(1, 1, *mask.shape)
-    exact = "fp32" if queries.dtype == torch.bfloat16 else "None"
-    dropout, softmax_mode, recompute, lengths = 0.0, exact if fp32 else "fast", True, None
+    """`fp32` asks for the softmax that flat attention takes, and not for one in the model's dtype.
+
+    The kernel's `fast` softmax is never used, since with it a model misreads long contexts.
+    """
+    shape = queries.shape
+    if mask is not None and shape[2] <= 1 + MAX_DRAFTS:
+        queries, mask = fold_heads(queries, mask, keys.shape[1])
+    if not torch.compiler.is_compiling():  # Outside a graph the kernel may misread a view.
+        keys, values = keys.contiguous(), values.contiguous()
+    softmax_mode = "fp32" if fp32 and queries.dtype == torch.bfloat16 else "None"
+    return _attend(queries, keys, values, mask, scale, softmax_mode).reshape(shape)
+
+
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float, mode: str
+) -> Tensor:  # as above
+    if mask is not None and mask.numel() * mask.element_size() >= _MASK_BYTES_LIMIT:
+        # Each query has its own softmax, so the halves need only be joined.
+        halves = zip(queries.chunk(2, 2), mask.chunk(2), strict=True)
+        parts = [_attend(some, keys, values, rows.clone(), scale, mode) for some, rows in halves]
+        return torch.cat(parts, 2)
+    bias = None if mask is None else mask.view(1, 1, *mask.shape)
+    dropout, is_causal, recompute, lengths = 0.0, mask is None, True, None
     return FusedSDPA.apply(
-        queries, keys, values, mask, dropout, causal, scale, softmax_mode, recompute, lengths
-    ).reshape(shape)
+        queries, keys, values, bias, dropout, is_causal, scale, mode, recompute, lengths
+    )
 
 
 class _FusedNorm(RMSNorm):

@@ -3,7 +3,8 @@
 Each is one that Intel's bridge runs on the device, in a graph, without waiting for the host. The
 simulator refuses any other, and `hpu-specdec doctor` tries them all on a card. An in-place form
 counts as its operator. `scatter_add` and `index_add` are left out on purpose: a Gaudi may lose
-additions, or make them in any order, where indices repeat.
+additions, or make them in any order, where indices repeat. So are `sin` and `cos`, which go wrong
+on large angles, and `cat` on int64, whose result may be misread once it is cast to int32.
 """
 
 import torch
@@ -26,8 +27,8 @@ OPERATORS: dict[str, frozenset[torch.dtype]] = {
     name: dtypes
     for dtypes, names in [
         (_ANY, " ".join(VIEWS)),
-        (_ANY, "_to_copy arange cat clone index_select scalar_tensor"),
-        (_DATA, "copy full index_copy new_zeros sum"),
+        (_ANY, "_to_copy arange clone index_select scalar_tensor"),
+        (_DATA, "cat copy full index_copy new_zeros sum"),
         (_INDICES, "add mul where"),
         (_NUMBERS, "amax amin argmax clamp clamp_max clamp_min eq floor_divide ge le lt minimum"),
         (_NUMBERS, "constant_pad_nd div new_full remainder stack sub"),

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import sys
 import time
 from collections.abc import Iterator
@@ -68,6 +69,10 @@ def env_setting(name: str, value: bool) -> Iterator[None]:
 
 
 def init() -> None:
+    if signal.SIGPIPE not in signal.pthread_sigmask(signal.SIG_BLOCK, ()):
+        raise GaudiError("The runtime takes SIGPIPE for a fatal error, so it must be blocked.")
+    CARD.reuses_inputs = not CARD.lazy and os.getenv("PT_HPU_ENABLE_SYNAPSE_INPUT_REUSE") != "0"
+    CARD.only_read, CARD.written = set(), set()
     CARD.narrows_int64 = CARD.lazy or os.environ.get("PT_ENABLE_INT64_SUPPORT") == "0"
     recipes = os.environ.get("PT_HPU_RECIPE_CACHE_CONFIG", "")
     if not re.fullmatch(r"([^,]*,(true|false|0|1),\d+(,(true|false|0|1))?)?", recipes, re.I):

@@ -35,6 +35,7 @@ _INDEX_ARGUMENT = {"embedding": 1, "index": 1, "index_put": 1} | dict.fromkeys(
     ("gather", "index_add", "index_copy", "index_reduce", "index_select", "scatter_add"), 2
 )
 _ON_THE_HOST = ("index_add",)  # These fall back to the host, and in a graph they are refused.
+_LARGEST_ANGLE = 100_000
 _DLPACK_CPU, _DLPACK_EXTENSION = 1, 12
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -51,6 +52,10 @@ class Card:
     chip: str
     narrows_int64: bool = True
     compile_only: bool = False
+    reuses_inputs: bool = False
+    # While it does, these are the addresses that some recipe only reads, and that some writes.
+    only_read: set[int] = field(default_factory=set)
+    written: set[int] = field(default_factory=set)
     # Without data, operators only allocate their results. The host gives memory that is never
     # touched for free, so a model of any size can then be checked against the rules.
     has_data: bool = True
@@ -147,13 +152,20 @@ def execute(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
         return _transfer(operator, args, kwargs)
     if "mxfp4" in operator._overloadname:
         raise GaudiError(f"{operator} runs only in a compiled graph.")
+    if operator is aten._to_copy.default and hasattr(args[0], "is_joined_int64"):
+        raise GaudiError("Tensors of int64 that are joined and then cast may be read back wrong.")
+    if name_of(operator) in ("sin", "cos") and on_host(args[0]).abs().max() > _LARGEST_ANGLE:
+        raise GaudiError(f"{operator} is wrong for angles above {_LARGEST_ANGLE:,}.")
     if operator is aten._local_scalar_dense.default:
         CARD.reads += 1
     elif not (operator.is_view or operator.namespace == "c10d" or "empty" in name_of(operator)):
         CARD.recipes.add((operator, signature(args)))
         CARD.launches += 1
         CARD.fallbacks += name_of(operator) in _ON_THE_HOST
-        return mapped(garbage_if_compiling, launch(operator, args, kwargs))
+        result = mapped(garbage_if_compiling, launch(operator, args, kwargs))
+        if operator is aten.cat.default and result.dtype == torch.int64:
+            result.is_joined_int64 = True
+        return result
     return launch(operator, args, kwargs)
 
 

@@ -49,6 +49,8 @@ class Tape(TorchDispatchMode):
             self.result = function()
         self._outputs = mapped(self._value, self.result)
         self._output_values = list(map(self._value, tensors_in([self.result])))
+        if CARD.reuses_inputs:
+            self._check_reuse()
         self._spoil(self.result)
         self.recipe = object()
         CARD.launches += 1
@@ -117,6 +119,17 @@ class Tape(TorchDispatchMode):
         value = self._values[tensor] = _Value(len(self._start), len(self._start))
         self._start.append(constant)
         return value
+
+    def _check_reuse(self) -> None:
+        """The bridge sees one recipe at a time, and may take what it only reads for scratch."""
+        addresses = {value.index: tensor.data_ptr() for tensor, value in self._values.items()}
+        CARD.written |= {addresses[n] for n in self._written if n in addresses}
+        CARD.only_read |= {addresses[n] for n in self._read - self._written if n in addresses}
+        if CARD.written & CARD.only_read:
+            raise GaudiError(
+                "One recipe writes a table that another only reads, and whose memory that one may "
+                "reuse; set PT_HPU_ENABLE_SYNAPSE_INPUT_REUSE=0."
+            )
 
     def _check_write(self, operator: OpOverload, value: _Value, tensor: Tensor) -> None:
         """The compiler keeps a write in place only if it is direct, and the tensor's first use."""

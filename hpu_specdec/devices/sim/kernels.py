@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hpu_specdec.devices.sim.card import GaudiError
+from hpu_specdec.devices.sim.card import CARD, GaudiError
 
 
 def require(holds: bool, rule: str) -> None:
@@ -62,12 +62,18 @@ class FusedSDPA(torch.autograd.Function):
         valid_seq_len: Tensor | None = None,  # [B]
         seq_padding_type: str = "left",
     ) -> Tensor:
+        """It has no `sinks` and no `window_size`, which a card takes and may silently ignore."""
         require(q.dim() == k.dim() == v.dim() == 4, "FusedSDPA takes 4 dimensions.")
         require(k.shape == v.shape and q.shape[1] % k.shape[1] == 0, "FusedSDPA's heads differ.")
         require(q.dtype == k.dtype == v.dtype, "FusedSDPA takes one dtype.")
         modes = ("none", "fast", "fp32") if q.dtype == torch.bfloat16 else ("none", "fast")
         require(softmax_mode.lower() in modes, "FusedSDPA lacks this softmax mode for the dtype.")
         require(valid_seq_len is None and not dropout_p, "Lengths and dropout are not simulated.")
+        is_fast = softmax_mode.lower() == "fast"
+        require(not is_fast or k.shape[2] < 2**15, "FusedSDPA's fast softmax loses far keys.")
+        if not (torch.compiler.is_compiling() or CARD.lazy):
+            is_whole = k.is_contiguous() and v.is_contiguous()
+            require(is_whole, "Outside a graph, FusedSDPA may misread views of keys and values.")
         if is_causal:
             require(attn_mask is None, "FusedSDPA is causal or masked, not both.")
             require(q.shape[2] == k.shape[2], "FusedSDPA is causal only without a context.")
@@ -75,6 +81,8 @@ class FusedSDPA(torch.autograd.Function):
             rows, heads, width, _ = q.shape
             shapes = [(rows, mask_heads, width, k.shape[2]) for mask_heads in (1, heads)]
             require(attn_mask.shape in shapes, "FusedSDPA's mask is [B, 1 or Hq, Tq, Tk].")
+            plane = width * k.shape[2] * attn_mask.element_size()
+            require(plane < 2**31, "FusedSDPA gives NaN for a mask of 2**31 bytes or more.")
             require(attn_mask.dtype == q.dtype, "FusedSDPA's mask is additive, in q's dtype.")
         return _sdpa(q, k, v, attn_mask, is_causal, q.shape[3] ** -0.5 if scale is None else scale)
 
