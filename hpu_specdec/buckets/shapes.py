@@ -1,7 +1,7 @@
 """The static shapes that passes are padded to."""
 
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from hpu_specdec.buckets.ladders import MAX_SHAPES, Ranges
@@ -25,7 +25,8 @@ class Buckets:
                 f"width counted, and the limit is {MAX_SHAPES:,}. Raise a VLLM_*_BUCKET_STEP, "
                 "or shorten the bucket file."
             )
-        self.fit, self.of_width = cache(self._fit), cache(self._of_width)
+        # A long run meets millions of sizes of batch, but only a few widths.
+        self.fit, self.of_width = lru_cache(4096)(self._fit), cache(self._of_width)
 
     def _fit(self, rows: int, width: int, blocks: int) -> Shape | None:
         """Return the smallest shape that holds a pass, if any does."""

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from vllm import SamplingParams
 
 from hpu_specdec.buckets.ladders import Ladder, Ranges
-from hpu_specdec.buckets.shapes import decode_buckets, prefill_buckets
+from hpu_specdec.buckets.shapes import Buckets, Shape, decode_buckets, prefill_buckets
 from hpu_specdec.config.environment import ignored_variables
 from hpu_specdec.config.limits import GAUDI
 from hpu_specdec.devices.cpu import CPUDevice
@@ -130,3 +130,9 @@ def test_a_wide_tree_has_few_rows_and_leaves_narrow_passes_theirs():
     assert buckets.of_width(100).largest == (16, 128, 256)
     assert buckets.of_width(2).largest == (256, 7, 4096)
     assert buckets.of_width(1).fit(1, 1, 1)[:2] == (32, 1)
+
+
+def test_the_choice_of_a_shape_remembers_only_so_many_batches():
+    buckets = Buckets([Shape(256, 1, 4096)])
+    assert {buckets.fit(rows, 1, n) for rows in range(8) for n in range(4096)} == {(256, 1, 4096)}
+    assert buckets.fit.cache_info().currsize <= 4096
