@@ -2,20 +2,27 @@
 
 Every greedy or seeded answer must equal its solo run. Afterwards nothing may be left over. With
 adapters, each request takes one or the base model, and some load a copy of theirs while others run.
+With a poison, a request that reads that token must end with an error, alone and among others.
 """
 
 import argparse
 import json
 import random
+import shutil
 import sys
+import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from itertools import cycle
+from pathlib import Path
 
 import httpx
 import psutil
+import torch
+from huggingface_hub import snapshot_download
 from prometheus_client.parser import text_string_to_metric_families
+from safetensors.torch import load_file, save_file
 from tqdm import tqdm
 
 from hpu_specdec import DEMO_HEAD, DEMO_TARGET
@@ -64,7 +71,21 @@ INVALID = [
 ]
 
 
-def valid_request(dice):
+def save_poisoned(target, token, folder):
+    """Copy the target, with NaN as that token's embedding. Its logit stays as it was."""
+    if not Path(target).is_dir():
+        target = snapshot_download(target, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    shutil.copytree(target, folder, dirs_exist_ok=True)
+    weights, config = (Path(folder, name) for name in ("model.safetensors", "config.json"))
+    tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
+    tensors.setdefault("lm_head.weight", tensors["model.embed_tokens.weight"].clone())
+    tensors["model.embed_tokens.weight"][token] = torch.nan
+    save_file(tensors, weights, {"format": "pt"})
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": False}))
+    return str(folder)
+
+
+def valid_request(dice, poison):
     stem = random.Random(dice.randrange(4)).choices(range(5, 95), k=80)
     body = {
         "prompt": stem[: dice.randint(1, 80)],
@@ -72,6 +93,8 @@ def valid_request(dice):
         "temperature": dice.choice([0, 0.7, 1]),
         "seed": dice.getrandbits(64) - 2**63,
     }
+    if poison is not None and dice.random() < 0.1:
+        body["prompt"][dice.randrange(len(body["prompt"]))] = poison
     for option in dice.sample(OPTIONS, dice.randrange(4)):
         body |= option
     extra = [{"structured_outputs": dice.choice(GRAMMARS)}, {"allowed_token_ids": stem[:9]}, {}, {}]
@@ -126,23 +149,28 @@ class Client:
         return reply.json()["results"][0]
 
 
-def soak(server, count, seed=0, adapters=()):
+def soak(server, count, seed=0, adapters=(), poison=None):
     """The figures, and what went wrong. Each adapter is named after its folder."""
     dice, client = random.Random(seed), Client(server)
     for path in adapters:
         client.load(path, path).raise_for_status()
     models = cycle([{}, *({"model": path} for path in adapters)])
-    pool = [valid_request(dice) | next(models) for _ in range(max(20, count // 5))]
+    pool = [valid_request(dice, poison) | next(models) for _ in range(max(20, count // 5))]
     solo = [client.ask(body) for body in tqdm(pool, "Alone", disable=None)]
-    faults = [f"alone, {b} gave {s}" for b, (s, _) in zip(pool, solo, strict=True) if s != 200]
+    may_end = [(200,)] + [(500,)] * (poison is not None)  # An answer may hold the poison too.
+    faults = [
+        f"alone, {body} gave {status}"
+        for body, (status, _) in zip(pool, solo, strict=True)
+        if (status,) not in ([(500,)] if poison in body["prompt"] else may_end)
+    ]
 
     def send(number):
         own = random.Random(f"{seed}/{number}")
         index, stream = own.randrange(len(pool)), own.random() < 0.5
         kind = own.choices(["compared", "dropped", "unseeded", "invalid"], [6, 1.5, 1, 1.5])[0]
-        body, expected = pool[index], solo[index] if kind == "compared" else (200,)
+        body, expected = pool[index], [solo[index]] if kind == "compared" else may_end
         if kind == "invalid":
-            body, expected = {"prompt": [5], "temperature": 0} | own.choice(INVALID), (400,)
+            body, expected = {"prompt": [5], "temperature": 0} | own.choice(INVALID), [(400,)]
         elif kind == "unseeded":
             body = body | {"seed": None, "temperature": 1}
         if kind != "invalid" and "prompt_logprobs" in body:  # vLLM does not stream those.
@@ -151,7 +179,7 @@ def soak(server, count, seed=0, adapters=()):
         naming = client.another_name(str(number), body["model"]) if is_copied else nullcontext({})
         with naming as name:
             found = client.ask(body | name, stream or kind == "dropped", kind == "dropped")
-        if found[: len(expected)] != expected:
+        if found not in expected and found[:1] not in expected:
             faults.append(f"{str(body)[:600]} gave {found}, not {expected}")
         return kind
 
@@ -171,6 +199,8 @@ def soak(server, count, seed=0, adapters=()):
         "accepted drafts": metrics["vllm:spec_decode_num_accepted_tokens_total"],
         "memory at the end, against a quarter in": round(memory[1] / memory[0], 4),
     }
+    if poison is not None:
+        figures["not finite"] = metrics["hpu_specdec:requests_not_finite_total"]
     if adapters:
         figures["copies of adapters to the device"] = stats["lora_copies"]
     left_over = {
@@ -199,15 +229,19 @@ def main():
     parser.add_argument("--head", default=DEMO_HEAD, help="for mtp, the target again")
     parser.add_argument("--method", default="eagle3")
     parser.add_argument("--adapters", nargs="+", default=(), metavar="FOLDER")
+    parser.add_argument("--poison", type=int, metavar="TOKEN", help="whose embedding is NaN")
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
     options, rest = parser.parse_known_args()
     if options.requests < 40:
         parser.error("--requests must be at least 40")
     arguments = server_arguments(options.head, options.method, options.adapters) + rest
-    with launch(options.target, arguments, **SETTINGS) as server:
-        server.wait_until(server.healthy)
-        figures, faults = soak(server, options.requests, options.seed, options.adapters)
+    target, poison = options.target, options.poison
+    with tempfile.TemporaryDirectory() as folder:
+        target = target if poison is None else save_poisoned(target, poison, folder)
+        with launch(target, arguments, **SETTINGS) as server:
+            server.wait_until(server.healthy)
+            figures, faults = soak(server, options.requests, options.seed, options.adapters, poison)
     print(json.dumps(figures, indent=2), *faults, f"{len(faults)} faults", sep="\n")
     return bool(faults)
 

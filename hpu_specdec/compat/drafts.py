@@ -13,6 +13,10 @@ from hpu_specdec.config.widths import verify_widths
 class DraftScheduler(LifecycleScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        # vLLM cuts the budget for a draft model's tokens, which we keep out of the batch. A prompt
+        # that may not be chunked would never fit what is left.
+        if not self.scheduler_config.enable_chunked_prefill:
+            self.max_num_scheduled_tokens = max(self.max_num_scheduled_tokens, self.max_model_len)
         # vLLM reserves blocks for the next step's drafts, but we draft in the step that verifies.
         # Only under synchronous scheduling does a grammar have to see its drafts a step ahead.
         ahead = self.num_spec_tokens and not self.scheduler_config.async_scheduling

@@ -5,52 +5,43 @@
 - `max_loras` counts only the requests of this step. One that sits a step out, as it may near the
   end of the context, comes back to find its adapter's place taken, and the engine stops.
 
-So the workers read an adapter just before its request is first scheduled, and answer with a
-version that follows from its weights. From then on that version is the request's `lora_int_id`.
+So a request waits while the workers read its adapter in a thread. They then answer with a version
+that follows from its weights, which from then on is the request's `lora_int_id`.
 """
 
 from typing import Any
-from weakref import WeakSet, proxy
+from weakref import WeakSet
 
 from msgspec.structs import replace
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.engine.core import EngineCore
-from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from hpu_specdec import logger
-from hpu_specdec.compat.callers import nearest_caller
 from hpu_specdec.compat.streamed_input import StreamedInputScheduler
+
+_IDLE_SECONDS = 0.005
 
 
 class LoRAScheduler(StreamedInputScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # A scheduler is given no way to reach the workers. The reference is weak, since ZeroMQ
-        # hangs if an executor's sockets are left to the garbage collector.
-        core = nearest_caller(EngineCore)
-        self._executor: Any = core and proxy(core.model_executor)
         self._with_version: WeakSet[Request] = WeakSet()
-        self._refusals: dict[str, str] = {}  # by request
+        self._readers: dict[Request, tuple] = {}  # Each waits for the adapter from this source.
+        self._polled: set[tuple] = set()  # These sources were found unread in this step.
         # While scheduling, these are the versions that run or may be about to, with their names.
         self._running_loras: dict[int, set[str]] | None = None
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         if self.lora_config is not None:
-            self._running_loras = {}
+            self._running_loras, self._polled = {}, set()
             for request in self.running if self.waiting or self.skipped_waiting else ():
                 self._take_place(request)
         output = super().schedule(*args, **kwargs)
         self._running_loras = None
         return output
 
-    def update_from_output(self, scheduled: SchedulerOutput, output: ModelRunnerOutput) -> Any:
-        by_client = super().update_from_output(scheduled, output)
-        for batch in by_client.values() if self._refusals else ():
-            for each in batch.outputs:
-                each.stop_reason = self._refusals.get(each.request_id, each.stop_reason)
-        self._refusals.clear()
-        return by_client
+    def on_request_finished(self, request: Request) -> None:
+        super().on_request_finished(request)
+        self._readers.pop(request, None)
 
     def _is_blocked_waiting_status(self, status: RequestStatus) -> bool:  # type: ignore[override]
         """With this, vLLM puts each waiting request to the next method before it schedules it."""
@@ -62,15 +53,17 @@ class LoRAScheduler(StreamedInputScheduler):
             return False
         if request.lora_request is not None and request not in self._with_version:
             # An adapter is read only once it may run, so that the waiting ones take no memory.
-            may_run = self._has_place(request) and request.request_id not in self._refusals
-            if not (may_run and self._set_version(request)):
+            if self._has_place(request) and request.request_id not in self._reasons:
+                self._read_adapter(request)
+            if request not in self._with_version:
                 return False
         if fits := self._has_place(request):
             self._take_place(request)
         return fits
 
     def _needs_only_blocks(self, request: Request) -> bool:
-        return super()._needs_only_blocks(request) and self._has_place(request)
+        is_ready = request not in self._readers and self._has_place(request)
+        return is_ready and super()._needs_only_blocks(request)
 
     def _has_place(self, request: Request) -> bool:
         lora, running = request.lora_request, self._running_loras
@@ -86,21 +79,36 @@ class LoRAScheduler(StreamedInputScheduler):
         if (lora := request.lora_request) is not None and self._running_loras is not None:
             self._running_loras.setdefault(lora.lora_int_id, set()).add(lora.lora_name)
 
-    def _set_version(self, request: Request) -> bool:
+    def _read_adapter(self, request: Request) -> None:
+        """Give it a version if every rank has its adapter, and else leave the ranks reading."""
         lora: Any = request.lora_request
+        source = lora.lora_int_id, lora.lora_name, lora.lora_path, lora.load_inplace
+        if source not in self._polled:
+            self._polled.add(source)
+            awaited = [each.lora_request for each in self._readers]
+            # With nothing to run, the engine would otherwise spin until the read has ended.
+            arguments = lora, awaited, 0 if self.running else _IDLE_SECONDS
+            if all(self._executor.collective_rpc("hpu_specdec_read_lora", args=arguments)):
+                self._polled.remove(source)
+                others = [each for each, own in self._readers.items() if own == source]
+                self._set_version(lora, {request, *others})
+                return
+        self._readers[request] = source
+
+    def _set_version(self, lora: Any, requests: set[Request]) -> None:
         holders: Any = [each for each in self._with_version if not each.is_finished()]
         arguments = lora, {each.lora_request.lora_int_id for each in holders}
         answers = self._executor.collective_rpc("hpu_specdec_hold_lora", args=arguments)
         refusals = [answer for answer in answers if isinstance(answer, str)]
-        if refusals or len(set(answers)) > 1:
+        if len(set(answers)) > 1:
             refusals.append(f"The ranks find different files for the adapter {lora.lora_name}.")
-            logger.error("Request %s ends with an error. %s", request.request_id, refusals[0])
-            self._refusals[request.request_id] = refusals[0]
-            self.grammar_compile_error_reqs.add(request.request_id)  # Ends it with an error.
-            return False
-        request.lora_request = replace(lora, lora_int_id=answers[0])
-        request.cache_salt = f"{answers[0]}/{request.cache_salt or ''}"
-        request.block_hashes.clear()
-        request.update_block_hashes()
-        self._with_version.add(request)
-        return True
+        for request in requests:
+            self._readers.pop(request, None)
+            if refusals:
+                self.end_with_error(request, refusals[0])
+                continue
+            request.lora_request = replace(lora, lora_int_id=answers[0])
+            request.cache_salt = f"{answers[0]}/{request.cache_salt or ''}"
+            request.block_hashes.clear()
+            request.update_block_hashes()
+            self._with_version.add(request)

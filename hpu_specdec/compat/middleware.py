@@ -14,16 +14,26 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from hpu_specdec.compat.lora_routes import ReadingAhead
+
 _ERROR_EVENT = re.compile(rb'^data: (\{"error":.*)', re.MULTILINE)
 # Only the text of a worker's exception reaches the server, so this matches `read_adapter`'s.
 _ADAPTER_REFUSAL = re.compile(rb"The adapter .* is refused: ")
+_FAILURE = {"message": "Internal server error", "type": "InternalServerError", "code": 500}
+_FAILURE_EVENT = f"event: error\ndata: {json.dumps({'error': _FAILURE})}\n\n".encode()
 _CLOSING_SECONDS = 5
+# The prompts of one request are validated one after another, and a later one may yet be refused.
+_SETTLING_SECONDS = 0.25
 
 
 @dataclass
 class _Validation:
     accepted: bool = False
     refusal: ValueError | None = None
+
+    @property
+    def has_passed(self) -> bool:
+        return self.accepted and not self.refusal
 
 
 _validation: ContextVar[_Validation] = ContextVar("validation")
@@ -42,7 +52,7 @@ def validating() -> Iterator[None]:
 
 
 class StreamRefusals:
-    """vLLM answers 200 to a stream before it validates the request. This holds the 200 back."""
+    """vLLM answers 200 to a stream before it validates the request. This holds it until then."""
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
@@ -51,25 +61,40 @@ class StreamRefusals:
         validation = _Validation(accepted=scope.get("method") != "POST")
         _validation.set(validation)
         held: list[Message] = []
-        started = False
+        started, sending, timers = False, asyncio.Lock(), []
 
         async def release() -> None:
             nonlocal started
             started = True
-            while held:
-                await send(held.pop(0))
+            async with sending:
+                while held:
+                    await send(held.pop(0))
+
+        async def release_once_passed() -> None:
+            """A request may wait long for its first event, and a proxy not for its headers."""
+            while not started:
+                await asyncio.sleep(_SETTLING_SECONDS)
+                if validation.has_passed:
+                    await release()
 
         async def forward(message: Message) -> None:
             held.append(message)
-            passed = validation.accepted and not validation.refusal
-            if started or passed or not _starts_stream(held[0]):
+            if "headers" in message and _starts_stream(message):
+                timers.append(asyncio.create_task(release_once_passed()))
+            if not timers or started or validation.has_passed:
                 await release()
 
         try:
             await self.app(scope, receive, forward)
-        except Exception:  # Some routes let a refusal escape instead of sending an error event.
+        except Exception:  # Some routes let an error escape instead of sending an event.
             if not (held and validation.refusal):
+                if timers:  # The stream would just be cut off.
+                    held.append({"type": "http.response.body", "body": _FAILURE_EVENT})
+                    await release()
                 raise
+        finally:
+            for timer in timers:
+                timer.cancel()
         if held and (error := _error(validation, held)):
             await JSONResponse({"error": error}, 400)(scope, receive, send)
         else:
@@ -77,13 +102,19 @@ class StreamRefusals:
 
 
 class AdapterRefusals:
-    """vLLM answers 500 if an adapter that it is asked to load is bad. This makes that a 400."""
+    """vLLM answers 500 if an adapter that it is asked to load is bad. This makes that a 400.
+
+    As the server starts, it also has the routes read their adapters between steps.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         held: list[Message] = []
+        state = scope["app"].state
+        if scope["type"] == "lifespan" and getattr(state, "engine_client", None) is not None:
+            state.openai_serving_models.engine_client = ReadingAhead(state.engine_client)
 
         async def forward(message: Message) -> None:
             if held or message.get("status") == 500:

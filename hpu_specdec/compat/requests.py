@@ -44,6 +44,8 @@ def check_transport(params: SamplingParams, max_new_tokens: int) -> None:
     sent.extra_args = None
     if sent.max_tokens is None:  # vLLM is about to fill this in, without checking it.
         sent.max_tokens = max(max_new_tokens, 1)
+    if params.seed is not None and params.seed + params.n > 2**64:
+        raise ValueError(f"The n answers take the seeds from seed on, and the last is {2**64 - 1}.")
     try:
         options = msgpack.encode(sent)
         msgpack.decode(options, type=type(params))

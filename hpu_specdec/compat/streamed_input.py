@@ -84,7 +84,7 @@ class StreamedInputScheduler(LifecycleScheduler):
         room = max(self.max_model_len - 1 - history, 0)
         if update.prompt_token_ids is not None and len(update.prompt_token_ids) > room:
             update.prompt_token_ids = update.prompt_token_ids[:room]
-            self.grammar_compile_error_reqs.add(session.request_id)  # Ends it with an error.
+            self.end_with_error(session, "Its input has outgrown the context.")
 
         # vLLM keeps only the computed tokens, of which a stream that lost its blocks has none.
         computed, session.num_computed_tokens = session.num_computed_tokens, history

@@ -79,6 +79,11 @@ CPU = Limits(
 )
 
 
+def min_cache_blocks(max_model_len: int, block_size: int) -> int:
+    """One whole sequence and the null block. No look-ahead reaches beyond `max_model_len`."""
+    return cdiv(max_model_len, block_size) + 1
+
+
 def cdiv(size: int, unit: int) -> int:
     """Divide and round up. vLLM has this too, but takes seconds to import."""
     return -(-size // unit)

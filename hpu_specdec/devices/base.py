@@ -51,6 +51,7 @@ class PagedKernels(NamedTuple):
     # It takes the queries, both caches, `head_rows`, the metadata's `block_ids`, `mask` and
     # `owners`, a list with any `DraftKeys`, and the sinks, the scale and the soft cap.
     attend: Callable[..., Tensor]
+    nan_on_overflow: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # as in `ops.finite`
     max_dense_tokens: int  # A pass of one row that has more tokens goes to `dense_attention`.
 
 
@@ -76,6 +77,9 @@ class Device(ABC):
     limits: ClassVar[Limits]
     fp8: FP8Casts
     profiler_activities: ClassVar[tuple[Any, ...]] = ()  # beside the host's
+    # Whether its memory is the host's: ranks then share it, and a cache takes it only when written.
+    has_host_memory = False
+    bytes_per_warm_up_pass = 0  # that its graphs take, unless `free_memory` has left room for them
     has_mxfp4 = True  # whether a graph can hold experts in that format
     warm_up_runs = 1  # how often a graph must run until it has nothing left to compile
 
@@ -182,7 +186,7 @@ class Device(ABC):
 
     @abstractmethod
     def free_memory(self) -> int:
-        """Return the free bytes, less what graphs will need."""
+        """Return the free bytes, less any that are set aside for graphs."""
 
     @abstractmethod
     def peak_memory(self, work: Callable[[], None]) -> int:

@@ -14,6 +14,7 @@ from hpu_specdec.devices import Device
 from hpu_specdec.models.attention_backend import HPUAttentionBackend
 from hpu_specdec.ops import attention as ops
 from hpu_specdec.ops.attention_metadata import AttentionMetadata
+from hpu_specdec.ops.finite import nan_on_overflow
 from hpu_specdec.ops.fp8 import FP8
 from hpu_specdec.ops.layout import RowTable
 from hpu_specdec.ops.packing import Packing, pack, spread
@@ -144,6 +145,11 @@ class PagedAttention(nn.Module):
         output = self._dense_attention(self._by_head(queries), keys, values, mask)
         return output.transpose(1, 2).reshape_as(queries)
 
+    def nan_on_overflow(
+        self, output: Tensor, queries: Tensor, keys: Tensor, values: Tensor
+    ) -> Tensor:  # shapes as in `attend`
+        return nan_on_overflow(output, queries, keys, values)
+
     def write_and_read_keys(
         self,
         keys: Tensor,  # [T, D] for a latent cache
@@ -215,6 +221,12 @@ class FusedPagedAttention(PagedAttention):
             queries, *blocks, list(drafts or ()), self.sinks, self.scale, self.soft_cap
         )
 
+    def nan_on_overflow(
+        self, output: Tensor, queries: Tensor, keys: Tensor, values: Tensor
+    ) -> Tensor:  # as above
+        kernels = self.device.paged_kernels[self.cache_dtype]
+        return kernels.nan_on_overflow(output, queries, keys, values)
+
 
 class FP8PagedAttention(PagedAttention):
     """Its scales are fixed, so what a token stores does not depend on the others in its pass."""
@@ -266,10 +278,11 @@ class TargetAttention(nn.Module):
 
         `output_shape` only helps vLLM to allocate the result, which is [T, Hq * D] in any case.
         """
-        flat = (each if each.dim() == 2 else each.flatten(1) for each in (query, key, value))
+        flat = [each if each.dim() == 2 else each.flatten(1) for each in (query, key, value)]
         attn_metadata, packing = self.current.attn_metadata[self.window_index], self.current.packing
         query, key, value = (spread(each, packing) for each in flat)
-        return pack(self.cache.attend(query, key, value, attn_metadata), packing)
+        output = pack(self.cache.attend(query, key, value, attn_metadata), packing)
+        return self.cache.nan_on_overflow(output, *flat)
 
     def attend_expanded(
         self,
@@ -282,4 +295,5 @@ class TargetAttention(nn.Module):
         keys, values = expand(cache.write_and_read_keys(latents, attn_metadata))
         heads = queries.transpose(0, 1)[None], keys[None], values[None]
         output = cache.device.dense_attention(*heads, attn_metadata.mask, cache.scale)
-        return output[0].transpose(0, 1)
+        output = output[0].transpose(0, 1).flatten(1)
+        return nan_on_overflow(output, queries.flatten(1), latents).view(queries.shape)

@@ -19,6 +19,7 @@ from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedD
 from hpu_specdec.devices import Device
 from hpu_specdec.models.attention import CurrentPass
 from hpu_specdec.ops import recurrence as ops
+from hpu_specdec.ops.finite import nan_on_overflow, zero_overflow
 from hpu_specdec.ops.layers import rms_norm
 from hpu_specdec.ops.layout import RowTable, TokenLayout
 
@@ -74,10 +75,9 @@ class DeltaRule(nn.Module):
     ) -> Tensor:  # [T, Hv * Dv]
         assert self.current.rows is not None
         slots, num_tokens = self.current.rows.slots, self.current.rows.num_tokens
-        # Later tokens are masked by a weight of 0, which would not stop a NaN of theirs.
+        given = inputs, strengths
         inputs, strengths = (
-            part.float().nan_to_num(0.0, 0.0, 0.0).unflatten(0, (slots.shape[0], -1))
-            for part in (inputs, strengths)
+            zero_overflow(part.float()).unflatten(0, (slots.shape[0], -1)) for part in given
         )
         (state, history), self.current.states = self.current.states[0], self.current.states[1:]
         joined = torch.cat([history, inputs], 1)
@@ -94,7 +94,7 @@ class DeltaRule(nn.Module):
 
         normed = rms_norm(outputs.transpose(1, 2), self.norm_weight, self.eps).reshape(gate.shape)
         opening = gate.float().sigmoid() if self.sigmoid_gate else F.silu(gate.float())
-        return (normed * opening).to(gate.dtype)
+        return nan_on_overflow((normed * opening).to(gate.dtype), *given)
 
     def gather_state(
         self,

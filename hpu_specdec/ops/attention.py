@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hpu_specdec.ops.attention_metadata import AttentionMetadata
+from hpu_specdec.ops.finite import zero_overflow
 
 # This is below any score but finite, so that a row which sees no key gives zeros and not NaN.
 _FLOOR = -1e30
@@ -31,8 +32,7 @@ def write_cache(
     values: Tensor,  # [T, Hkv * D]
     encode: Callable[[Tensor], Tensor] = lambda values: values,  # into the cache's dtype
 ) -> Tensor:  # [T, Hkv * D] as they were written
-    # Masking multiplies by zero, so a NaN would spread to whoever lists the block next.
-    values = encode(values.nan_to_num(0.0, 0.0, 0.0))
+    values = encode(zero_overflow(values))
     cache.index_copy_(0, rows, values.reshape(-1, cache.shape[1]))
     return values
 

@@ -41,4 +41,5 @@ def accept_synthetic(
     num_accepted = torch.minimum(1 + (draws < rates).sum(1, dtype=torch.int32), num_tokens)
     steps = torch.arange(1, input_ids.shape[1] + 1, dtype=torch.int32, device=input_ids.device)
     drafts = torch.cat([input_ids[:, 1:], input_ids[:, :1]], dim=1)
-    return torch.where(steps < num_accepted.unsqueeze(1), drafts, sampled), num_accepted
+    is_replaced = (steps < num_accepted.unsqueeze(1)) & (sampled >= 0)  # A failure's mark stays.
+    return torch.where(is_replaced, drafts, sampled), num_accepted

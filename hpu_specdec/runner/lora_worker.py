@@ -19,21 +19,35 @@ class LoRAWorker(WorkerBase):
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
         with self._refusing():
-            self._enabled_manager().add(lora_request, reads_again=lora_request.load_inplace)
+            self._enabled_manager().store.get(lora_request, is_load=True)
             return True
         return False
 
     def remove_lora(self, lora_id: int) -> bool:
-        return self.lora_manager is not None and self.lora_manager.remove(lora_id)
+        return self.lora_manager is not None and self.lora_manager.store.remove(lora_id)
 
     def pin_lora(self, lora_id: int) -> bool:
         with self._refusing():
-            self._enabled_manager().pin(lora_id)
+            self._enabled_manager().store.pin(lora_id)
             return True
         return False
 
     def list_loras(self) -> set[int]:
-        return set(self.lora_manager.loaded if self.lora_manager else ())
+        return self.lora_manager.store.ids if self.lora_manager else set()
+
+    def hpu_specdec_read_lora_to_add(self, name: str, key: int, path: str, in_place: bool) -> bool:
+        """Tell the server whether `add_lora` would now return without reading anything."""
+        request = LoRARequest(name, key, path, load_inplace=in_place)
+        return self.lora_manager is None or self.lora_manager.store.is_ready(request, is_load=True)
+
+    def hpu_specdec_read_lora(
+        self, request: LoRARequest, awaited: Collection[LoRARequest], seconds: float
+    ) -> bool:
+        """Tell the scheduler the same of the next method. Only `awaited` still need their reads."""
+        if self.lora_manager is None:
+            return True
+        self.lora_manager.store.keep_reads(awaited)
+        return self.lora_manager.store.is_ready(request, is_load=False, seconds=seconds)
 
     def hpu_specdec_hold_lora(self, request: LoRARequest, in_use: Collection[int]) -> int | str:
         """Give the scheduler the version of a request's adapter, or the reason to refuse it."""

@@ -14,6 +14,7 @@ COUNTERS = {
     "padded_blocks": "The same, with the padding of their buckets.",
     "captures_after_warmup": "Graphs captured since the server was ready.",
     "compilations_after_warmup": "Compilations on the device since the server was ready.",
+    "requests_not_finite": "Requests that ended with an error, as their numbers were not finite.",
     "samples_written": "Requests that were captured into the spool.",
     "samples_dropped": "Requests that were not, for lack of room or time.",
     "swaps": "Times that the drafter took new weights.",

@@ -13,7 +13,17 @@ from hpu_specdec.config.widths import packed_widths, verify_widths
 from hpu_specdec.devices import Device
 from hpu_specdec.models.attention import PagedAttention
 from hpu_specdec.models.decoder import Decoder
-from hpu_specdec.ops.layout import RowTable, lay_out_tokens, pick_packed, split_schedule
+from hpu_specdec.ops.finite import is_finite, mark_failures
+from hpu_specdec.ops.layout import (
+    AFTER_ALL_QUERIES,
+    RowTable,
+    TokenLayout,
+    arange,
+    lay_out_tokens,
+    pick_packed,
+    split_schedule,
+    steps_in_row,
+)
 from hpu_specdec.runner.batches import Batch, Batcher, ModelInput, Row
 from hpu_specdec.runner.observers.base import Observer, QueuedPass
 from hpu_specdec.runner.output import AsyncOutput
@@ -138,8 +148,7 @@ class HPUModelRunner:
             input_ids, layout, blocks, rows, *_ = inputs
             output = self.target.forward(input_ids, layout, blocks, rows)
             self.sampler.logprobs.compute_for_prompts(batch, output.hidden_states)
-            ends, num_tokens = self._chunk_ends(rows, output.hidden_states, layout.positions)
-            sampled = ends.input_ids  # These zeros will do if no chunk ends its prompt.
+            ends, sampled, num_tokens = self._chunk_ends(rows, output.hidden_states, layout)
             if any(row.samples_token for row in batch.rows):
                 sampled = self.sampler(batch, ends).sampled
         queued = QueuedPass(batch, inputs, output, sampled, num_tokens)
@@ -197,8 +206,7 @@ class HPUModelRunner:
 
     def _gather_decode_inputs(self, schedule: Tensor, num_rows: int) -> ModelInput:
         rows, blocks = split_schedule(schedule, num_rows)  # [8, B + N]
-        last_token_ids = self.tables.last_token_ids.index_select(0, rows.slots)
-        return self.gather_inputs(rows, blocks, last_token_ids.unsqueeze(1))
+        return self.gather_inputs(rows, blocks, self.tables.last_tokens(rows).unsqueeze(1))
 
     def _gather_prefill_inputs(self, schedule: Tensor, num_rows: int, ids: Tensor) -> ModelInput:
         return self.gather_inputs(*split_schedule(schedule, num_rows), ids)  # [8, B + N], [1, T]
@@ -212,16 +220,23 @@ class HPUModelRunner:
 def _chunk_ends(
     rows: RowTable,
     hidden_states: Tensor,  # [T, H]
-    positions: Tensor,  # [T]
-) -> tuple[SamplerInput, Tensor]:
-    """Return each chunk's last token as a row of width 1, and the chunks' lengths [B]."""
-    lengths = rows.num_tokens.clone()
+    layout: TokenLayout,
+) -> tuple[SamplerInput, Tensor, Tensor]:
+    """Return each chunk's last token as a row of width 1, any failures [B, 1] and the lengths [B].
+
+    A chunk ends at its first token that is not finite, since no later one would show the failure.
+    """
+    lengths, are_finite = rows.num_tokens.clone(), is_finite(hidden_states)
+    is_own = layout.rows == arange(rows.size, lengths).unsqueeze(1)
+    stops = torch.where(are_finite, AFTER_ALL_QUERIES, steps_in_row(layout, rows) + 1)
+    counts = torch.minimum(torch.where(is_own, stops, AFTER_ALL_QUERIES).amin(1), lengths)
     # The sampler reads only a row's slot and length. A chunk that stops short of its prompt's end
     # gets the null slot, so that its penalties do not count the token that is thrown away.
     ends = RowTable(
         torch.stack([rows.sampled_slots, lengths.clamp_max(1), *rows.packed[2:].unbind()])
     )
     blank_ids = lengths.new_zeros(rows.size, 1)  # There are no drafts to compare.
-    last = (pick_packed(values, rows, lengths) for values in (hidden_states, positions))
-    hidden_states, positions = last
-    return SamplerInput(hidden_states, blank_ids, positions, ends), lengths
+    by_token = hidden_states, are_finite, layout.positions
+    hidden_states, are_finite, positions = (pick_packed(each, rows, counts) for each in by_token)
+    marks = mark_failures(lengths * 0, are_finite, positions).unsqueeze(1)
+    return SamplerInput(hidden_states, blank_ids, positions, ends), marks, lengths

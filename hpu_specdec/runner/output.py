@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from torch import Tensor
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
+from hpu_specdec.ops.finite import NOT_FINITE
 from hpu_specdec.runner.batches import Row
 from hpu_specdec.runner.observers.base import Observer
 from hpu_specdec.runner.sample.logprobs import unpack
-from hpu_specdec.runner.slot_tables import UNVERIFIED_TOKEN_ID
+from hpu_specdec.runner.slot_tables import PLACEHOLDER_TOKEN_ID, UNVERIFIED_TOKEN_ID
 from hpu_specdec.scheduler.messages import HPUModelRunnerOutput
 
 
@@ -28,8 +30,11 @@ class AsyncOutput(AsyncModelRunnerOutput):
         self._slots = [request.slot for request in self._requests]
         self._samples = [row.samples_token for row in rows]
         self._num_drafts = [0 if row.request.is_prefilling else row.num_tokens - 1 for row in rows]
+        # A draft that a grammar has refused is in no row, but was as wrong as any other.
+        self._num_made = [row.request.num_grammar_drafts for row in rows]
         self._prompt_logprobs = []
         for row in rows:
+            row.request.num_grammar_drafts = 0
             if row.samples_token and row.request.prompt_logprobs:
                 self._prompt_logprobs.append((row.request, row.request.prompt_logprobs))
                 row.request.prompt_logprobs = None
@@ -47,16 +52,21 @@ class AsyncOutput(AsyncModelRunnerOutput):
             most = request.sampling_params.prompt_logprobs or 0
             output.prompt_logprobs_dict[request.req_id] = unpack([read() for read in reads], most)
 
-        by_row = by_slot.numpy()[self._slots].tolist()
+        token_ids = by_slot.numpy()[self._slots]
+        for row, column in reversed(np.argwhere(token_ids <= NOT_FINITE).tolist()):
+            output.not_finite[output.req_ids[row]] = NOT_FINITE - int(token_ids[row, column])
+            token_ids[row, column:] = PLACEHOLDER_TOKEN_ID
+        by_row = token_ids.tolist()
         output.sampled_token_ids = [
             [token for token in tokens if token >= 0] if samples else []
             for tokens, samples in zip(by_row, self._samples, strict=True)
         ]
         verified = []
-        for req_id, tokens, drafted in zip(output.req_ids, by_row, self._num_drafts, strict=True):
+        counts = self._num_drafts, self._num_made
+        for req_id, tokens, drafted, made in zip(output.req_ids, by_row, *counts, strict=True):
             if dropped := tokens[1 : 1 + drafted].count(UNVERIFIED_TOKEN_ID):
                 output.num_dropped_drafts[req_id] = dropped
-            verified.append(drafted - dropped)
+            verified.append(drafted - dropped if dropped else max(drafted, made))
         for observer in self._observers:
             observer.on_output(self._requests, verified, output.sampled_token_ids)
         return output

@@ -18,7 +18,8 @@ class SlotTables(nn.Module):
     """Positions and last tokens advance here, so the host need not know what was accepted."""
 
     num_computed_tokens: Tensor  # [slots] which is the position where the next pass starts
-    last_token_ids: Tensor  # [slots] sampled, and not yet read by the target
+    # The target has yet to read these. A failure's mark stays here until the slot is reset.
+    last_token_ids: Tensor  # [slots]
     processor_slots: Tensor  # [slots] in `LogitsProcessors`: its own, or else the null slot
     first_stops: Tensor  # [slots] the first position that may sample a stop token
     seeds: Tensor  # [slots, 2]
@@ -74,6 +75,10 @@ class SlotTables(nn.Module):
             row = given[name] if name in given else table.new_zeros(1, *table.shape[1:])
             table.index_copy_(0, slot, row)
 
+    def last_tokens(self, rows: RowTable) -> Tensor:  # [B]
+        """A request that has failed runs on the token 0 until the host has heard of that."""
+        return self.last_token_ids.index_select(0, rows.slots).clamp_min(0)
+
     def advance(
         self,
         rows: RowTable,
@@ -84,6 +89,9 @@ class SlotTables(nn.Module):
         slots = rows.slots.long()
         num_computed = self.num_computed_tokens.index_select(0, slots) + num_accepted
         self.num_computed_tokens.index_copy_(0, slots, num_computed)
+        # The host sees only the last of a step's passes, which must repeat an earlier failure.
+        before = self.last_token_ids.index_select(0, slots).unsqueeze(1)
+        sampled = torch.where(before < 0, before, sampled)
         self.last_token_ids.index_copy_(0, slots, pick(sampled, num_accepted))
 
         steps = torch.arange(sampled.shape[1], dtype=torch.int32, device=sampled.device)

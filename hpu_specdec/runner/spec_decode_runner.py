@@ -173,6 +173,7 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         for batch, read in reads:
             for row, input_ids in zip(batch.rows, read().tolist(), strict=False):
                 drafts[row.request.req_id] = input_ids[1 : row.num_tokens]
+                row.request.num_grammar_drafts = row.num_tokens - 1
         return DraftTokenIds(list(drafts), list(drafts.values()))
 
     def read_drafts(self, batch: Batch) -> Callable[[], Tensor]:  # [B, W]
@@ -222,7 +223,7 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
 
         limits = rows.num_drafts, rows.is_chain, self._max_drafts, beam_width
         start = DraftInputs(
-            beams=start_beams(of_rows(tables.last_token_ids), *limits),
+            beams=start_beams(tables.last_tokens(rows), *limits),
             hidden_states=self.drafter.prepare(of_rows(self.previous_hidden_states), beam_width),
             positions=of_rows(tables.num_computed_tokens),
             rows=rows,

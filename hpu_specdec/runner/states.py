@@ -31,6 +31,7 @@ class RequestState:
     snapshot: int = NULL_SNAPSHOT  # of the recurrent state after those tokens
     # This is exact during prefill. Afterwards it counts the drafts in flight as accepted.
     num_computed_tokens: int = 0
+    num_grammar_drafts: int = 0  # that its grammar has been shown for its next step
     # While the prompt's logprobs are being computed, these are the reads that will bring them.
     prompt_logprobs: list[Callable[[], Tensor]] | None = None
 

@@ -18,7 +18,7 @@ from hpu_specdec.runner.states import RequestState
 
 _NO_FLAGS, _ALL_FLAGS = SamplingFlags.NONE, ~SamplingFlags.NONE
 # Between them, requests with these flags reach every graph of the sampler.
-_SAMPLER_VARIANTS = _ALL_FLAGS, ~SamplingFlags.RANDOM, _NO_FLAGS
+_SAMPLER_VARIANTS = _ALL_FLAGS, ~(SamplingFlags.RANDOM | SamplingFlags.BAD_WORDS), _NO_FLAGS
 # Only these flags matter to the graphs that vary with the blocks.
 _DRAFTER_VARIANTS = SamplingFlags.RANDOM | SamplingFlags.GRAMMAR, _NO_FLAGS
 
@@ -36,6 +36,10 @@ def measure_working_memory(runner: HPUModelRunner) -> int:
             dummy_decode(runner, shape, _ALL_FLAGS)
 
     return runner.device.peak_memory(largest_passes)
+
+
+def num_warm_up_passes(runner: HPUModelRunner) -> int:
+    return len([*_prefills(runner), *_decodes(runner)])
 
 
 def capture_graphs(runner: HPUModelRunner) -> None:

@@ -1,9 +1,12 @@
 """The worker: what vLLM's executors call."""
 
 import os
+import sys
 import time
 import warnings
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +32,12 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from hpu_specdec import logger
 from hpu_specdec.compat.shutdown import end_with_parent
 from hpu_specdec.config.environment import flag, ignored_variables
-from hpu_specdec.config.limits import cdiv
 from hpu_specdec.config.settings import settings_of
 from hpu_specdec.config.snapshots import num_snapshots
 from hpu_specdec.devices import device_class
 from hpu_specdec.models.snapshots import Snapshots
 from hpu_specdec.runner import summary
+from hpu_specdec.runner.cache_size import CacheSize
 from hpu_specdec.runner.lora_worker import LoRAWorker
 from hpu_specdec.runner.metrics import COUNTERS, GAUGES, Samples
 from hpu_specdec.runner.model_runner import HPUModelRunner
@@ -48,7 +51,7 @@ from hpu_specdec.runner.output import AsyncOutput
 from hpu_specdec.runner.self_checks import check_all_reduce, check_noise
 from hpu_specdec.runner.spec_decode_runner import HPUSpecDecodeModelRunner
 from hpu_specdec.runner.timing import StepCostsReporter, time_passes, time_target
-from hpu_specdec.runner.warmup import capture_graphs, measure_working_memory
+from hpu_specdec.runner.warmup import capture_graphs
 from hpu_specdec.scheduler.messages import HPUGrammarOutput
 
 
@@ -64,7 +67,6 @@ class HPUWorker(LoRAWorker):
         end_with_parent()
         self.hardware = device_class()(self._card())
         self._skip_warm_up = flag("VLLM_SKIP_WARMUP")
-        self._working_memory = self._num_blocks = 0
         self._taken: Samples = Counter()  # the counts as Prometheus last took them
 
     def _card(self) -> int | None:
@@ -101,6 +103,7 @@ class HPUWorker(LoRAWorker):
         runner_class = HPUSpecDecodeModelRunner if self.speculative_config else HPUModelRunner
         with set_current_vllm_config(config):
             self.runner = runner = runner_class(config, self.hardware)
+        self._size = CacheSize(runner)
         if settings.spool_layers is not None:
             runner.target.set_aux_layer_ids(settings.spool_layers)
 
@@ -134,28 +137,19 @@ class HPUWorker(LoRAWorker):
 
     @torch.inference_mode()
     def determine_available_memory(self) -> int:
-        """Bytes for the KV cache: our share of what the weights left, less the widest pass."""
         if (asked := self.cache_config.kv_cache_memory_bytes) is not None:
             return asked
-        share = int(self.hardware.free_memory() * self.cache_config.gpu_memory_utilization)
-        if self.cache_config.num_gpu_blocks_override is None:  # Else vLLM ignores the answer.
-            self.hardware.capturing = not self.model_config.enforce_eager
-            self._working_memory = measure_working_memory(self.runner)
-
-        tokens = max(self.hardware.limits.max_cache_tokens, self.model_config.max_model_len)
-        block_bytes = sum(spec.page_size_bytes for spec in self.get_kv_cache_spec().values())
-        useful = (cdiv(tokens, self.runner.block_size) + 1) * block_bytes
         # vLLM divides by the size of a block's keys and values, which is not all that it holds.
-        blocks = (share - self._working_memory) // self.runner.bytes_per_block
-        return min(blocks * block_bytes, useful)
+        block_bytes = sum(spec.page_size_bytes for spec in self.get_kv_cache_spec().values())
+        return (self.cache_config.num_gpu_blocks_override or self._size.measure()) * block_bytes
 
     def update_max_model_len(self, max_model_len: int) -> None:
         self.model_config.max_model_len = max_model_len
         self.runner.choose_buckets()
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
-        self._num_blocks = kv_cache_config.num_blocks
-        self.runner.initialize_kv_cache(self._num_blocks)
+        self._size.set(kv_cache_config.num_blocks)
+        self.runner.initialize_kv_cache(self._size.num_blocks)
 
     @torch.inference_mode()
     def compile_or_warm_up_model(self) -> CompilationTimes:
@@ -174,6 +168,7 @@ class HPUWorker(LoRAWorker):
             observer.on_ready()
         if not self._skip_warm_up:
             self.hardware.on_ready()
+        self._size.fit_beside_graphs()
         if self.rank == 0:
             self._log_summary()
         return CompilationTimes(language_model=time.perf_counter() - began, encoder=0.0)
@@ -188,26 +183,42 @@ class HPUWorker(LoRAWorker):
             summary.describe_drafter(self.vllm_config),
             summary.describe_buckets(batcher.prefill_buckets, batcher.decode_buckets),
             self.hardware.counters.graphs.total(),
-            summary.describe_cache(self._num_blocks, runner.block_size, runner.bytes_per_block),
+            summary.describe_cache(
+                self._size.num_blocks, runner.block_size, runner.bytes_per_block
+            ),
         )
 
     @torch.inference_mode()
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
         if self.profiler is not None:
             self.profiler.step()
-        self.runner.update_states(scheduler_output)
+        with self._fatal():
+            self.runner.update_states(scheduler_output)
         # None tells the engine to go on with `sample_tokens`.
         return None if self.runner.scheduled_rows else EMPTY_MODEL_RUNNER_OUTPUT
 
     @torch.inference_mode()
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> AsyncOutput:
         assert isinstance(grammar_output, HPUGrammarOutput | None)
-        return self.runner.step(grammar_output)
+        with self._fatal():
+            return self.runner.step(grammar_output)
+
+    @contextmanager
+    def _fatal(self) -> Iterator[None]:
+        """vLLM only logs an error on any rank but the first, and then sums ranks out of step."""
+        try:
+            yield
+        except Exception:
+            if self.rank == 0:
+                raise
+            logger.exception("A step has failed on rank %d, so the engine stops.", self.rank)
+            sys.exit(1)
 
     @torch.inference_mode()
     def take_draft_token_ids(self) -> DraftTokenIds:
         assert isinstance(self.runner, HPUSpecDecodeModelRunner)
-        return self.runner.take_draft_token_ids()
+        with self._fatal():
+            return self.runner.take_draft_token_ids()
 
     def profile(self, is_start: bool = True, profile_prefix: str | None = None) -> None:
         if (config := self.vllm_config.profiler_config).profiler is None:
@@ -236,7 +247,12 @@ class HPUWorker(LoRAWorker):
             for observer in runner.observers:
                 observer.close()
             runner.target.release()
+        vars(self).pop("_size", None)
         self.hot_swap = self.recorder = self.lora_manager = None
+
+    def hpu_specdec_num_blocks(self) -> int:
+        """The scheduler uses so many, whatever vLLM has planned."""
+        return self._size.num_blocks
 
     def hpu_specdec_load_draft(self, folder: str) -> dict[str, Any]:
         """It reports a refusal and does not raise one, which would leave ranks out of step."""
@@ -268,5 +284,5 @@ class HPUWorker(LoRAWorker):
             "slots_in_use": self.scheduler_config.max_num_seqs - len(free_slots),
             "graphs_by_family": dict(self.hardware.counters.graphs),
             "traces": self.hardware.counters.traces,
-            "working_memory_bytes": self._working_memory,
+            "working_memory_bytes": self._size.working_memory,
         }

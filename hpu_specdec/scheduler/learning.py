@@ -19,6 +19,7 @@ class LearningScheduler(StreamedInputScheduler):
         self._finished: dict[str, FinishedRequest] = {}
 
     def on_request_finished(self, request: Request) -> None:
+        super().on_request_finished(request)
         if self._recording:
             finished = FinishedRequest(list(request.all_token_ids), request.num_prompt_tokens)
             self._finished[request.request_id] = finished

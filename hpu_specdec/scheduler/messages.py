@@ -18,6 +18,7 @@ class HPUSchedulerOutput(SchedulerOutput):
     snapshots_to_restore: dict[str, int] = field(default_factory=dict)
     snapshots_to_save: dict[str, int] = field(default_factory=dict)
     skips_head: bool = False  # whether lookup drafts alone in this step
+    num_not_finite: int = 0  # requests that have ended for that reason, which the worker counts
 
 
 def extended(output: SchedulerOutput, **fields: Any) -> SchedulerOutput:
@@ -37,3 +38,5 @@ class HPUModelRunnerOutput(ModelRunnerOutput):
     swapped: bool = False  # whether the drafter has new weights since the step before
     # These drafts were scheduled, but lost their place in a packed pass to likelier ones.
     num_dropped_drafts: dict[str, int] = field(default_factory=dict)
+    # These requests' numbers are not finite from this position on. Their tokens stop before it.
+    not_finite: dict[str, int] = field(default_factory=dict)

@@ -38,6 +38,9 @@ class SnapshotScheduler(PrefixHitScheduler):
         last = (request.num_prompt_tokens - tail) // self.block_size * self.block_size
         return {last, request.shared_prefix_boundary}
 
+    def forget_snapshots(self, block_hashes: set[BlockHash]) -> None:
+        self._unused += map(self._snapshots.pop, block_hashes & self._snapshots.keys())
+
     def on_streaming_update(self, session: Request, update: StreamingUpdate) -> None:
         super().on_streaming_update(session, update)
         if self._keeps_snapshots:  # It starts anew from a hit, and so rewrites no shared block.

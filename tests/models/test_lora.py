@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 from pathlib import Path
 
 import huggingface_hub
@@ -65,8 +66,11 @@ def assert_merged(target, loras, answers):
 @also_lazy
 def test_three_adapters_and_the_base_with_room_for_two(engine, target, adapters):
     loras = [*adapters, None, adapters[0]]
+    for lora in adapters[:2]:  # Else whichever two are read first would run first.
+        engine.core.add_lora(lora)
     answers = [ask(engine, lora, prompt(5), 20) for lora in loras]
-    engine.step(4)
+    while sum(bool(answer.tokens) for answer in answers) < 4:
+        engine.step()
     assert [bool(answer.tokens) for answer in answers] == [True, True, False, True, True]
     engine.drain()
     assert_merged(target, loras, answers)
@@ -124,7 +128,8 @@ def test_new_weights_under_an_old_name(engine, target, tmp_path, how):
     lora, tokens = save_adapter(target, tmp_path / "new", 10), prompt(2 * BLOCK + 3, seed=how)
     old = shutil.copytree(merged(lora), tmp_path / "old")
     running = ask(engine, lora, tokens, 40)
-    engine.step(4)
+    while not running.tokens:
+        engine.step()
     save_adapter(target, tmp_path / "new", 11)
     if how == "in place":
         engine.core.add_lora(replace(lora, load_inplace=True))
@@ -133,6 +138,59 @@ def test_new_weights_under_an_old_name(engine, target, tmp_path, how):
     [later] = answer_each(engine, [lora], tokens)
     assert later.cached == 0
     assert_merged(old, [None, lora], [running, later])
+
+
+@not_on_sim
+def test_weights_change_only_when_they_are_loaded(engine, target, adapters, tmp_path):
+    """vLLM's server leaves `load_inplace` set in each request after such a load."""
+    lora = replace(save_adapter(target, tmp_path / "live", 12), load_inplace=True)
+    old = shutil.copytree(merged(lora), tmp_path / "old")
+    engine.core.add_lora(lora)
+    Path(lora.lora_path, "adapter_model.safetensors").write_bytes(b"half saved")
+    answers = answer_each(engine, [lora], prompt(6))
+    save_adapter(target, tmp_path / "live", 13)
+    assert_merged(old, [None] * 2, answers + answer_each(engine, [lora], prompt(6)))
+
+    for other in adapters:
+        engine.core.add_lora(other)
+    [evicted] = answer_each(engine, [lora], prompt(6))
+    assert "files have changed since it was loaded" in evicted.output.outputs[0].stop_reason
+    engine.core.add_lora(lora)
+    assert_merged(target, [lora], answer_each(engine, [lora], prompt(6)))
+
+
+@not_on_sim
+def test_others_go_on_while_the_hub_is_asked(engine, target, adapters, monkeypatch):
+    def ask_the_hub(repo_id):
+        asked.append(repo_id)
+        assert may_answer.wait(20), "a step has waited for the Hub"
+        raise OSError("not found")
+
+    asked, may_answer = [], threading.Event()
+    monkeypatch.setattr("huggingface_hub.HfApi.snapshot_download", staticmethod(ask_the_hub))
+    lost = [ask(engine, LoRARequest("lost", 51, "adapters/gone"), prompt(4)) for _ in range(3)]
+    others = [ask(engine, lora, prompt(5)) for lora in (None, adapters[0], adapters[1])]
+    while not all(answer.finish_reason for answer in others):
+        engine.step()
+    assert [answer.finish_reason for answer in lost] == [None] * 3
+    may_answer.set()
+    engine.drain()
+    assert [answer.finish_reason for answer in lost] == ["error"] * 3
+    assert asked == ["adapters/gone"]
+    assert_merged(target, [None, *adapters[:2]], others)
+
+
+@not_on_sim
+def test_many_more_adapters_than_the_host_keeps(engine, target, tmp_path):
+    """Some are aborted while their adapters are being read."""
+    loras = [save_adapter(target, tmp_path / str(n), 60 + n) for n in range(10)]
+    answers = [ask(engine, lora, prompt(4), 4) for lora in loras]
+    engine.step()
+    for answer in answers[:4]:
+        engine.abort(answer)
+    engine.drain()
+    assert_merged(target, loras[4:], answers[4:])
+    assert len(engine.core.list_loras()) == 2
 
 
 @not_on_sim

@@ -14,7 +14,7 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from tests.support.devices import marked, wide
 from tests.support.engine import Engine, prompt, speculation
-from tests.support.models import save_letters
+from tests.support.models import make_head, save_head, save_letters
 from tests.support.reference import assert_greedy
 from tests.support.workloads import SCHEMA
 
@@ -164,6 +164,17 @@ def byte_letters(tmp_path_factory):
     folder = tmp_path_factory.mktemp("byte_letters")
     PreTrainedTokenizerFast(tokenizer_object=letters, eos_token="<eos>").save_pretrained(folder)
     return str(folder)
+
+
+@pytest.mark.parametrize("asynchronous", [True, False])
+def test_drafts_that_a_grammar_refuses_count_as_wrong(target, letters, tmp_path, log, asynchronous):
+    untrained = speculation(save_head(make_head(target, own=["lm_head"], steps=0), tmp_path), 1)
+    options = {"tokenizer": str(letters), "async_scheduling": asynchronous}
+    engine = Engine(target, untrained, enforce_eager=True, **options)
+    grammar = {"structured_outputs": StructuredOutputsParams(regex="[xyz]{80}"), "detokenize": True}
+    engine.run([prompt(4, n) for n in range(8)], 75, **grammar)
+    assert engine.stats["low_acceptance"] == 1
+    assert any("first drafts are accepted" in message for message in log.messages)
 
 
 def test_the_first_grammar_does_not_choose_the_back_end_of_the_rest(engines, byte_letters):

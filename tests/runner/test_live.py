@@ -1,6 +1,11 @@
 """A short soak, tool calls and our Prometheus route, on a server that can spell."""
 
 import json
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Event, Thread
 
 import openai
 import pytest
@@ -11,6 +16,8 @@ from tests.support.engine import prompt
 from tests.support.lora import save_adapter
 from tests.support.workloads import SCHEMA
 
+POISON = 0  # Padding reads this token too.
+
 
 @pytest.fixture(scope="module")
 def adapters(target, tmp_path_factory):
@@ -18,21 +25,40 @@ def adapters(target, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(target, head_folder, letters, adapters):
+def hub():
+    """It has nothing, and says so only when it is allowed to."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            hub.is_asked.set()
+            hub.may_answer.wait()
+            self.send_error(404)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
+        hub.is_asked, hub.may_answer = Event(), Event()
+        Thread(target=hub.serve_forever, daemon=True).start()
+        yield hub
+        hub.shutdown()
+
+
+@pytest.fixture(scope="module")
+def server(target, head_folder, letters, adapters, hub, tmp_path_factory):
+    target = soak.save_poisoned(target, POISON, tmp_path_factory.mktemp("poisoned"))
     arguments = soak.server_arguments(head_folder, adapters=adapters)
     arguments += ["--tokenizer", str(letters)]
     arguments += ["--served-model-name", "tiny", "--enable-auto-tool-choice"]
     arguments += ["--tool-call-parser", "pythonic"]
     compact = {"backend": "xgrammar", "disable_any_whitespace": True}
     arguments += ["--structured-outputs-config", json.dumps(compact)]
-    with launch(str(target), arguments, **soak.SETTINGS) as server:
+    settings = soak.SETTINGS | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
+    with launch(target, arguments, **settings) as server:
         server.wait_until(server.healthy)
         yield server
 
 
 @pytest.mark.wide
 def test_soak(server, adapters):
-    figures, faults = soak.soak(server, 200, adapters=adapters)
+    figures, faults = soak.soak(server, 200, adapters=adapters, poison=POISON)
     assert faults == [] and figures["compared"] > 100
     assert figures["copies of adapters to the device"] > 20
 
@@ -45,6 +71,60 @@ def test_the_route_names_the_cause_of_an_adapters_refusal(server, target, tmp_pa
     assert (reply.status_code, error["code"], error["type"]) == (400, 400, "BadRequestError")
     assert client.load("absent", str(tmp_path)).status_code == 404
     assert [client.ask({"prompt": [5], "model": n})[0] for n in ("wide", "tiny")] == [404, 200]
+
+
+@pytest.mark.parametrize("field", ["lora_name", "lora_path"])
+def test_a_lone_surrogate_in_an_adapters_name_or_path(server, adapters, field):
+    body = json.dumps({"lora_name": "odd", "lora_path": adapters[0]} | {field: "a\ud800"})
+    headers = {"content-type": "application/json"}
+    reply = soak.Client(server).http.post("/v1/load_lora_adapter", content=body, headers=headers)
+    assert reply.status_code == 400 and "not valid Unicode" in reply.text
+
+
+def test_a_load_that_waits_for_the_hub_holds_up_no_step(server, hub):
+    client = soak.Client(server)
+    with ThreadPoolExecutor() as pool:
+        loading = pool.submit(client.load, "remote", "someone/adapter")
+        try:
+            assert hub.is_asked.wait(60)
+            reply = client.http.post(
+                "/v1/completions", json={"prompt": [5], "temperature": 0}, timeout=60
+            )
+            assert reply.status_code == 200 and not loading.done()
+        finally:
+            hub.may_answer.set()
+    assert "The adapter remote is refused" in loading.result().text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("logprobs", [False, True])
+@pytest.mark.parametrize("route", ["completions", "chat/completions", "responses", "messages"])
+def test_a_request_that_fails_before_its_first_token(
+    server, target, tmp_path, route, stream, logprobs
+):
+    """Its adapter was evicted, and then lost its folder."""
+    client, name = soak.Client(server), tmp_path.name
+    for seed, each in enumerate((name, f"{name} 2", f"{name} 3")):
+        client.load(
+            each, save_adapter(target, tmp_path / each, seed + 1).lora_path
+        ).raise_for_status()
+    shutil.rmtree(tmp_path)
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": logprobs}
+    fields = {"completions": {"prompt": "Hi", "logprobs": 1 if logprobs else None}}
+    fields["responses"] = {"input": "Hi"}
+    body = {"model": name, "stream": stream, "max_tokens": 4} | fields.get(route, chat)
+    reply = client.http.post(f"/v1/{route}", json=body)
+    assert reply.status_code == (200 if stream else 500), reply.text
+    assert re.search(r'"error": ?{', reply.text), reply.text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_that_is_not_finite_gets_an_error_and_is_counted(server, stream):
+    client, name = soak.Client(server), "hpu_specdec:requests_not_finite_total"
+    before = client.metrics()[name]
+    assert client.ask({"prompt": [5, POISON, 6], "logprobs": 1}, stream) == (500, None)
+    assert client.ask({"prompt": [5, 6], "temperature": 0, "max_tokens": 2}, stream)[0] == 200
+    assert client.metrics()[name] == before + 1
 
 
 @pytest.mark.parametrize("invalid", soak.INVALID, ids=lambda body: str(body)[:30])

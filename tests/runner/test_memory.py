@@ -2,9 +2,12 @@
 
 from dataclasses import replace
 
+import pytest
+
 from hpu_specdec.devices.cpu import CPUDevice
-from tests.support.engine import BLOCK, Engine
+from tests.support.engine import BLOCK, Engine, prompt
 from tests.support.models import HIDDEN, VOCAB, save_target
+from tests.support.reference import assert_greedy
 
 FREE = 256 * 2**20
 LAYER_BYTES = BLOCK * 2 * 2 * 16 * 4  # keys and values, two heads of 16, float32
@@ -51,3 +54,26 @@ def test_the_widest_pass_holds_three_times_its_logits_at_most(tmp_path):
     rows, width, _ = engine.runner.batcher.decode_buckets.largest
     logits = rows * width * vocab_size * 4
     assert logits < engine.stats["working_memory_bytes"] < 3 * logits
+
+
+@pytest.mark.parametrize("taken_by_graphs", [0, 200 * 2**20])
+def test_the_cache_leaves_room_for_graphs(target, few_buckets, monkeypatch, taken_by_graphs):
+    """They are estimated before warm-up, and measured after it."""
+
+    def free_memory(device):
+        return FREE - taken_by_graphs * bool(device.counters.graphs)
+
+    monkeypatch.setattr(CPUDevice, "free_memory", free_memory)
+    monkeypatch.setattr(CPUDevice, "limits", replace(CPUDevice.limits, max_cache_tokens=2**24))
+    engine = Engine(target, warm=True, num_gpu_blocks_override=None, gpu_memory_utilization=1.0)
+    cache = engine.scheduler.kv_cache_manager.block_pool.num_gpu_blocks * 8 * LAYER_BYTES
+    left = FREE - cache - engine.stats["working_memory_bytes"]
+    least = taken_by_graphs or engine.stats["graphs"] * 2**18
+    assert least <= left < least + 16 * 2**20
+    assert_greedy(target, engine.run([prompt(9)], 4))
+
+
+def test_graphs_that_leave_no_room_for_a_sequence(target, few_buckets, monkeypatch):
+    monkeypatch.setattr(CPUDevice, "free_memory", lambda d: 0 if d.counters.graphs else FREE)
+    with pytest.raises(ValueError, match="no room for a sequence of 128 tokens"):
+        Engine(target, warm=True, num_gpu_blocks_override=None)

@@ -1,10 +1,13 @@
 """Each sampling option is right at every position of a verify, and costs other rows nothing."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from vllm import SamplingParams
 
 from hpu_specdec.config.limits import MAX_DRAFTS
+from hpu_specdec.runner.sample import logits_processors
 from tests.support.devices import wide
 from tests.support.edges import TIGHT
 from tests.support.engine import prompt
@@ -209,22 +212,12 @@ def test_other_extremes(engines, target, options):
     assert_follows(target, engines().run([prompt(9)], 30, **options)[0], options)
 
 
-@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_a_row_that_is_not_finite_harms_no_other(tight, target, poison):
-    """Neither its neighbours, nor those who are given its slot and its blocks afterwards."""
-    embedding = tight.runner.target.model.model.embed_tokens.weight
-    others = [prompt(n) for n in (3, 9, 17)]
-    spoken = {t for answer in tight.run(others, 20) for t in answer.prompt + answer.tokens}
-    rare = max(set(range(VOCAB)) - spoken)
-    sound, row = embedding[rare].clone(), embedding[rare]
-    row.fill_(poison)
-    try:
-        everything = {"temperature": 1, "top_p": 0.5, "frequency_penalty": 1, "logprobs": 1}
-        broken = [tight.add([5, rare] * n, 20, **everything) for n in (2, 20)]
-        answers = tight.run(others, 20) + tight.run(others, 20)
-    finally:
-        row.copy_(sound)
-    assert_greedy(target, answers)
-    for answer in broken:
-        assert len(answer.tokens) == 20 and all(0 <= token < VOCAB for token in answer.tokens)
-        assert answer.output.outputs[0].logprobs[0][answer.tokens[0]].logprob == -9999
+def test_a_penalty_does_not_search_for_bad_words(engines, target, monkeypatch):
+    """That search costs more than a small model's whole step."""
+    search = Mock(wraps=logits_processors.ban_words)
+    monkeypatch.setattr(logits_processors, "ban_words", search)
+    engine, options = engines(enforce_eager=True), {"frequency_penalty": 1.0}
+    assert_follows(target, engine.run([prompt(9)], 12, **options)[0], options)
+    assert not search.called
+    engine.run([prompt(9)], 4, bad_words=["w7"], detokenize=True)
+    assert search.called

@@ -200,6 +200,17 @@ def test_what_would_fail_in_the_engine_gets_400(client, url, body, cause, stream
     assert complete(client, PROMPTS[0]).usage.completion_tokens == 30
 
 
+def test_seeds_that_would_count_past_64_bits_get_400(url):
+    def generate(seed):
+        params = {"seed": seed, "n": 2, "max_tokens": 2}
+        return post(url, "/inference/v1/generate", {"token_ids": [5], "sampling_params": params})
+
+    assert json.loads(generate(2**64 - 2))["choices"]
+    with pytest.raises(HTTPError) as refusal:
+        generate(2**64 - 1)
+    assert refusal.value.code == 400 and "seeds" in refusal.value.read().decode()
+
+
 def post(url, route, body):
     data = json.dumps({"model": "tiny"} | body).encode()
     with urlopen(Request(url + route, data, {"Content-Type": "application/json"})) as response:
@@ -266,3 +277,17 @@ def test_an_accepted_stream_is_not_held_back():
 
     asyncio.run(StreamRefusals(app)({"type": "http", "method": "POST"}, None, send))
     assert sent == [None, b"a", b"b"]
+
+
+def test_a_stream_that_waits_in_the_queue_gets_its_headers():
+    async def app(scope, receive, send):
+        headers = [(b"content-type", b"text/event-stream")]
+        await send({"type": "http.response.start", "headers": headers})
+        with validating():
+            pass
+        assert (await asyncio.wait_for(sent.get(), 30))["headers"] == headers
+        await send({"type": "http.response.body", "body": b"a"})
+        assert sent.get_nowait()["body"] == b"a" and sent.empty()
+
+    sent = asyncio.Queue()
+    asyncio.run(StreamRefusals(app)({"type": "http", "method": "POST"}, None, sent.put))

@@ -128,3 +128,20 @@ def test_ranks_agree_although_their_drafters_do_not(engine, target):
     assert_greedy(target, engine.run([prompt(8)], 30))
     first, second = engine.llm.collective_rpc(slot_tables)
     assert first == second
+
+
+def fail_next_step_of_second_rank(worker):
+    def step(*args, step=worker.runner.step):
+        worker.runner.step = step
+        step(*args)  # It has taken part in every sum, so the first rank does not notice.
+        raise MemoryError
+
+    if worker.rank == 1:
+        worker.runner.step = step
+
+
+def test_an_error_on_the_second_rank_stops_the_engine(engine):
+    """It comes last, since it ends the module's engine."""
+    engine.llm.collective_rpc(fail_next_step_of_second_rank)
+    with pytest.raises(RuntimeError):
+        engine.run([prompt(8)], 30)

@@ -25,9 +25,10 @@ from hpu_specdec.devices.cpu.kernels import (
     unpack,
 )
 from hpu_specdec.devices.cpu.vectors import LANES, add_products, max_rows, soften
-from hpu_specdec.ops import attention
+from hpu_specdec.ops import attention, finite
 
 _FLOOR = np.float32(-1e30)  # as in `ops`
+_LARGEST = np.float32(finite.LARGEST)
 _KEYS = max_rows(LANES)  # that are scored together
 
 
@@ -39,7 +40,7 @@ def _store(arguments: Any, thread: int, threads: int) -> None:
             own = new[token, head * cache.shape[1] :]
             into = cache[head_rows[head] + slot_mapping[token]]
             for i in range(len(into)):
-                into[i] = own[i] if abs(own[i]) < np.inf else np.float32(0)
+                into[i] = own[i] if abs(own[i]) < _LARGEST else np.float32(0)
 
 
 @operator(
@@ -48,6 +49,28 @@ def _store(arguments: Any, thread: int, threads: int) -> None:
 def _write(cache: Tensor, new: Tensor, slot_mapping: Tensor, head_rows: Tensor) -> Tensor:
     launch(_store, new.numel(), cache, as_rows(new), slot_mapping.contiguous(), head_rows)
     return cache  # as in `PagedKernels`
+
+
+@kernel
+def _check_sizes(arguments: Any, thread: int, threads: int) -> None:
+    found = unpack(arguments, (MATRIX, MATRIX, MATRIX, MATRIX, MATRIX, INT))
+    out, attended, queries, keys, values, kv_size = found
+    for token in share(len(out), thread, threads):
+        into, size = out[token], np.float32(0)
+        for i in range(len(into)):
+            into[i] = attended[token, i]
+            size += abs(queries[token, i])
+        for i in range(kv_size):
+            size += abs(keys[token, i]) + abs(values[token, i])
+        if not size < _LARGEST:
+            into[:] = np.nan
+
+
+@operator("nan_on_overflow(Tensor output, Tensor queries, Tensor keys, Tensor values) -> Tensor")
+def _nan_on_overflow(output: Tensor, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    out, matrices = empty(*output.shape), map(as_rows, (output, queries, keys, values))
+    launch(_check_sizes, out.numel(), out, *matrices, keys.shape[1])
+    return out  # as in `PagedKernels`
 
 
 @cache
@@ -169,7 +192,7 @@ def _paged_attention(
 
 
 # For a longer chunk of a prompt, PyTorch's fused attention is faster.
-KERNELS = PagedKernels(_write, _paged_attention, max_dense_tokens=32)
+KERNELS = PagedKernels(_write, _paged_attention, _nan_on_overflow, max_dense_tokens=32)
 
 
 def sum_by_row(values: Tensor, owners: Tensor, one_hot: Tensor) -> Tensor:

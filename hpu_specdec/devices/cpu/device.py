@@ -3,9 +3,12 @@
 import ctypes
 import math
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache, partial
 from itertools import accumulate, chain
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -16,6 +19,9 @@ from hpu_specdec.devices.base import Capacity, Device
 from hpu_specdec.devices.cpu import container
 from hpu_specdec.devices.cpu.replay import Graph
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
 
 class CPUDevice(Device):
     torch_device = "cpu"
@@ -25,6 +31,8 @@ class CPUDevice(Device):
     )
     opaque_collectives = True
     limits = CPU
+    has_host_memory = True
+    bytes_per_warm_up_pass = 2**20  # as for a Llama in float32
 
     def __init__(self, card: int | None = None) -> None:
         super().__init__()
@@ -41,6 +49,12 @@ class CPUDevice(Device):
         self.paged_kernels = {torch.float32: KERNELS}
         self.sum_by_row = sum_by_row
         self.dense_attention = dense_attention
+
+    @classmethod
+    def configure(cls, config: "VllmConfig") -> None:
+        _make_forks_safe()
+        if "numba.np.ufunc.omppool" in sys.modules:  # Numba ends a fork of a process that used it.
+            os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
 
     @classmethod
     def capacities(cls, weight_bytes: int) -> list[Capacity]:
@@ -95,6 +109,7 @@ class CPUDevice(Device):
             _return_freed_memory()
 
     def free_memory(self) -> int:
+        _return_freed_memory()
         return container.free_memory()
 
     def peak_memory(self, work: Callable[[], None]) -> int:
@@ -115,6 +130,18 @@ class CPUDevice(Device):
         for graph in self._graphs:
             graph.clear()
         _return_freed_memory()
+
+
+@cache
+def _make_forks_safe() -> None:
+    """A forked engine would wait for ever for its parent's OpenMP threads, so those end first.
+
+    Spawning would avoid that too, but runs a script again unless it checks `__name__`.
+    """
+    hard = 2
+    with suppress(OSError, AttributeError):  # PyTorch may have been built with another OpenMP.
+        pause = ctypes.CDLL("libgomp.so.1").omp_pause_resource_all
+        os.register_at_fork(before=partial(pause, hard))
 
 
 def _keep_freed_memory() -> None:

@@ -55,7 +55,7 @@ class Observer:
     ) -> None:
         """The step's tokens have reached the host, perhaps in another thread.
 
-        For each request, these are how many drafts it verified and the tokens that it gained.
+        For each request, these are how many drafts were judged and the tokens that it gained.
         """
 
     def stats(self) -> dict[str, int]:

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 from vllm import envs
 from vllm.config import VllmConfig
+from vllm.v1.core.sched.output import SchedulerOutput
 
 from hpu_specdec import logger
 from hpu_specdec.devices import Device
 from hpu_specdec.drafters import drafter_class
 from hpu_specdec.runner.observers.base import Observer, QueuedPass
 from hpu_specdec.runner.states import RequestState
-from hpu_specdec.scheduler.messages import HPUModelRunnerOutput
+from hpu_specdec.scheduler.messages import HPUModelRunnerOutput, HPUSchedulerOutput
 
 _JUDGED_ROWS = 500  # Acceptance is judged over this many verified rows at a time.
 _NEAR_ZERO = 0.05  # of first drafts accepted
@@ -24,7 +25,8 @@ class Monitor(Observer):
         self._config = config
         self._device = device
         sizes = ("tokens", "padded_tokens", "blocks", "padded_blocks")
-        self._totals = Counter(dict.fromkeys(("steps", "target_passes", *sizes), 0))
+        counts = "steps", "target_passes", "requests_not_finite", *sizes
+        self._totals = Counter(dict.fromkeys(counts, 0))
         self._logged, self._logged_at = self._totals.copy(), time.monotonic()
         self._graphs_at_ready = self._compilations_at_ready = 0
         self._recent: Counter[str] = Counter()
@@ -43,6 +45,10 @@ class Monitor(Observer):
             "compilations_after_warmup": self._device.compilations() - self._compilations_at_ready,
             "low_acceptance": int(self._warned),
         }
+
+    def on_schedule(self, scheduled: SchedulerOutput) -> None:
+        if isinstance(scheduled, HPUSchedulerOutput):
+            self._totals["requests_not_finite"] += scheduled.num_not_finite
 
     def on_pass(self, queued: QueuedPass) -> None:
         batch, shape = queued.batch, queued.batch.shape

@@ -11,6 +11,7 @@ class SamplingFlags(Flag):
     NONE = 0
     GRAMMAR = auto()
     LOGITS_PROCESSORS = auto()
+    BAD_WORDS = auto()  # They are the dearest part of that stage.
     SMALL_TOP_K = auto()  # Its stage applies the request's top-p and min-p too.
     TOP_K = auto()  # or min-p
     TOP_P = auto()
@@ -29,6 +30,7 @@ def sampling_flags(params: SamplingParams) -> SamplingFlags:
         or params.logit_bias
         or params.allowed_token_ids
         or params.bad_words_token_ids,
+        SamplingFlags.BAD_WORDS: params.bad_words_token_ids,
         SamplingFlags.SMALL_TOP_K: is_small,
         SamplingFlags.TOP_K: not is_small and (params.top_k > 0 or params.min_p),
         SamplingFlags.TOP_P: not is_small and params.top_p < 1,

@@ -87,13 +87,13 @@ class LogitsProcessors(nn.Module):
         positions: Tensor,  # [T]
         rows: RowTable,
         tree: Tree | None,
-    ) -> tuple[Tensor, Tensor, Tensor]:  # [T, V], and `counts` and `word_due` for `update`
+        has_words: bool,
+    ) -> tuple[Tensor, ...]:  # [T, V], and `counts` and any `word_due` for `update`
         max_depth = 0 if tree is None else self.tables.sampled_token_ids.shape[1] - 1
         tree = build_tree(chain_parents(input_ids), 0) if tree is None else tree
         slots = self.tables.processor_slots.index_select(0, rows.slots)
-        biases, counts, in_prompt, stops, *words = (
-            table.index_select(0, slots) for table in self.buffers(recurse=False)
-        )
+        tables = list(self.buffers(recurse=False))[: None if has_words else 4]
+        biases, counts, in_prompt, stops, *words = (each.index_select(0, slots) for each in tables)
         logits = logits.view(*input_ids.shape, -1) + biases.unsqueeze(1)
         penalties = self.tables.penalties.index_select(0, rows.slots)
         logits = apply_penalties(logits, input_ids, tree.ancestors, counts, in_prompt, penalties)
@@ -101,6 +101,8 @@ class LogitsProcessors(nn.Module):
         first_stops = self.tables.first_stops.index_select(0, rows.slots)
         early = positions.view_as(input_ids) < first_stops.unsqueeze(1)
         logits = ban(logits, early.unsqueeze(2) & stops.unsqueeze(1))
+        if not has_words:
+            return logits.flatten(0, 1), counts
         logits = ban_words(logits, input_ids, tree.parents, max_depth, Words(*words))
         return logits.flatten(0, 1), counts, words[-1]
 
@@ -110,7 +112,7 @@ class LogitsProcessors(nn.Module):
         sampled: Tensor,  # [B, K or fewer]
         num_accepted: Tensor,  # [B]
         counts: Tensor,  # [B, V]
-        word_due: Tensor,  # [B, M]
+        word_due: Tensor | None = None,  # [B, M]
     ) -> None:
         """Add the accepted tokens to each row's history.
 
@@ -119,8 +121,10 @@ class LogitsProcessors(nn.Module):
         slots = self.tables.processor_slots.index_select(0, rows.slots)
         steps = torch.arange(sampled.shape[1], dtype=torch.int32, device=sampled.device)
         accepted = steps < num_accepted.unsqueeze(1)
-        added = tally(sampled, accepted.unsqueeze(1), self.vocab_size)
+        added = tally(sampled.clamp_min(0), accepted.unsqueeze(1), self.vocab_size)
         self.counts.index_copy_(0, slots.long(), counts + added.flatten(1))
+        if word_due is None:
+            return
 
         tables = (self.word_tokens, self.word_firsts, self.word_lasts)
         tokens, firsts, lasts = (table.index_select(0, slots) for table in tables)

@@ -21,7 +21,11 @@ class Logprobs(nn.Module):
     latest: Tensor  # [slots, k + 1, 2 * count + 3] from `packed_logprobs`, in each slot's last step
 
     def __init__(
-        self, tables: SlotTables, head: Callable[[Tensor], Tensor], count: int, device: Device
+        self,
+        tables: SlotTables,
+        head: Callable[[Tensor], tuple[Tensor, Tensor]],
+        count: int,
+        device: Device,
     ) -> None:
         super().__init__()
         self.tables, self.count, self._head, self._device = tables, count, head, device
@@ -49,7 +53,7 @@ class Logprobs(nn.Module):
         padding = [0] * (_TILE - len(tokens))
         wanted = [[*range(start, start + len(tokens)), *padding], tokens + padding]
         tile, ids = self._tile(states, self._device.upload(torch.tensor(wanted).int()))
-        read = self._device.read(self._packed_logprobs(self._head(tile), ids, self.count))
+        read = self._device.read(self._packed_logprobs(self._head(tile)[0], ids, self.count))
         return lambda: read()[: len(tokens)]
 
     # What follows runs inside graphs.
@@ -57,7 +61,8 @@ class Logprobs(nn.Module):
     def _compute(self, rows: RowTable, logits: Tensor, sampled: Tensor, path: Tensor) -> None:
         """With `logits` [T, V] of every node, and the other two as in `SamplerOutput`."""
         logits = take(logits.unflatten(0, (rows.size, -1)), path).flatten(0, 1)
-        packed = packed_logprobs(logits, sampled.flatten(), self.count).unflatten(0, sampled.shape)
+        tokens = sampled.flatten().clamp_min(0)  # A failure's mark is no index.
+        packed = packed_logprobs(logits, tokens, self.count).unflatten(0, sampled.shape)
         missing = self.latest.shape[1] - sampled.shape[1]
         self.latest.index_copy_(0, rows.slots.long(), nn.functional.pad(packed, (0, 0, 0, missing)))
 

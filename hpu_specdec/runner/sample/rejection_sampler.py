@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from vllm.config import SpeculativeConfig
 
 from hpu_specdec.devices import Device
+from hpu_specdec.ops.finite import mark_failures
 from hpu_specdec.ops.layout import take
 from hpu_specdec.ops.sampling import accept_synthetic
 from hpu_specdec.ops.trees import accepted_path
@@ -25,9 +26,15 @@ class RejectionSampler(nn.Module):
         rates = None if config is None else config.synthetic_acceptance_rates
         self.register_buffer("rates", device.upload(torch.tensor(rates).float()) if rates else None)
 
-    def forward(self, inputs: SamplerInput, sampled: Tensor) -> SamplerOutput:  # [T]
+    def forward(
+        self,
+        inputs: SamplerInput,
+        sampled: Tensor,  # [T]
+        are_finite: Tensor,  # [T] bool, of the logits
+    ) -> SamplerOutput:
         _, input_ids, positions, rows, tree, _ = inputs
-        sampled = sampled.view_as(input_ids)
+        # No draft equals a mark, so a path ends at one. That of a rejected draft is dropped.
+        sampled = mark_failures(sampled, are_finite, positions).view_as(input_ids)
         if tree is None:
             return SamplerOutput(sampled, rows.num_tokens.clone(), sampled * 0)
         length = min(input_ids.shape[1], self.tables.sampled_token_ids.shape[1])

@@ -10,6 +10,7 @@ from vllm.config import VllmConfig
 from hpu_specdec.config.limits import MAX_LOGPROBS
 from hpu_specdec.devices import Device
 from hpu_specdec.models.vocabulary import LMHead
+from hpu_specdec.ops.finite import is_finite
 from hpu_specdec.ops.layout import RowTable
 from hpu_specdec.ops.logits_processors import apply_grammar_bitmask
 from hpu_specdec.ops.packing import Packing, pack, spread
@@ -71,20 +72,21 @@ class Sampler:
         if not (flags := batch.flags):
             return self._greedy(inputs)
         hidden_states, input_ids, positions, rows, tree, packing = inputs
-        logits = self._head(hidden_states, packing)
+        logits, are_finite = self._head(hidden_states, packing)
         if SamplingFlags.GRAMMAR in flags:
             bitmask = grammar_bitmask(batch.rows, input_ids.shape, logits.shape[1])
             logits = self._apply_grammar(logits, self._device.upload(bitmask))
         raw_logits = logits  # vLLM reports these in logprobs: after a grammar, before all else.
 
         if SamplingFlags.LOGITS_PROCESSORS in flags:
-            logits, *history = self._apply_processors(logits, input_ids, positions, rows, tree)
+            nodes, has_words = (input_ids, positions, rows, tree), SamplingFlags.BAD_WORDS in flags
+            logits, *history = self._apply_processors(logits, *nodes, has_words)
         if SamplingFlags.SMALL_TOP_K in flags:
             logits = self._truncate_small(logits, rows)
         for flag, is_top_p in self._is_top_p.items():
             if flag in flags:
                 logits = self._device.keep(self._truncate(logits, rows, is_top_p))
-        output = self._choose(logits, inputs, SamplingFlags.RANDOM in flags)
+        output = self._choose(logits, are_finite, inputs, SamplingFlags.RANDOM in flags)
 
         if SamplingFlags.LOGITS_PROCESSORS in flags:
             self._update_processors(rows, output.sampled, output.num_accepted, *history)
@@ -102,15 +104,17 @@ class Sampler:
 
     def _compute_logits(
         self, hidden_states: Tensor, packing: Packing | None = None
-    ) -> Tensor:  # [T, H] -> [T, V]
+    ) -> tuple[Tensor, Tensor]:  # [T, H] -> [T, V], and [T] whether each token's are finite
         # Other strides than a stage's output has would trace the next stage again, and
         # `contiguous` leaves those of a single row as they are.
         logits = spread(self._lm_head(pack(hidden_states, packing)), packing)
-        return logits.float().flatten().view(len(hidden_states), -1)
+        logits = logits.float().flatten().view(len(hidden_states), -1)
+        return logits, is_finite(logits)
 
     def _choose_greedily(self, inputs: SamplerInput) -> SamplerOutput:
-        logits = self._compute_logits(pack(inputs.hidden_states, inputs.packing))
-        return self._accept(inputs, spread(greedy(logits), inputs.packing))
+        packing = inputs.packing
+        logits, are_finite = self._compute_logits(pack(inputs.hidden_states, packing))
+        return self._accept(inputs, spread(greedy(logits), packing), spread(are_finite, packing))
 
     def _truncate_small_rows(self, logits: Tensor, rows: RowTable) -> Tensor:  # [T, V]
         return truncate_small(logits, *self._cutoffs(rows, logits))
@@ -128,14 +132,15 @@ class Sampler:
         return tables.temperatures.index_select(0, slots), *cutoffs
 
     def _choose_tokens(
-        self, logits: Tensor, inputs: SamplerInput, is_random: bool
-    ) -> SamplerOutput:  # [T, V]
+        self, logits: Tensor, are_finite: Tensor, inputs: SamplerInput, is_random: bool
+    ) -> SamplerOutput:  # [T, V], [T]
         if not is_random:
-            return self._accept(inputs, greedy(logits))
+            return self._accept(inputs, greedy(logits), are_finite)
         slots = _slot_of_each_token(inputs.rows, logits)
         temperatures = self._tables.temperatures.index_select(0, slots)
         seeds = self._tables.seeds.index_select(0, slots)
-        return self._accept(inputs, sample(logits, temperatures, seeds, inputs.positions))
+        sampled = sample(logits, temperatures, seeds, inputs.positions)
+        return self._accept(inputs, sampled, are_finite)
 
 
 def _slot_of_each_token(rows: RowTable, logits: Tensor) -> Tensor:  # [T, V] -> [T]

@@ -30,7 +30,7 @@ class SamplerInput(NamedTuple):
 
 
 class SamplerOutput(NamedTuple):
-    sampled: Tensor  # [B, K or fewer] the token after each node of `path`
+    sampled: Tensor  # [B, K or fewer] the token after each node of `path`, or a failure's mark
     num_accepted: Tensor  # [B] how many of those count
     path: Tensor  # [B, K or fewer] the accepted nodes, in order
 

@@ -1,0 +1,55 @@
+"""How many blocks the KV cache has."""
+
+from hpu_specdec import logger
+from hpu_specdec.config.limits import min_cache_blocks
+from hpu_specdec.runner.model_runner import HPUModelRunner
+from hpu_specdec.runner.warmup import measure_working_memory, num_warm_up_passes
+
+
+class CacheSize:
+    """vLLM's start-up calls these methods in their order. It skips the first if given a size."""
+
+    def __init__(self, runner: HPUModelRunner) -> None:
+        self._runner, self._config, self._device = runner, runner.config, runner.device
+        self.num_blocks = 0
+        self.working_memory = 0  # the bytes of the largest pass, if they were measured
+
+    def measure(self) -> int:
+        """The blocks in our share of what the weights left, less the graphs and the widest pass."""
+        runner, model, device = self._runner, self._config.model_config, self._device
+        share = self._free_bytes() * self._config.cache_config.gpu_memory_utilization
+        device.capturing = not model.enforce_eager
+        self.working_memory = measure_working_memory(runner)
+        graphs = device.capturing * num_warm_up_passes(runner) * device.bytes_per_warm_up_pass
+        tokens = max(device.limits.max_cache_tokens, model.max_model_len)
+        return min(self._blocks_in(share - graphs), min_cache_blocks(tokens, runner.block_size))
+
+    def set(self, num_blocks: int) -> None:
+        """vLLM has checked that so many hold a whole sequence, but without the null block."""
+        self.num_blocks = max(num_blocks, self._fewest)
+        if self.num_blocks > num_blocks:
+            logger.info("hpu-specdec adds a block to the KV cache, so that a whole sequence fits.")
+
+    def fit_beside_graphs(self) -> None:
+        """Give up the blocks that are not yet written, if the graphs took more than we thought."""
+        if not (self.working_memory and self._device.has_host_memory):
+            return
+        if self._blocks_in(free := self._free_bytes()) < self._fewest:
+            raise ValueError(
+                "The graphs have left no room for a sequence of "
+                f"{self._config.model_config.max_model_len} tokens in the KV cache. Lower "
+                "--max-model-len or --max-num-seqs, or give the server more memory."
+            )
+        share = free * self._config.cache_config.gpu_memory_utilization
+        self.num_blocks = min(self.num_blocks, max(self._blocks_in(share), self._fewest))
+
+    @property
+    def _fewest(self) -> int:
+        return min_cache_blocks(self._config.model_config.max_model_len, self._runner.block_size)
+
+    def _free_bytes(self) -> int:
+        ranks = self._config.parallel_config.local_world_size if self._device.has_host_memory else 1
+        return self._device.free_memory() // ranks
+
+    def _blocks_in(self, size: float) -> int:
+        return int(size - self.working_memory) // self._runner.bytes_per_block
