@@ -2,15 +2,16 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
 from hpu_specdec import logger
 
-FORMAT, VERSION = "hpu-specdec-trace", 2
-READABLE_VERSIONS = 1, 2  # They differ only in that a prefill of version 1 has one chunk.
+FORMAT, VERSION = "hpu-specdec-trace", 3
+# Before version 3 no width is recorded, and before version 2 a prefill has one chunk.
+READABLE_VERSIONS = 1, 2, 3
 MAX_BYTES = 64 * 2**20
 
 
@@ -24,9 +25,17 @@ def check_trace(path: Path) -> None:
 class TraceWriter:
     """Each line is written whole as it comes, so a kill loses at most the last."""
 
-    def __init__(self, path: Path, block_size: int, drafts: int) -> None:
+    def __init__(
+        self,
+        path: Path,
+        block_size: int,
+        drafts: int,
+        widths: Sequence[int],  # of a decode's rows
+        packed_widths: Sequence[int] = (),  # those that have packed verify
+    ) -> None:
         header = {"format": FORMAT, "version": VERSION, "block_size": block_size, "drafts": drafts}
-        self._path, self._header = path, json.dumps(header)
+        self._header = json.dumps(header | {"widths": widths, "packed_widths": packed_widths})
+        self._path = path
         self._open()
 
     def _open(self) -> None:
@@ -40,8 +49,8 @@ class TraceWriter:
         """Each chunk is its first position and its number of tokens."""
         self._record("p", *chain.from_iterable(chunks))
 
-    def decode(self, rows: int, tokens: int, blocks: int) -> None:
-        self._record("d", rows, tokens, blocks)
+    def decode(self, rows: int, tokens: int, blocks: int, width: int) -> None:
+        self._record("d", rows, tokens, blocks, width)
 
     def _record(self, *sizes: str | int) -> None:
         if self._file.closed:

@@ -69,10 +69,11 @@ def test_a_server_takes_the_bucket_file_and_adds_to_the_trace_and_the_spool(run)
     lines = [line for line in Path("trace.jsonl").read_text().splitlines() if line]
     assert list(map(json.loads, lines[: len(passes) + 2])) == [
         *passes,
-        passes[0] | {"version": 2},
+        passes[0] | {"version": 3, "widths": [4], "packed_widths": []},
         ["p", 0, 3],
     ]
     assert waiting(Path("spool"))[:-1] == samples
+    assert run("tune") == 0
 
 
 def test_the_trace_tunes_to_the_same_bucket_file(run):

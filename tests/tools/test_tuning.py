@@ -4,7 +4,8 @@ import json
 import random
 import subprocess
 import sys
-from itertools import combinations, product
+from dataclasses import replace
+from itertools import combinations, cycle, product
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,9 @@ from hypothesis import strategies as st
 from hpu_specdec.buckets import trace
 from hpu_specdec.buckets.files import read_ours, read_vllm_gaudis
 from hpu_specdec.buckets.shapes import listed_buckets
+from hpu_specdec.config.limits import GAUDI
+from hpu_specdec.devices import device_class
+from hpu_specdec.scheduler.adaptive import AdaptiveK, Choice
 from hpu_specdec.tools.tuning.demand import no_demand, waste
 from hpu_specdec.tools.tuning.logs import read_log
 from hpu_specdec.tools.tuning.optimiser import best_by_count, best_edges, share_budget
@@ -32,10 +36,10 @@ SIZES = {"max_model_len": MAX_LEN, "max_num_seqs": 8, "max_num_batched_tokens": 
 SMALL = TuningPlan(Path(), Path(), block_size=BLOCK, **SIZES)
 
 
-def demand_for(passes, kind=1):
-    demand = no_demand(SMALL)[kind]
+def demand_for(passes, kind=1, plan=SMALL):
+    demand = no_demand(plan)[kind]
     for cell, count in passes.items():
-        demand.counts[cell] = count
+        demand.counts[:, cell[0], cell[1]] = count
     return demand
 
 
@@ -58,6 +62,16 @@ def test_exact_in_one_dimension(counts, by_blocks):
         assert len(choice.buckets) <= count + 1
         assert choice.cost == pytest.approx(demand.padded(choice.buckets).cost)
         assert choice.cost == pytest.approx(brute_force(demand, [*map(cell, range(1, 9))], count))
+
+
+@settings(deadline=None, max_examples=30)
+@given(st.dictionaries(st.integers(1, 8), st.tuples(*[st.integers(1, 50)] * 3), min_size=1))
+def test_exact_over_several_widths(counts):
+    plan = replace(SMALL, recorded_widths=(1, 24, 64), packed_widths=(24,))
+    demand = demand_for({(rows, 20): each for rows, each in counts.items()}, plan=plan)
+    for count, choice in enumerate(best_by_count(demand, 3)):
+        best = brute_force(demand, [(rows, 20) for rows in range(1, 9)], count)
+        assert choice.cost == pytest.approx(best) and best >= demand.unpadded.cost - 1e-6
 
 
 def test_close_to_brute_force_in_two():
@@ -108,7 +122,7 @@ def test_on_azures_trace():
 
     prompts = read_log(AZURE)[:, 1].astype(int)
     sizes, counts = np.unique(prompts[prompts <= 4096], return_counts=True)
-    cost, _ = best_edges(counts, sizes.astype(float), 4096, 7)[7]
+    cost, _ = best_edges(counts[None], sizes[None] * 1.0, np.array([4096]), 7)[7]
     edges = np.geomspace(128, 4096, 8).round()
     assert 1 - sizes @ counts / (edges[edges.searchsorted(sizes)] @ counts) == pytest.approx(
         0.21, abs=0.005
@@ -169,21 +183,79 @@ def test_from_a_trace_or_a_log_to_a_tuned_engine(target, head_folder, tmp_path):
         assert stats["captures_after_warmup"] == 0
 
 
+@pytest.mark.parametrize(
+    ("k", "ours", "widths"),
+    [(3, {"tree_nodes": 16}, [16]), (4, {"adaptive": True}, [1, 2, 3, 5])],
+    ids=["trees", "adaptive k"],
+)
+def test_the_waste_is_the_servers(target, head_folder, tmp_path, monkeypatch, k, ours, widths):
+    """The tuner prices the very buckets that the server had. So few free tokens bring packing."""
+    monkeypatch.setattr(device_class(), "limits", replace(device_class().limits, free_tokens=8))
+    monkeypatch.setattr("hpu_specdec.tools.tuning.demand.GAUDI", replace(GAUDI, free_tokens=8))
+    file = {"prefill": [(64, 8)], "decode": [(3, 12), (8, 64)]}
+    (buckets := tmp_path / "buckets").write_text(
+        json.dumps(file | {"version": 1, "block_size": 16})
+    )
+    ours = ours | {"buckets": str(buckets), "trace": str(recorded := tmp_path / "trace")}
+    options = {"additional_config": {"hpu_specdec": ours}, "enforce_eager": True}
+    engine, choices = (
+        Engine(target, speculation(head_folder, k), **options, **SIZES),
+        cycle(range(5)),
+    )
+    monkeypatch.setattr(AdaptiveK, "choose", lambda *_: Choice(next(choices)))
+    for number, (_, asked, said) in enumerate(burst(0)[::5]):
+        engine.add(prompt(asked, number), said)
+    engine.drain()
+    served = engine.stats
+
+    plan = TuningPlan(recorded, Path(), block_size=BLOCK, drafts=k, **SIZES)
+    demands = load_traffic(plan).tuning
+    predicted = waste(demands, file.values())
+    for size in ("tokens", "blocks"):
+        found = 1 - served[size] / served[f"padded_{size}"]
+        assert getattr(predicted, size) == pytest.approx(found)
+    assert demands[1].counts.any((1, 2)).all() and 0 < predicted.cost < 1
+    assert demands[1].graphs == sum(1 + (width > 1) for width in widths)
+    assert (demands[1].dropped_drafts(file["decode"]) > 0) == ("adaptive" in ours)
+
+
+@pytest.mark.parametrize(
+    ("lines", "widths", "padded_tokens"),
+    [
+        ({(3, 96): 50, (3, 70): 1}, (32,), 51 * 4 * 32),
+        ({(3, 3): 20, (3, 6): 10, (3, 24): 30}, (1, 2, 8), 4 * (20 + 10 * 2 + 30 * 8)),
+        ({(3, 24): 50, (1, 5): 1}, (8,), 51 * 4 * 8),
+    ],
+    ids=["trees", "adaptive k", "a fixed k"],
+)
+def test_the_widths_of_a_trace_of_version_2(tmp_path, lines, widths, padded_tokens):
+    header = {"format": trace.FORMAT, "version": 2, "block_size": BLOCK, "drafts": 7}
+    passes = [["d", *sizes, 9] for sizes, count in lines.items() for _ in range(count)]
+    (path := tmp_path / "trace").write_text("\n".join(map(json.dumps, [header, *passes])))
+    plan = TuningPlan(path, Path(), block_size=BLOCK, drafts=7, max_graphs=12, load=2, **SIZES)
+    result = tune(plan)
+    decode = result.traffic.tuning[1]
+    assert decode.padded([(4, 9), decode.top]).tokens == padded_tokens
+    assert result.plan.widths == widths and 0 <= result.compared["tuned"].waste.tokens < 0.02
+    assert "--load is ignored" in result.traffic.notes[1]
+    assert tune(replace(plan, format="vllm-gaudi")).plan.widths == (8,)
+
+
 def test_a_trace_survives_kills_and_stays_small(tmp_path, monkeypatch):
     path = tmp_path / "trace"
     for _ in range(2):
-        writer = trace.TraceWriter(path, BLOCK, 3)
+        writer = trace.TraceWriter(path, BLOCK, 3, [4])
         writer.prefill([(0, 20)])
-        writer.decode(2, 8, 5)
+        writer.decode(2, 8, 5, 4)
         with path.open("a") as file:
             file.write('["d",2,')
     plan = TuningPlan(path, Path(), block_size=BLOCK, **SIZES)
     assert [demand.tokens for demand in load_traffic(plan).tuning] == [40, 16]
 
     monkeypatch.setattr(trace, "MAX_BYTES", 1000)
-    writer = trace.TraceWriter(path, BLOCK, 3)
+    writer = trace.TraceWriter(path, BLOCK, 3, [4])
     for _ in range(500):
-        writer.decode(99, 8, 5)
+        writer.decode(99, 8, 5, 4)
     assert 980 < path.stat().st_size <= 1000 and "left out" in load_traffic(plan).notes[-1]
 
     with pytest.raises(ValueError, match="line 1: it was recorded with drafts 3, not 0"):
@@ -193,17 +265,17 @@ def test_a_trace_survives_kills_and_stays_small(tmp_path, monkeypatch):
         load_traffic(plan)
     path.write_text("my notes")
     with pytest.raises(ValueError, match="is not a trace"):
-        trace.TraceWriter(path, BLOCK, 3)
+        trace.TraceWriter(path, BLOCK, 3, [4])
     assert path.read_text() == "my notes"
 
 
 def test_a_packed_prefill_in_a_trace(tmp_path):
-    writer = trace.TraceWriter(path := tmp_path / "trace", BLOCK, 3)
+    writer = trace.TraceWriter(path := tmp_path / "trace", BLOCK, 3, [4])
     writer.prefill([(BLOCK, 20), (0, 5)])
 
     def passes(**options):
         prefill, _ = load_traffic(TuningPlan(path, Path(), block_size=BLOCK, **options)).tuning
-        return np.argwhere(prefill.counts).tolist()
+        return np.argwhere(prefill.counts[0]).tolist()
 
     assert passes() == [[25, 4]]
     assert passes(format="vllm-gaudi") == [[5, 0], [20, 1]]
@@ -219,7 +291,7 @@ def test_short_prompts_of_a_log_are_packed_and_long_ones_are_not():
 
 
 def test_a_deleted_trace_is_begun_again(tmp_path):
-    writer = trace.TraceWriter(path := tmp_path / "trace", BLOCK, 3)
+    writer = trace.TraceWriter(path := tmp_path / "trace", BLOCK, 3, [4])
     path.unlink()
     writer.prefill([(0, 20)])
     plan = TuningPlan(path, Path(), block_size=BLOCK, **SIZES)
@@ -234,6 +306,9 @@ def test_a_deleted_trace_is_begun_again(tmp_path):
         (16, "[" * 5000 + "]" * 5000, "", "line 1: not a trace header"),
         (16, 3, "[" * 900 + "]" * 900, "line 3: not the sizes"),
         (16, 3, "[" * 5000 + "]" * 5000, "line 3: not the sizes"),
+        (16, 3, '["d",0,0,0]', "line 3: not the sizes"),
+        (16, 3, '["d",1,4,1,4]', "line 3: not the sizes"),
+        (16, 3, '{"version": 3, "block_size": 16, "drafts": 3}', "line 3: it needs up to 4 widths"),
         (16, 3, f'["d",1,{10**400},1]', "line 3: not the sizes"),
     ],
     ids=lambda value: str(value)[:20],

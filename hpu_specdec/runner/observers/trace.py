@@ -5,6 +5,7 @@ from pathlib import Path
 from vllm.config import VllmConfig
 
 from hpu_specdec.buckets.trace import TraceWriter
+from hpu_specdec.config.widths import packed_widths, verify_widths
 from hpu_specdec.runner.observers.base import Observer, QueuedPass
 
 
@@ -14,12 +15,13 @@ class ShapeTracer(Observer):
         replica = config.parallel_config.data_parallel_index
         path = Path(f"{name}.{replica}" if replica else name).expanduser()
         block_size, num_drafts = config.cache_config.block_size, config.num_speculative_tokens
-        self._writer = TraceWriter(path, block_size, num_drafts)
+        widths = [width.num_nodes for width in verify_widths(config)]
+        self._writer = TraceWriter(path, block_size, num_drafts, widths, packed_widths(config))
 
     def on_pass(self, queued: QueuedPass) -> None:
-        rows = queued.batch.rows
+        batch, rows = queued.batch, queued.batch.rows
         if rows[0].request.is_prefilling:
             self._writer.prefill([(row.start, row.num_tokens) for row in rows])
         else:
             num_tokens = sum(row.width for row in rows)
-            self._writer.decode(len(rows), num_tokens, queued.batch.num_blocks)
+            self._writer.decode(len(rows), num_tokens, batch.num_blocks, batch.shape.width)

@@ -21,7 +21,8 @@ def check_table(device: Device) -> tuple[str, dict[str, float]]:
     state: Any = nn.Module()
     state.register_buffer("table", expected.clone())
     device.adopt(state)
-    read, write = (device.graph("doctor", partial(each, state), state) for each in (_read, _write))
+    read = device.graph("doctor", partial(_read, state), state)
+    write = device.graph("doctor", partial(_write, state), state)
     for _ in range(device.warm_up_runs + _ROUNDS):
         rows = torch.randperm(len(expected))[:4]
         uploaded = device.upload(rows.int())

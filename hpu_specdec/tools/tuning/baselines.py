@@ -22,6 +22,13 @@ def our_defaults(plan: TuningPlan) -> list[list[Bucket]]:
     return [[(s.width, s.blocks) for s in prefills], [(s.rows, s.blocks) for s in decodes]]
 
 
+def our_default_graphs(plan: TuningPlan) -> int:
+    """Wide rows have fewer of the default buckets than narrow ones."""
+    sizes = plan.max_model_len, plan.block_size, Ranges()
+    decodes = decode_buckets(GAUDI, plan.max_decode_rows, plan.widths, *sizes).shapes
+    return len(our_defaults(plan)[0]) + sum(plan.decode_graphs(shape.width) for shape in decodes)
+
+
 def best_grids(demand: Demand, spacing: Callable, most: int) -> list[Choice]:
     """Work as `best_by_count` does, but choose only among grids with that spacing."""
     grids = {

@@ -30,11 +30,14 @@ class Totals(NamedTuple):
 
 @dataclass
 class Demand:
-    """One kind of pass: how often each size occurs with each number of blocks."""
+    """One kind of pass: how often each size occurs with each number of blocks, at each width.
+
+    A server has every decode bucket at every width, so one set of buckets must suit them all.
+    """
 
     plan: TuningPlan
     decoding: bool
-    counts: np.ndarray  # [largest size + 1, most blocks + 1]
+    counts: np.ndarray  # [W, largest size + 1, most blocks + 1] A prefill has W = 1.
     tokens: int  # in all those passes, without padding
 
     @property
@@ -44,7 +47,7 @@ class Demand:
     @property
     def top(self) -> Bucket:
         """The bucket that holds any pass."""
-        return self.counts.shape[0] - 1, self.counts.shape[1] - 1
+        return self.counts.shape[1] - 1, self.counts.shape[2] - 1
 
     @property
     def alignment(self) -> int:
@@ -52,44 +55,72 @@ class Demand:
 
     @property
     def graphs(self) -> int:
-        """A bucket is one graph, but with drafts a decode bucket is two, or three in vllm-gaudi."""
-        speculative = 3 if self.plan.for_vllm_gaudi else 2
-        return speculative if self.decoding and self.plan.drafts else 1
+        return sum(map(self.plan.decode_graphs, self.plan.widths)) if self.decoding else 1
 
-    def price(self, sizes: Any, blocks: Any) -> Any:
-        """The cost of a pass of that shape. It takes arrays too."""
+    def price(self, sizes: Any, blocks: Any) -> np.ndarray:  # [W, ...]
+        """The cost of a pass of that shape, at each width. It takes arrays too."""
         plan = self.plan
         if self.decoding:
-            tokens = sizes * (1 + plan.drafts * (1 + _DRAFT))
-            return tokens + blocks * plan.block_size * _READING_CONTEXT * (1 + plan.drafts * _DRAFT)
+            return np.array([self._decode_price(sizes, blocks, width) for width in plan.widths])
         if plan.for_vllm_gaudi:  # Its buckets count only the blocks before the chunk.
             blocks = blocks + cdiv(sizes, plan.block_size)
         per_context = np.maximum(_READING_CONTEXT, sizes * _SCORING_CONTEXT)
-        return sizes + blocks * plan.block_size * per_context
+        return np.array([sizes + blocks * plan.block_size * per_context])
+
+    def _decode_price(self, rows: Any, blocks: Any, width: int) -> Any:
+        tokens, depth = rows * width, min(width - 1, self.plan.drafts)
+        if width in self.plan.packed_widths:  # Packing saves nothing below the free tokens.
+            tokens = np.maximum(self._room(rows, width), np.minimum(tokens, GAUDI.free_tokens))
+        per_context = max(_READING_CONTEXT, width * _SCORING_CONTEXT) * (1 + depth * _DRAFT)
+        return tokens + rows * (width - 1) * _DRAFT + blocks * self.plan.block_size * per_context
+
+    def _room(self, rows: Any, width: int) -> Any:
+        """The tokens that the target runs on. Packed verify has room for half of the drafts."""
+        if width not in self.plan.packed_widths:
+            return rows * width
+        return np.where(rows * width > GAUDI.free_tokens, rows * (width + 1) // 2, rows * width)
 
     @cached_property
     def up_to_size(self) -> np.ndarray:
         """This is `counts`, with the passes of all smaller sizes added."""
-        return self.counts.cumsum(0)
+        return self.counts.cumsum(1)
+
+    @cached_property
+    def _cells(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:  # [n], [n], [W, n]
+        """The sizes and the blocks that occur together, and their passes."""
+        sizes, blocks = np.nonzero(self.counts.any(0))
+        return sizes, blocks, self.counts[:, sizes, blocks]
 
     @cached_property
     def unpadded(self) -> Totals:
-        sizes, blocks = self.counts.nonzero()
-        passes = self.counts[sizes, blocks]
-        cost = float(passes @ self.price(sizes, blocks))
-        return Totals(cost, self.tokens, float(passes @ blocks))
+        sizes, blocks, passes = self._cells
+        cost = float((passes * self.price(sizes, blocks)).sum())
+        return Totals(cost, self.tokens, float((passes * blocks).sum()))
 
     def padded(self, buckets: Iterable[Bucket]) -> Totals:
         """Each pass takes the first bucket in order that holds it, as in the runner."""
-        width = 1 + self.plan.drafts * self.decoding
-        taken, totals = np.zeros(self.counts.shape[1], np.int64), np.zeros(3)
-        for size, blocks in sorted(buckets):
-            within = self.up_to_size[size, : blocks + 1]
-            passes = (within - taken[: blocks + 1]).sum()
-            taken[: blocks + 1] = within
-            totals += passes * np.array([self.price(size, blocks), size * width, blocks])
-        assert (taken == self.up_to_size[-1]).all(), "the buckets hold every pass"
-        return Totals(*totals.tolist())
+        sizes, blocks = np.array(sorted(buckets)).T
+        taken = np.zeros_like(self.counts[:, 0])
+        passes = np.zeros((len(taken), len(sizes)), np.int64)  # [W, buckets]
+        for index, (size, end) in enumerate(zip(sizes, blocks + 1, strict=True)):
+            within = self.up_to_size[:, size, :end]
+            passes[:, index] = (within - taken[:, :end]).sum(1)
+            taken[:, :end] = within
+        assert (taken == self.up_to_size[:, -1]).all(), "the buckets hold every pass"
+        room = [self._room(sizes, width) for width in self.plan.widths] if self.decoding else sizes
+        each = self.price(sizes, blocks), room, blocks
+        return Totals(*(float((passes * amounts).sum()) for amounts in each))
+
+    def dropped_drafts(self, buckets: Iterable[Bucket]) -> int:
+        """Count the drafts for which packed verify has no room. They are neither run nor waste."""
+        if not (self.decoding and self.plan.packed_widths):
+            return 0
+        rows, blocks, passes = self._cells
+        padded_rows = np.zeros_like(rows)
+        for size, edge in sorted(buckets, reverse=True):
+            padded_rows[(rows <= size) & (blocks <= edge)] = size
+        excess = [rows * width - self._room(padded_rows, width) for width in self.plan.widths]
+        return int((passes * np.maximum(excess, 0)).sum())
 
 
 def no_demand(plan: TuningPlan) -> tuple[Demand, Demand]:
@@ -98,12 +129,20 @@ def no_demand(plan: TuningPlan) -> tuple[Demand, Demand]:
     tops = prefill_top, (plan.max_decode_rows, plan.max_decode_blocks)
     if (cells := max(size * blocks for size, blocks in tops)) > 2**24:
         raise ValueError(f"These sizes allow {cells:,} shapes of pass, and the limit is {2**24:,}.")
-    prefill, decode = (np.zeros((size + 1, blocks + 1), np.int64) for size, blocks in tops)
-    return Demand(plan, False, prefill, 0), Demand(plan, True, decode, 0)
+    prefill, decode = (
+        np.zeros((widths, size + 1, blocks + 1), np.int64)
+        for widths, (size, blocks) in zip((1, len(plan.widths)), tops, strict=True)
+    )
+    demands = Demand(plan, False, prefill, 0), Demand(plan, True, decode, 0)
+    if plan.max_graphs < (least := sum(demand.graphs for demand in demands)):
+        raise ValueError(f"--max-graphs must be at least {least}, to cover every pass.")
+    return demands
 
 
 def waste(demands: Iterable[Demand], buckets: Iterable[list[Bucket]]) -> Totals:
     """Return the share of the padded cost, tokens and blocks that is padding."""
-    pairs = [(d.unpadded, d.padded(own)) for d, own in zip(demands, buckets, strict=True)]
-    real, padded = np.sum(pairs, axis=0)
+    real, padded = np.zeros(3), np.zeros(3)
+    for demand, own in zip(demands, buckets, strict=True):
+        real += demand.unpadded._replace(tokens=demand.tokens - demand.dropped_drafts(own))
+        padded += demand.padded(own)
     return Totals(*(1 - real / np.maximum(padded, 1e-9)).tolist())

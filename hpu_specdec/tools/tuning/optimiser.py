@@ -24,21 +24,22 @@ class Choice(NamedTuple):
 
 
 def best_edges(
-    passes: np.ndarray,  # [n] how many fit each candidate edge and no smaller one
-    prices: np.ndarray,  # [n] the price of a pass that is padded to that edge
-    overflow: float,  # the price of a pass above the last edge chosen
+    passes: np.ndarray,  # [W, n] how many of each width fit each candidate edge and no smaller one
+    prices: np.ndarray,  # [W, n] the price of a pass that is padded to that edge
+    overflow: np.ndarray,  # [W] the price of a pass above the last edge chosen
     most: int,
 ) -> list[tuple[float, list[int]]]:
     """For each number of edges from 0, the least cost and the indices of the edges that give it."""
-    below = passes.cumsum()
-    rest = (below[-1] - below) * overflow
+    below = passes.cumsum(1)
+    rest = overflow @ (below[:, -1:] - below)
     # This is the least cost of the passes up to each edge, if that is the largest chosen so far.
-    costs = below * prices
+    costs = (below * prices).sum(0)
     previous: list[np.ndarray] = []
-    results: list[tuple[float, list[int]]] = [(float(below[-1] * overflow), [])]
-    steps = (below[:, None] - below) * prices[:, None]  # [edge, the edge before it]
-    steps[np.triu_indices(len(passes))] = np.inf
-    for _ in range(min(most, len(passes))):
+    results: list[tuple[float, list[int]]] = [(float(overflow @ below[:, -1]), [])]
+    between = below[:, :, None] - below[:, None]  # [W, edge, the edge before it]
+    steps = (between * prices[:, :, None]).sum(0)
+    steps[np.triu_indices(len(costs))] = np.inf
+    for _ in range(min(most, len(costs))):
         edges = [int((costs + rest).argmin())]
         for earlier in reversed(previous):
             edges.append(int(earlier[edges[-1]]))
@@ -51,18 +52,18 @@ def best_edges(
 
 def best_by_count(demand: Demand, most: int) -> list[Choice]:
     """Find the best choice of at most n buckets beside the largest, for each n up to `most`."""
-    by_size, by_blocks = demand.counts.sum(1), demand.counts.sum(0)
+    by_size, by_blocks = demand.counts.sum((0, 2)), demand.counts.sum((0, 1))
     sizes, blocks = _candidates(by_size, demand.alignment), _candidates(by_blocks, 1)
-    overflow = float(demand.price(*demand.top))
+    overflow = demand.price(*demand.top)
     if not len(sizes):
         return [Choice(0.0, [demand.top])] * (most + 1)
     if min(len(sizes), len(blocks)) > 1:
         sizes, blocks = map(_thinned, (sizes, blocks), _CANDIDATES, (by_size, by_blocks))
-    # table[s, b] counts the passes of at most sizes[s] for which blocks[b] is the next edge up.
-    table = np.diff(demand.up_to_size[sizes].cumsum(1)[:, blocks], axis=1, prepend=0)
+    # table[w, s, b] counts the passes of at most sizes[s] for which blocks[b] is the next edge up.
+    table = np.diff(demand.up_to_size[:, sizes].cumsum(2)[:, :, blocks], prepend=0)
 
     if len(blocks) == 1:
-        passes, edge = np.diff(table[:, 0], prepend=0), int(blocks[0])
+        passes, edge = np.diff(table[:, :, 0], prepend=0), int(blocks[0])
         found = best_edges(passes, demand.price(sizes, blocks), overflow, most)
         choices = [Choice(cost, [(int(sizes[e]), edge) for e in edges]) for cost, edges in found]
     else:
@@ -78,13 +79,13 @@ def _best_in_two_dimensions(
     demand: Demand,
     sizes: np.ndarray,  # [S] candidates
     blocks: np.ndarray,  # [B] candidates
-    table: np.ndarray,  # [S, B] passes of at most that size, which need just that edge in blocks
+    table: np.ndarray,  # [W, S, B] passes of at most that size, which need just that edge
     most: int,
 ) -> list[Choice]:
     """Find the best choice with each number of buckets from 0, where sizes and blocks both vary."""
-    overflow = float(demand.price(*demand.top))
+    overflow = demand.price(*demand.top)
     per_size = most if len(sizes) == 1 else min(most, _MAX_EDGES_PER_SIZE)
-    table = np.vstack([np.zeros(len(blocks), np.int64), table])
+    table = np.pad(table, [(0, 0), (1, 0), (0, 0)]).swapaxes(0, 1)  # [S + 1, W, B]
     # costs[s, n] is the least cost of the passes within the first s sizes, with n buckets.
     # choices[s, n] has the size before s in that choice, and the edges in blocks of size s.
     costs = np.full((len(sizes) + 1, most + 1), np.inf)

@@ -30,10 +30,22 @@ class TuningPlan:
     step_ms: float = 13.0
     token_ms: float = 0.075
     hold_out: float = 0.0
+    # Only a trace gives these.
+    recorded_widths: tuple[int, ...] = ()
+    packed_widths: tuple[int, ...] = ()
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The widths of a decode's rows. Trees and adaptive k have others than k + 1."""
+        return self.recorded_widths or (1 + self.drafts,)
 
     @property
     def for_vllm_gaudi(self) -> bool:
         return self.format == "vllm-gaudi"
+
+    def decode_graphs(self, width: int) -> int:
+        """A shape is one graph, but with drafts it is two, or three in vllm-gaudi."""
+        return 1 if width == 1 else 3 if self.for_vllm_gaudi else 2
 
     @property
     def request_blocks(self) -> int:

@@ -22,7 +22,7 @@ def replay(plan: TuningPlan, requests: np.ndarray) -> tuple[Demand, Demand]:
     engine = (plan.max_num_seqs, plan.max_num_batched_tokens, plan.block_size, plan.drafts)
     packing = plan.max_prefill_rows, plan.for_vllm_gaudi
     rates = (plan.step_ms / 1000, plan.token_ms / 1000, float(plan.acceptance))
-    counts = prefill.counts, decode.counts
+    counts = prefill.counts[0], decode.counts[0]  # A replay has one width.
     with tqdm(desc="Replaying", total=len(requests), unit="request", unit_scale=True) as bar:
         for start in range(0, len(requests), _SLICE):
             part = requests[start : start + _SLICE]

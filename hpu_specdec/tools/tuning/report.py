@@ -111,14 +111,14 @@ def _traffic(result: Result) -> Figure:
     figure = Figure(figsize=(9, 4.2), layout="constrained")
     pairs = zip(result.traffic.scoring, result.compared["tuned"].buckets, strict=True)
     for axes, (demand, buckets) in zip(figure.subplots(1, 2), pairs, strict=True):
-        sizes, blocks = demand.counts.nonzero()
+        sizes, blocks = (counts := demand.counts.sum(0)).nonzero()
         axes.set(title=demand.name.capitalize(), xlabel=_SIZES[demand.name], ylabel="KV blocks")
         if not len(sizes):
             continue
         # The axes span only the traffic, since the largest bucket may lie far beyond it.
         reach = sizes.max(), blocks.max()
         bins = [np.arange(-0.5, most + 1 + most // 96, 1 + most // 96) for most in reach]
-        passes = demand.counts[sizes, blocks]
+        passes = counts[sizes, blocks]
         *_, image = axes.hist2d(
             sizes, blocks, bins, weights=passes, norm=LogNorm(), cmap="Blues", rasterized=True
         )

@@ -15,7 +15,7 @@ from hpu_specdec.tools.tuning.tune import tune
 
 def tune_buckets(**options: Any) -> None:
     given = {name: value for name, value in options.items() if value is not None}
-    # A trace's header gives the defaults for the block size and the number of drafts.
+    # A trace's header gives the widths, and the defaults for the block size and the drafts.
     plan = TuningPlan(**(trace_header(given["source"]) or {}) | given)
     page = plan.report or plan.output.with_suffix(".html")
     if len({path.resolve() for path in (plan.source, plan.output, page)}) < 3:

@@ -5,8 +5,13 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from hpu_specdec.tools.tuning.baselines import SPACINGS, best_grids, our_defaults
-from hpu_specdec.tools.tuning.demand import Bucket, Totals, no_demand, waste
+from hpu_specdec.tools.tuning.baselines import (
+    SPACINGS,
+    best_grids,
+    our_default_graphs,
+    our_defaults,
+)
+from hpu_specdec.tools.tuning.demand import Bucket, Totals, waste
 from hpu_specdec.tools.tuning.optimiser import best_by_count, share_budget
 from hpu_specdec.tools.tuning.plan import TuningPlan
 from hpu_specdec.tools.tuning.traffic import Traffic, load_traffic
@@ -27,9 +32,9 @@ class Result:
 
 
 def tune(plan: TuningPlan) -> Result:
-    if plan.max_graphs < (least := sum(demand.graphs for demand in no_demand(plan))):
-        raise ValueError(f"--max-graphs must be at least {least}, to cover every pass.")
     traffic = load_traffic(plan)
+    plan = traffic.tuning[0].plan  # It has a trace's widths too.
+    least = sum(demand.graphs for demand in traffic.tuning)
 
     def scored(buckets: list[list[Bucket]]) -> Scored:
         graphs = sum(d.graphs * len(own) for d, own in zip(traffic.scoring, buckets, strict=True))
@@ -46,5 +51,6 @@ def tune(plan: TuningPlan) -> Result:
         curves[name] = [scored(share_budget(traffic.tuning, by_count, n)) for n in budgets]
     compared = {name: curve[plan.max_graphs - least] for name, curve in curves.items()}
     if not plan.for_vllm_gaudi:
-        compared["our defaults"] = scored(our_defaults(plan))
+        defaults = scored(our_defaults(plan))
+        compared["our defaults"] = defaults._replace(graphs=our_default_graphs(plan))
     return Result(plan, traffic, compared, curves)
