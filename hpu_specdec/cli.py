@@ -154,7 +154,7 @@ def _compare_options(compare: argparse.ArgumentParser) -> None:
     for name, parse, default, meaning in [
         ("--every", _within(int, 1), 1, "take every nth prompt"),
         ("--max-tokens", _within(int, 1), 128, "the longest answer"),
-        ("--tolerance", _within(float, 0), 0.5, "in log-probability, which counts as rounding"),
+        ("--tolerance", _within(float, 0), 0.5, "in log-probability; the mean may be half of it"),
     ]:
         add(name, type=parse, default=default, help=f"{meaning} (default: %(default)s)")
 

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import openai
@@ -18,8 +19,15 @@ Position = dict[str, float]  # The log-probability of each likely token. The fir
 
 
 class Difference(NamedTuple):
-    gap: float  # the largest, in log-probability, while the two had read the same tokens
+    """In log-probability, while the two servers had read the same tokens."""
+
+    gap: float  # the largest, for a token that either chose
+    mean: float  # over all the likely tokens that both name
     diverges_at: int | None  # the first token that differs
+
+    def is_within(self, tolerance: float) -> bool:
+        """A chosen token is often near certain, and then only the others show a fault."""
+        return self.gap <= tolerance and self.mean <= tolerance / 2
 
 
 class Server:
@@ -65,15 +73,17 @@ class Server:
 
 def difference(first: Sequence[Position], second: Sequence[Position]) -> Difference:
     """After the first token that differs the two read different texts, so the rest says nothing."""
-    gap = 0.0
+    gap, shared, diverges_at = 0.0, [], None
     for index, (ours, theirs) in enumerate(zip(first, second, strict=False)):
         chosen = {next(iter(ours)), next(iter(theirs))}
         gap = max(gap, *(abs(ours.get(t, -math.inf) - theirs.get(t, -math.inf)) for t in chosen))
+        shared += [abs(ours[token] - theirs[token]) for token in ours if token in theirs]
         if len(chosen) > 1:
-            return Difference(gap, index)
-    if len(first) != len(second):  # One has stopped after a token at which the other went on.
-        return Difference(math.inf, min(len(first), len(second)))
-    return Difference(gap, None)
+            diverges_at = index
+            break
+    if diverges_at is None and len(first) != len(second):  # One stopped where the other went on.
+        gap, diverges_at = math.inf, min(len(first), len(second))
+    return Difference(gap, fmean(shared) if shared else gap, diverges_at)
 
 
 def compare(urls: list[str], prompts: str, every: int, max_tokens: int, tolerance: float) -> bool:
@@ -85,19 +95,21 @@ def compare(urls: list[str], prompts: str, every: int, max_tokens: int, toleranc
             server.time(chat)
         differences.append(difference(*(server.score(chat) for server in servers)))
 
-    print("| Prompt | Text | Largest difference in log-probability | Verdict |\n|---|---|---|---|")
-    for number, (gap, at) in enumerate(differences):
-        text = "the same" if at is None else f"differs from token {at + 1}"
-        verdict = "within rounding" if gap <= tolerance else "DIFFERENT"
-        print(f"| {1 + number * every} | {text} | {gap:.3f} | {verdict} |")
+    print("| Prompt | Text | Largest difference in log-probability | Mean | Verdict |")
+    print("|---|---|---|---|---|")
+    for number, each in enumerate(differences):
+        text = "the same" if (at := each.diverges_at) is None else f"differs from token {at + 1}"
+        verdict = "within rounding" if each.is_within(tolerance) else "DIFFERENT"
+        print(f"| {1 + number * every} | {text} | {each.gap:.3f} | {each.mean:.3f} | {verdict} |")
     speeds = [server.tokens / server.seconds for server in servers]
     print(f"\n{urls[0]} gave {speeds[0]:.1f} tokens/s, one request at a time.")
     print(f"{urls[1]} gave {speeds[1]:.1f} tokens/s, which is {speeds[1] / speeds[0]:.2f}x that.")
-    real = sum(each.gap > tolerance for each in differences)
+    real = sum(not each.is_within(tolerance) for each in differences)
     diverged = sum(each.diverges_at is not None for each in differences)
     print(f"{diverged} of {len(chats)} answers have different texts.", end=" ")
     if real:
-        print(f"In {real}, the servers differ by more than rounding, which is {tolerance:g}.")
+        limits = f"{tolerance:g} at most and {tolerance / 2:g} on average"
+        print(f"In {real}, the servers differ by more than rounding, which is {limits}.")
     else:
         print("All differences are within rounding.")
     return not real

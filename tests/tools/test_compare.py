@@ -26,7 +26,8 @@ SURE, TIED = {"a": -0.1, "b": -3.0}, {"c": -0.70, "d": -0.75}
     ],
 )
 def test_the_difference_of_two_answers(second, gap, diverges_at):
-    assert difference([SURE, TIED, SURE], second) == (pytest.approx(gap), diverges_at)
+    found = difference([SURE, TIED, SURE], second)
+    assert (found.gap, found.diverges_at) == (pytest.approx(gap), diverges_at)
 
 
 @pytest.fixture
@@ -66,7 +67,15 @@ def test_the_exit_status(answering, capsys):
     assert main(["compare", first, f"{swapped}/v1/"]) == 0
     assert "8 of 8 answers have different texts. All differences are" in capsys.readouterr().out
     assert main(["compare", first, other]) == 1
-    assert main(["compare", first, other, "--tolerance", "2"]) == 0
+    assert main(["compare", first, other, "--tolerance", "2.4"]) == 0
     assert main(["compare", first, answering(TIED, models=[])]) == 2
     assert main(["compare", first, nobody := f"http://127.0.0.1:{free_port()}"]) == 2
     assert f"{nobody} did not answer" in capsys.readouterr().err
+
+
+def test_a_fault_that_a_certain_token_hides(answering, capsys):
+    right = {"a": -0.01, "b": -5.0, "c": -6.0}
+    rounded, faulty = (right | {"b": -5.0 - error, "c": -6.0 + error} for error in (0.15, 0.6))
+    assert main(["compare", answering(right), answering(rounded)]) == 0
+    assert main(["compare", answering(right), answering(faulty)]) == 1
+    assert capsys.readouterr().out.count("| 0.000 | 0.400 | DIFFERENT |") == 8
