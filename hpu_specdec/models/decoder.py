@@ -20,11 +20,13 @@ from hpu_specdec.models.attention import (
     paged_attention,
 )
 from hpu_specdec.models.attention_backend import unsupported_in_attention, window_of
+from hpu_specdec.models.compared import warn_unless_compared
 from hpu_specdec.models.forward import ModelForward
 from hpu_specdec.models.latent_attention import absorb_weights
 from hpu_specdec.models.loading import load_model
 from hpu_specdec.models.parallel import shard_embeddings
 from hpu_specdec.models.portable import make_portable
+from hpu_specdec.models.quantization.scales import CacheScales
 from hpu_specdec.models.regions import cut_into_regions
 from hpu_specdec.models.vocabulary import LMHead
 from hpu_specdec.ops.attention_metadata import (
@@ -69,7 +71,11 @@ class Decoder:
 
             self.recurrence = recurrence.Recurrence(config, device, self._current)
 
-        loaded = load_model(config, "" if family == "target" else family, self._adopt)
+        self._cache_scales = CacheScales()
+        prefix = "" if family == "target" else family
+        loaded = load_model(config, prefix, self._cache_scales, self._adopt)
+        if family == "target":
+            warn_unless_compared(config.model_config)
         self.model: Any = loaded.language_model
         self._layers = loaded.layers
         if self.recurrence is not None:
@@ -160,7 +166,8 @@ class Decoder:
     def _attention_for(
         self, layer: Any, options: AttentionOptions, window: Window | None
     ) -> TargetAttention:
-        options = options._replace(kv_scales=_kv_scales(layer, self._config))
+        stored = self._cache_scales.pop(layer.layer_name, options.is_latent)
+        options = options._replace(kv_scales=stored or _kv_scales(layer.layer_name, self._config))
         cache = paged_attention(options, self._config, self._device)
         self.attention[layer.layer_name] = cache
         if window is not None:
@@ -242,16 +249,15 @@ class Decoder:
         return outputs
 
 
-def _kv_scales(layer: Any, config: VllmConfig) -> tuple[float, float]:
+def _kv_scales(layer_name: str, config: VllmConfig) -> tuple[float, float]:
+    """The scales of a layer for which the checkpoint has none."""
     quant_config: Any = config.quant_config
     if quant_config is None or config.cache_config.cache_dtype not in FP8_CACHES:
         return 1.0, 1.0
-    # A few of vLLM's models do not tell their attention about the quantisation.
-    if not (
-        scales := getattr(layer, "kv_scales", None) or quant_config.kv_scales(layer.layer_name)
-    ):
-        raise ValueError(f"For this model, hpu-specdec cannot load {layer.layer_name}.k_scale.")
-    return scales
+    scales = quant_config.kv_scales(layer_name)
+    if scales is None and config.load_config.load_format != "dummy":
+        raise ValueError(f"The checkpoint has a kv_cache_scheme, but lacks {layer_name}.k_scale.")
+    return scales or (1.0, 1.0)
 
 
 def _pack_inputs(

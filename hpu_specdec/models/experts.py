@@ -19,7 +19,7 @@ from hpu_specdec.ops.experts import ACTIVATIONS, Routing, route
 _ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter", "CustomRoutingRouter")
 
 
-def unsupported_in_experts(runner: Any, model: nn.Module) -> Iterator[str]:
+def unsupported_in_experts(runner: Any) -> Iterator[str]:
     """Name each option of one of vLLM's `MoERunner` layers that `SparseMoE` would leave out."""
     routed, activation = runner.routed_experts, runner.activation.value
     if (router := type(runner.router).__name__) not in _ROUTERS or has_hash_routing(runner):
@@ -32,12 +32,6 @@ def unsupported_in_experts(runner: Any, model: nn.Module) -> Iterator[str]:
         yield "experts with only one of biases and the activation swigluoai"
     if routed.apply_router_weight_on_input and routed.top_k > 1:
         yield "experts with apply_router_weight_on_input and a top_k above 1"
-    if (bias := routed.e_score_correction_bias) is not None and not (bias.is_meta or bias.any()):
-        names = (
-            name for name, each in model.named_parameters(remove_duplicate=False) if each is bias
-        )
-        if all("routed_experts" in name for name in names):
-            yield "an e_score_correction_bias that is stored with the experts, which vLLM skips"
     for name in ("swiglu_limit", "swiglu_alpha", "swiglu_beta"):
         if getattr(routed, name) is not None:
             yield f"experts with the option {name}"

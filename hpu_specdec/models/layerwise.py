@@ -18,13 +18,16 @@ from vllm.model_executor.model_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from hpu_specdec.models.weights import CheckedLoader, Tensors
+
 _LAYER_NUMBER = re.compile(r"(?:^|\.)(\d+)\.")
 
 
 def load_by_layer(
     model: Any,
     layers: nn.ModuleList,
-    loader: DefaultModelLoader,
+    read: Callable[[], Tensors],  # the checkpoint
+    load: CheckedLoader,
     config: VllmConfig,
     adopt: Callable[[nn.Module], None],
 ) -> None:
@@ -38,23 +41,27 @@ def load_by_layer(
         with set_default_torch_dtype(dtype):
             process_weights_after_loading(part, model_config, torch.device("cpu"))
 
-    for number, tensors in _tensors_by_layer(model, loader, config):
+    for number, tensors in _tensors_by_layer(model, read, config):
         with set_default_torch_dtype(dtype):
-            loaded = model.load_weights(tensors)
-        missing -= missing if loaded is None else set(loaded)  # A few models do not tell.
-        if number in waiting and not any(n.startswith(prefixes[layers[number]]) for n in missing):
-            with _left_out(layer := waiting.pop(number), shared):
-                process(layer)
-                adopt(layer)
-    # In a quantised model, vLLM's own check would not miss a norm or a bias.
-    if missing and loader.enable_weights_track is not False:
-        raise ValueError(f"These weights were not initialized from checkpoint: {sorted(missing)}")
+            loaded = load(tensors)
+        missing -= missing if loaded is None else loaded
+        if number in waiting:
+            layer, prefix = layers[number], prefixes[layers[number]]
+            if not (load.incomplete(layer) or any(name.startswith(prefix) for name in missing)):
+                with _left_out(waiting.pop(number), shared):
+                    process(layer)
+                    adopt(layer)
     with _left_out(layers, {*layers} - {*waiting.values()}):
+        # vLLM's own check leaves out every linear layer, and all of a quantised model.
+        if load.is_strict and (missing := missing | load.incomplete(model)):
+            raise ValueError(
+                f"These weights were not initialized from checkpoint: {sorted(missing)}"
+            )
         process(model)
 
 
 def _tensors_by_layer(
-    model: nn.Module, loader: DefaultModelLoader, config: VllmConfig
+    model: nn.Module, read: Callable[[], Tensors], config: VllmConfig
 ) -> Iterator[tuple[int | None, list[tuple[str, Tensor]]]]:
     """Group a checkpoint's tensors by the first number in their names, if they have one."""
 
@@ -68,7 +75,7 @@ def _tensors_by_layer(
     sizes = Counter(number_of(name) for name, _ in listed)
 
     groups = defaultdict(list)
-    for name, tensor in loader.get_all_weights(config.model_config, model):
+    for name, tensor in read():
         groups[number := number_of(name)].append((name, tensor))
         if len(groups[number]) == sizes[number]:
             yield number, groups.pop(number)

@@ -48,7 +48,7 @@ def make_portable(model: nn.Module, config: VllmConfig) -> None:
             whole = module.rotary_dim == module.head_size
             return rotary if whole else PartialRotary(rotary, module.head_size)
         if isinstance(module, MoERunner):
-            for option in unsupported_in_experts(module, model):
+            for option in unsupported_in_experts(module):
                 raise ValueError(f"hpu-specdec does not support {option}.")
             return SparseMoE(module)
         if _compiles_itself(module):

@@ -1,12 +1,55 @@
 """A model's embedding and its logits, under whichever names the model keeps them."""
 
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from vllm.config import ModelConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
 )
+
+# As Hugging Face names them, and as Mistral and GPT-2 do.
+_TABLES = {
+    **dict.fromkeys(("embed_tokens", "tok_embeddings", "wte"), "embedding"),
+    **dict.fromkeys(("lm_head", "output"), "head"),
+}
+
+
+def table_of(name: str) -> str | None:
+    """Tell whether a checkpoint's tensor belongs to its "embedding" or to its "head"."""
+    module = name.rpartition(".")[0]
+    return _TABLES.get(re.sub(r"^(model\.|language_model\.|transformer\.)*", "", module))
+
+
+def is_tied(config: ModelConfig) -> bool:
+    both = config.hf_text_config, config.hf_config
+    return any(getattr(each, "tie_word_embeddings", False) for each in both)
+
+
+def with_ties_checked(
+    tensors: Iterable[tuple[str, Tensor]], config: ModelConfig
+) -> Iterator[tuple[str, Tensor]]:
+    """If the config ties the tables, vLLM keeps one. `transformers` keeps both if they differ."""
+    first: dict[str, Tensor] = {}
+    for name, tensor in tensors:
+        if name.endswith(".weight") and table_of(name) and is_tied(config):
+            for other, table in first.items():
+                if not (_is_copy(table, tensor) or _is_copy(tensor, table)):
+                    raise ValueError(
+                        f"The checkpoint's {other} and {name} differ, but its config.json ties "
+                        "them; set tie_word_embeddings to false there."
+                    )
+            first = {name: tensor}
+        yield name, tensor
+
+
+def _is_copy(table: Tensor, copy: Tensor) -> bool:  # [V, H] each
+    """The copy may have been saved in another dtype."""
+    return copy.itemsize > 1 and torch.equal(table.to(copy.dtype), copy)
 
 
 def input_embedding(model: nn.Module) -> nn.Module:

@@ -81,6 +81,14 @@ def change_tensors(folder, changes):
     save_file(kept, folder / "model.safetensors", {"format": "pt"})
 
 
+def rename_tensors(folder, **renames):
+    """Replace each key by its value, wherever a name has it."""
+    tensors = load_file(folder / "model.safetensors")
+    for old, new in renames.items():
+        tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
 def save_inc(folder, layers, rank=(0, 1), **settings):
     """A set-up of Intel Neural Compressor for a Llama. Returns the file for QUANT_CONFIG."""
     parts = ["qkv_proj", "o_proj", "attn.impl.k_cache", "attn.impl.v_cache"]

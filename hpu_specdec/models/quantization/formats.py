@@ -4,7 +4,8 @@ Each keeps vLLM's parsing and its lists of layers to leave alone, and says only 
 layer has.
 """
 
-from typing import Any, NoReturn
+from collections.abc import Iterable
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import nn
@@ -25,13 +26,17 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import (
     kFp8StaticChannelSym,
 )
 
+from hpu_specdec import logger
 from hpu_specdec.config.validation import FP8_CACHES
-from hpu_specdec.models.quantization.methods import (
-    FP8CacheMethod,
-    FP8ExpertsMethod,
-    FP8LinearMethod,
-)
+from hpu_specdec.models.quantization.methods import FP8ExpertsMethod, FP8LinearMethod
 from hpu_specdec.models.quantization.scheme import Scheme
+from hpu_specdec.models.unused import in_any_section, key_paths, refuse_unused
+
+# These name the format, its writer, or layers and dtypes that the tensors show as well.
+_COMMON_KEYS = (
+    "quant_method|version|producer|quant_library|fmt|expert_dtype",
+    "ignore|ignored_layers|exclude_modules|modules_to_(not_)?convert",
+)
 
 
 def refuse(feature: str) -> NoReturn:
@@ -40,6 +45,19 @@ def refuse(feature: str) -> NoReturn:
 
 class FP8Format:
     is_stored = True  # whether the checkpoint is in FP8, or is quantised as it loads
+    known_keys: tuple[str, ...] = ()  # patterns for the keys that are read, or change no result
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        """A key that is null, false or empty turns nothing on."""
+        groups = config.get("config_groups") or ()
+        sections = {"quantization", "config_groups", *groups}
+        refuse_unused(
+            (path for path, value in key_paths(config, sections) if value),
+            in_any_section(_COMMON_KEYS + cls.known_keys),
+            "hpu-specdec does not support the key {name} in a quantization_config.",
+        )
+        return cast(Any, super()).from_config(config)
 
     def scheme(self, layer: nn.Module, prefix: str) -> Scheme | None:
         raise NotImplementedError
@@ -59,8 +77,9 @@ class FP8Format:
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         prefix = prefix.removeprefix("draft.")  # A draft model's checkpoint does not have that.
         if isinstance(layer, Attention):
-            is_fp8 = get_current_vllm_config().cache_config.cache_dtype in FP8_CACHES
-            return FP8CacheMethod(prefix, self.kv_scales(prefix) if is_fp8 else (1.0, 1.0))
+            if get_current_vllm_config().cache_config.cache_dtype in FP8_CACHES:
+                self.kv_scales(prefix)  # Any refusal then comes before a weight is read.
+            return None
         if isinstance(layer, LinearBase):
             if (scheme := self.scheme(layer, prefix)) is None:
                 return UnquantizedLinearMethod()
@@ -72,11 +91,18 @@ class FP8Format:
 
 @register_quantization_config("fp8")
 class HPUFp8Config(FP8Format, Fp8Config):
+    known_keys = (
+        "activation_scheme|weight_block_size|store_dtype",
+        # The scales themselves show all that these say. `dequantize` is for `transformers`.
+        "scale_fmt|kv_cache_scheme|weight_per_tensor|act_per_tensor|dequantize",
+    )
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.is_stored = self.is_checkpoint_fp8_serialized
         if self.store_dtype not in (None, "fp8"):
             refuse(f"FP8 weights with the store_dtype {self.store_dtype}")
+        _check_block(self.weight_block_size or ())
 
     def scheme(self, layer: nn.Module, prefix: str) -> Scheme | None:
         if is_layer_skipped(prefix, self.ignored_layers, self.packed_modules_mapping):
@@ -88,10 +114,23 @@ class HPUFp8Config(FP8Format, Fp8Config):
 
 @register_quantization_config("compressed-tensors")
 class HPUCompressedTensorsConfig(FP8Format, CompressedTensorsConfig):
+    known_keys = (
+        "targets|weights|input_activations|output_activations|format",
+        "kv_cache_scheme|sparsity_config|transform_config|total_num_(kv_)?heads",
+        "quantization_status|global_compression_ratio|run_compressed",
+    )
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         for group in self.target_scheme_map.values():
             _compressed_scheme(group)
+            inputs = group["input_activations"]
+            if inputs.dynamic and inputs.strategy != "token":
+                logger.info(
+                    "Where hpu-specdec rounds activations, each token has one scale, although the "
+                    "checkpoint asks for one for each %s.",
+                    inputs.strategy,
+                )
         if self.transform_config is not None and self.transform_config.config_groups:
             refuse("compressed-tensors with a transform_config")
         cache = self.kv_cache_scheme or {}
@@ -137,11 +176,24 @@ def _compressed_scheme(group: Any) -> Scheme | None:
     if is_static and inputs.strategy != "tensor":
         refuse(f"static activation scales with the strategy {inputs.strategy}")
     block = tuple(weights.block_structure) if weights.strategy == "block" else (1, 0)
+    _check_block(filter(None, block))
     return Scheme(weights.strategy, is_static, block)
+
+
+def _check_block(sides: Iterable[int]) -> None:
+    """`take_weight_scales` tells the size of a block from the shape of the scales."""
+    for side in sides:
+        if type(side) is not int or side < 1 or side.bit_count() != 1:
+            refuse(f"FP8 weights in blocks with a side of {side!r}, only powers of two")
 
 
 @register_quantization_config("modelopt")
 class HPUModelOptConfig(FP8Format, ModelOptFp8Config):
+    known_keys = (
+        "quant_algo|kv_cache_quant_algo|kv_cache_scheme|group_size",
+        "targets|weights|input_activations|quant_type",  # These restate `quant_algo`.
+    )
+
     def __init__(self, quant_method: str, *args: Any, **kwargs: Any) -> None:
         if quant_method != "FP8":
             refuse(f"ModelOpt's quant_algo {quant_method}, only FP8")

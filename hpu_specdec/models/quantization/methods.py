@@ -11,7 +11,6 @@ from vllm.model_executor.layers.linear import (
     UnquantizedLinearMethod,
     register_weight_loader_v2_supported_method,
 )
-from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.quantization.utils.fp8_utils import validate_fp8_block_shape
 from vllm.model_executor.parameter import (
     BlockQuantScaleParameter,
@@ -154,40 +153,6 @@ class FP8ExpertsMethod(FusedMoEMethodBase):
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         """Only vLLM's own kernels need one."""
-
-
-class FP8CacheMethod(BaseKVCacheMethod):
-    """Leaves `kv_scales` on an attention layer: the checkpoint's, or else the default."""
-
-    def __init__(self, prefix: str, default: tuple[float, float] | None) -> None:
-        self.prefix, self.default = prefix, default
-
-    def create_weights(self, layer: Any) -> None:
-        # The last two are for attention in FP8, which we do not compute.
-        for name in ("k_scale", "v_scale", "q_scale", "prob_scale"):
-            layer.register_parameter(name, nn.Parameter(unset(), requires_grad=False))
-            set_weight_attrs(getattr(layer, name), {"weight_loader": self._loader(layer, name)})
-        layer.kv_scales_found = set()
-
-    def _loader(self, layer: Any, name: str) -> Any:
-        def load(param: Tensor, loaded_weight: Tensor, *_: Any) -> None:
-            if loaded_weight.numel() != 1:
-                shape = list(loaded_weight.shape)
-                raise ValueError(f"{self.prefix}.{name} has the wrong shape {shape}.")
-            param.data.copy_(loaded_weight.reshape(()))
-            layer.kv_scales_found.add(name)
-
-        return load
-
-    def process_weights_after_loading(self, layer: Any) -> None:
-        names, found = ["k_scale", "v_scale"], layer.kv_scales_found
-        if self.default is not None and found.isdisjoint(names):
-            layer.kv_scales = self.default
-            return
-        if self.default is not None and "v_scale" not in found:
-            names[1] = "k_scale"  # Old checkpoints have one `kv_scale`, which vLLM renames.
-        scales = (checked(getattr(layer, name), f"{self.prefix}.{name}") for name in names)
-        layer.kv_scales = tuple(abs(float(scale)) for scale in scales)
 
 
 def _take(layer: nn.Module, name: str) -> Tensor:
