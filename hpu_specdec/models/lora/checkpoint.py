@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from safetensors.torch import load
 from torch import Tensor
 from vllm.config import VllmConfig
@@ -18,21 +20,38 @@ from vllm.lora.utils import get_adapter_absolute_path, parse_fine_tuned_lora_nam
 
 from hpu_specdec.models.lora.layers import Matrices
 from hpu_specdec.models.lora.targets import Target
+from hpu_specdec.models.unused import refuse_unused
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
-# These options of PEFT's change what an adapter computes, and vLLM's own check lets them pass.
-_NOT_APPLIED = (
-    "alora_invocation_tokens",
-    "alpha_pattern",
-    "layer_replication",
-    "rank_pattern",
-    "arrow_config",
-    "kasa_config",
-    "use_bdlora",
-    "use_qalora",
+# These options of PEFT's leave what an adapter computes as it is. Some would add tensors, which
+# are refused. Any other must be null, false or empty, as PEFT writes an option that is off.
+_HARMLESS_OPTIONS = (
+    "auto_mapping|base_model_name_or_path|revision|task_type|peft_version|inference_mode",
+    # The tensors' names show which layers it changes.
+    "exclude_modules|layers_to_transform|layers_pattern|target_parameters|enable_lora",
+    "fan_in_fan_out|ensure_weight_tying|megatron_core|megatron_config|qalora_group_size",
+    # Only training reads these. The last three are Unsloth's and ms-swift's.
+    "lora_dropout|merge_weights|runtime_config|(loftq|eva|corda|lora_ga|velora)_config",
+    "unsloth_.*|lora_dtype|lorap_.*",
 )
 # The other methods alter the base model too, unless PEFT converted the adapter as it saved it.
 _KEEP_THE_BASE = (True, False, "eva", "gaussian", "mica", "nora", "orthogonal")
+
+
+class _Options(BaseModel):
+    """The options that we or vLLM read. vLLM does not check their types."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    peft_type: Literal["LORA"] | None = None
+    r: int = Field(ge=1)
+    lora_alpha: float
+    target_modules: Any
+    bias: str = "none"
+    modules_to_save: list[str] | None = None
+    use_rslora: bool | None = None
+    use_dora: bool | None = None
+    init_lora_weights: bool | str | None = None
 
 
 class Adapter(NamedTuple):
@@ -51,7 +70,7 @@ def read_adapter(
             raise LoRAAdapterNotFoundError(request.lora_name, request.lora_path)
         peft = _read_config(folder / "adapter_config.json", config)
         tensors = _read_tensors(files[0])
-        pairs = _pairs(tensors, mapper)
+        pairs = _pairs(tensors, mapper, targets)
         _split_gate_up(pairs, {target.name for target in targets})
         dtype = cast(torch.dtype, config.model_config.dtype)
         matrices = dict(_own_matrices(pairs, targets, peft, dtype))
@@ -71,13 +90,20 @@ def _read_config(file: Path, config: VllmConfig) -> PEFTHelper:
     assert config.lora_config is not None
     try:
         options = json.loads(file.read_bytes())
-        peft = PEFTHelper.from_dict(options)
-    except (ValueError, TypeError, AttributeError) as error:
+        _Options.model_validate(options)
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = f"{first['loc'][0]}: {first['msg']}" if first["loc"] else "it holds no object"
+        raise ValueError(f"its {file.name} is not valid ({cause})") from None
+    except ValueError as error:
         raise ValueError(f"its {file.name} is not valid ({error})") from None
+    peft = PEFTHelper.from_dict(options)
     peft.validate_legal(config.lora_config)
-    for name in _NOT_APPLIED:
-        if options.get(name):
-            raise ValueError(f"hpu-specdec does not support its option {name}")
+    refuse_unused(
+        (name for name, value in options.items() if value),
+        [*_Options.model_fields, *_HARMLESS_OPTIONS],
+        "hpu-specdec does not support its option {name}",
+    )
     if (method := options.get("init_lora_weights") or False) not in _KEEP_THE_BASE:
         raise ValueError(f"with init_lora_weights {method}, it may be for an altered base model")
     return peft
@@ -93,15 +119,25 @@ def _read_tensors(file: Path) -> dict[str, Tensor]:
         raise ValueError(f"its {file.name} cannot be read ({error})") from None
 
 
-def _pairs(tensors: dict[str, Tensor], mapper: Any) -> dict[str, dict[str, Tensor]]:
+def _pairs(
+    tensors: dict[str, Tensor], mapper: Any, targets: Sequence[Target]
+) -> dict[str, dict[str, Tensor]]:
     """Group the matrices "A" and "B" by the name of their module."""
+    # The modules around the layers depend on which class of `transformers` was trained.
+    known = {_unwrapped(target.name): target.name for target in targets}
     pairs: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
         module, is_a = parse_fine_tuned_lora_name(name, mapper)
-        pairs[module]["A" if is_a else "B"] = tensor
+        pair, key = pairs[known.get(_unwrapped(module), module)], "A" if is_a else "B"
+        if pair.setdefault(key, tensor) is not tensor:
+            raise ValueError(f"its {name} is for the same matrix as another of its tensors")
     if not pairs:
         raise ValueError("it has no tensors")
     return pairs
+
+
+def _unwrapped(module: str) -> str:
+    return re.sub(r"^(model\.|language_model\.)*", "", module)
 
 
 def _split_gate_up(pairs: dict[str, dict[str, Tensor]], known: set[str]) -> None:
@@ -118,11 +154,12 @@ def _own_matrices(
     peft: PEFTHelper,
     dtype: torch.dtype,
 ) -> Iterator[tuple[str, Matrices]]:
-    if unknown := pairs.keys() - {target.name for target in targets}:
-        raise ValueError(
-            f"it changes {min(unknown)}, which is not one of the decoder layers' linear layers, "
-            "or is left out by --lora-target-modules"
-        )
+    refuse_unused(
+        sorted(pairs.keys() - {target.name for target in targets}),
+        (),
+        "it changes {name}, which is not one of the decoder layers' linear layers, "
+        "or is left out by --lora-target-modules",
+    )
     for target in (target for target in targets if target.name in pairs):
         pair, inputs, outputs = pairs[target.name], target.inputs, target.outputs
         for key, shape in {"A": [peft.r, inputs.size], "B": [outputs.size, peft.r]}.items():
