@@ -24,7 +24,8 @@ _HEAD_ARCHITECTURES = {
     "EagleLlamaForCausalLMEagle3": "llama_eagle3:Eagle3LlamaForCausalLM",
     "Eagle3EagleLlamaForCausalLM": "llama_eagle:EagleLlamaForCausalLM",
     "DFlash2DraftModel": "qwen3_dflash:DFlashQwen3ForCausalLM",
-    # This is its name for DeepSpec's heads under the method dflash.
+    # These are its names for DeepSpec's and SpecForge's heads under the method dflash.
+    "DFlashDSparkDraftModel": "qwen3_dflash:DFlashQwen3ForCausalLM",
     "DFlashQwen3DSparkModel": "qwen3_dflash:DFlashQwen3ForCausalLM",
 }
 

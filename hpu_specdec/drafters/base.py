@@ -1,7 +1,7 @@
 """The interface between the runner and a drafter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -128,13 +128,18 @@ def unsupported_tp_size(config: VllmConfig) -> Iterator[str]:
 
 
 def draft_caches(
-    config: VllmConfig, device: Device, layers: int, options: AttentionOptions
+    config: VllmConfig,
+    device: Device,
+    options: AttentionOptions,
+    kv_scales: Sequence[tuple[float, float]],  # for each layer
 ) -> dict[str, PagedAttention]:
     """A cache for each layer of a head, numbered on from the target's layers as vLLM does it."""
     own, first = draft_config(config), config.model_config.hf_text_config.num_hidden_layers
     return {
-        f"drafter.layers.{first + layer}.attn": paged_attention(options, own, device)
-        for layer in range(layers)
+        f"drafter.layers.{first + layer}.attn": paged_attention(
+            options._replace(kv_scales=scales), own, device
+        )
+        for layer, scales in enumerate(kv_scales)
     }
 
 

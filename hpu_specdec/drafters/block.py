@@ -28,7 +28,7 @@ from hpu_specdec.drafters.base import (
 from hpu_specdec.drafters.block_head import BlockHead, block_mask, context_reach
 from hpu_specdec.drafters.block_serving import ContextProjection, UnscaledLMHead
 from hpu_specdec.drafters.eagle_checkpoint import shard_head, shared_names
-from hpu_specdec.drafters.fp8 import dequantised, quantise_head
+from hpu_specdec.drafters.fp8 import cast_head, check_same_form, dequantised, fp8_form
 from hpu_specdec.drafters.weights import draft_weights
 from hpu_specdec.models.attention import AttentionOptions
 from hpu_specdec.models.vocabulary import input_embedding
@@ -56,7 +56,7 @@ class BlockDrafter(Drafter):
         logger.info("The head reads the inputs of the layers %s.", list(self.aux_layer_ids))
 
         options = AttentionOptions(shape.kv_heads, shape.head_size, shape.head_size**-0.5)
-        self.attention = draft_caches(config, device, shape.layers, options)
+        self.attention = draft_caches(config, device, options, head.kv_scales)
         self._caches = list(self.attention.values())
 
         self._masks = nn.ModuleList(self._layer_masks(layer) for layer in range(shape.layers))
@@ -84,23 +84,27 @@ class BlockDrafter(Drafter):
     def stage(self, folder: Path, tensors: dict[str, Tensor]) -> Callable[[], None]:
         if (folder / "config.json").exists():
             self._shape.check_same(checkpoint.read_shape(self.config, folder))
-        tensors = checkpoint.renamed(dequantised(self.config, tensors.items()))
+        tensors = checkpoint.renamed(tensors)
         tensors |= checkpoint.read_mask_embedding(self._shape, folder)
         if ("mask_embedding" in tensors) != self._has_mask_embedding:
             raise ValueError(f"Only one of it and the served head has a {checkpoint.MASK_FILE}.")
-        return self.device.stage(self.head, self._build(tensors))
+        check_same_form(self._form, head := self._build(tensors))
+        return self.device.stage(self.head, head)
 
     def _load(self, target: Any) -> Any:
         assert self.config.speculative_config is not None
         model, draft = self.config.model_config, self.config.speculative_config.draft_model_config
+        tensors = checkpoint.renamed(dict(draft_weights(self.config)))  # It may download them.
         self._shape = checkpoint.read_shape(self.config)
-        tensors = checkpoint.renamed(dequantised(self.config, draft_weights(self.config)))
+        for note in checkpoint.assumptions(self.config, self._shape):
+            logger.info("hpu-specdec %s.", note)
         tensors |= checkpoint.read_mask_embedding(self._shape, draft.model, draft.revision)
         self._has_mask_embedding = "mask_embedding" in tensors
         self._shared = shared_names(self._shape, tensors)
         # A swapped-in head must have these sizes too, although vLLM may shorten the context later.
         self._sizes = model.get_vocab_size(), model.max_model_len
         head = self._build(tensors)
+        self._form = fp8_form(head)
         self.device.adopt(head)
         if "embed_tokens" in self._shared:
             head.embed_tokens = input_embedding(target)
@@ -110,12 +114,14 @@ class BlockDrafter(Drafter):
 
     def _build(self, tensors: dict[str, Tensor]) -> BlockHead:
         assert self.config.speculative_config is not None
+        tensors, kv_scales = dequantised(tensors, self._shape.layers)
         head = checkpoint.build_head(self._shape, tensors, self._shared, *self._sizes)
+        head.kv_scales = kv_scales
         head.confidence_head = None  # Every draft is verified, however unlikely.
         if self.config.speculative_config.draft_parallel_config.tensor_parallel_size > 1:
             shard_head(head)
         head.context_projection = ContextProjection(head)
-        quantise_head(self.config, head.to(self._dtype))
+        cast_head(self.config, head)
         return head
 
     def _layer_masks(self, layer: int) -> nn.Module:

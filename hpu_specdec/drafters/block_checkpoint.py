@@ -1,7 +1,7 @@
 """Loading a DFlash, DSpark or DFlash 2 checkpoint as it was published."""
 
 import io
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import torch
@@ -13,13 +13,20 @@ from hpu_specdec.compat.block_heads import BLOCK_METHODS
 from hpu_specdec.drafters.block_config import BlockConfig, read_config
 from hpu_specdec.drafters.block_head import BlockHead
 from hpu_specdec.drafters.block_trainers import is_block_head
-from hpu_specdec.drafters.eagle_checkpoint import checked_offsets
-from hpu_specdec.drafters.head_config import published_config
+from hpu_specdec.drafters.eagle_checkpoint import UNREAD_TENSORS, checked_offsets
+from hpu_specdec.drafters.head_config import exported_by_us, published_config
 from hpu_specdec.drafters.weights import assign_weights
+from hpu_specdec.models.unused import rename
 
 MASK_FILE = "mask_embedding.pt"
-# Some trainers save these tensors beside the head, although drafting never reads them.
-_UNUSED = ("t2d", "rotary_emb.inv_freq", "verifier_")
+_RENAMES = {
+    r"^(model\.)?(logit_head\.)?": "",  # SpecForge once kept DSpark's parts in a `logit_head`.
+    # z-lab publishes its codebooks as bare tensors, but its code saves them as embeddings.
+    r"_codebook\.weight$": "_codebook",
+    # ModelOpt has these at the top level.
+    r"^(markov_w[12]|gate_proj)\.": r"markov_head.\1.",
+    r"^confidence_proj\.": "confidence_head.proj.",
+}
 
 
 def check_method(config: VllmConfig) -> None:
@@ -36,12 +43,29 @@ def read_shape(config: VllmConfig, folder: Path | None = None) -> BlockConfig:
     """Read the config of the speculative config's head, or else of the one in `folder`."""
     assert config.speculative_config is not None
     if folder is None:
-        published = published_config(config.speculative_config.draft_model_config)
+        draft = config.speculative_config.draft_model_config
+        published, is_ours = published_config(draft), exported_by_us(draft.model, draft.revision)
     else:
-        published = get_hf_file_to_dict("config.json", folder)
+        published, is_ours = get_hf_file_to_dict("config.json", folder), exported_by_us(folder)
     if not isinstance(published, dict):
         raise ValueError("The drafter's config.json must hold an object.")
-    return read_config(published, config.model_config.hf_text_config.to_dict())
+    return read_config(published, config.model_config.hf_text_config.to_dict(), is_ours)
+
+
+def assumptions(config: VllmConfig, shape: BlockConfig) -> Iterator[str]:
+    """For the log: what the checkpoint of the speculative config's head leaves open."""
+    assert config.speculative_config is not None
+    draft = config.speculative_config.draft_model_config
+    published = published_config(draft)
+    depth = config.model_config.hf_text_config.num_hidden_layers
+    if "speculators_model_type" in published:
+        if published.get("sample_from_anchor") is None and shape.markov_rank:
+            yield f"takes the absent sample_from_anchor to be {shape.sample_from_anchor}".lower()
+    elif depth in shape.aux_layer_ids and not exported_by_us(draft.model, draft.revision):
+        yield (
+            "gives the head the last layer's output before the final norm, as vLLM does, "
+            "although a trainer that runs the target in transformers reads it after"
+        )
 
 
 def read_mask_embedding(
@@ -67,11 +91,7 @@ def read_mask_embedding(
 
 
 def renamed(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """z-lab publishes its codebooks as bare tensors, but its code saves them as embeddings."""
-    return {
-        name.removeprefix("model.").replace("_codebook.weight", "_codebook"): tensor
-        for name, tensor in tensors.items()
-    }
+    return rename(tensors, _RENAMES)
 
 
 def build_head(
@@ -91,7 +111,7 @@ def build_head(
         delattr(head, name)
     if is_full := shape.draft_vocab_size == shape.vocab_size:
         tensors.setdefault("d2t", torch.zeros(shape.vocab_size, dtype=torch.int32))
-    assign_weights(head, tensors, _UNUSED)
+    assign_weights(head, tensors, UNREAD_TENSORS)
     head.d2t = checked_offsets(head.d2t, shape, target_vocab)
     if is_full:  # The head's vocabulary may be padded further, with tokens that it must not draft.
         head.d2t = head.d2t[:target_vocab].clone()

@@ -7,17 +7,19 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from hpu_specdec.drafters.block_trainers import translate
+from hpu_specdec.drafters.block_trainers import TRANSLATED_KEYS, translate
 from hpu_specdec.drafters.eagle_config import (
     AUX_LAYER_IDS,
     MAX_WIDTH,
     LayerIds,
     LayersConfig,
     Positive,
+    RopeConfig,
     check_sizes,
     check_target,
 )
 from hpu_specdec.drafters.head_config import StrictConfig
+from hpu_specdec.drafters.head_keys import check_keys
 
 MAX_BLOCK_SIZE = 64
 MAX_CANDIDATES = 128
@@ -56,6 +58,9 @@ class BlockConfig(LayersConfig):
     selector_rank: Size = 0
     selector_top_k: int = Field(default=0, ge=0, le=MAX_CANDIDATES)
 
+    def layout_keys(self) -> dict[str, Any]:
+        return {"sample_from_anchor": self.sample_from_anchor}
+
     @property
     def max_drafts(self) -> int:
         return self.block_size if self.sample_from_anchor else self.block_size - 1
@@ -73,9 +78,16 @@ class _TargetLayers(StrictConfig):
     num_target_layers: int | None = None
 
 
-def read_config(published: dict[str, Any], target: dict[str, Any]) -> BlockConfig:
+def read_config(
+    published: dict[str, Any], target: dict[str, Any], is_ours: bool = False
+) -> BlockConfig:
     """Take the head's `config.json` as it is on disk, and the target's as vLLM has read it."""
-    keys = translate(published)
+    keys = translate(published, is_ours)
+    if not is_ours:  # Else it was trained as we read it, whatever keys it has inherited.
+        known = (
+            key for part in (BlockConfig, _TargetLayers, RopeConfig) for key in part.known_keys()
+        )
+        check_keys(published, [*known, *TRANSLATED_KEYS], target)
     given = BlockConfig.parse(keys)
     # A size of 0 cannot be given, so it stands for an absent key.
     config = given.model_copy(

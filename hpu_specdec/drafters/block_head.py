@@ -117,6 +117,7 @@ class CandidateSelector(nn.Module):
 class BlockHead(nn.Module):
     d2t: Tensor  # [draft vocabulary] the target's id of a draft token, less its own
     mask_embedding: Tensor | None  # [H] in the place of the embedding of `mask_token_id`
+    kv_scales: list[tuple[float, float]]  # for each layer's cache, once it is served
 
     def __init__(self, config: BlockConfig, max_len: int) -> None:
         super().__init__()

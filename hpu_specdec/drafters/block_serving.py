@@ -8,6 +8,7 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
 from hpu_specdec.devices.layers import linear_of
 from hpu_specdec.drafters.block_head import BlockHead
+from hpu_specdec.drafters.fp8 import join_scales
 from hpu_specdec.models.vocabulary import LMHead
 from hpu_specdec.ops.layers import rms_norm
 
@@ -23,6 +24,7 @@ class ContextProjection(nn.Module):
         parts = [each.k_proj for each in layers] + [each.v_proj for each in layers]
         bias = torch.cat([part.bias.data for part in parts]) if head.config.qkv_bias else None
         self.kv_proj = linear_of(torch.cat([part.weight.data for part in parts]), bias)
+        join_scales(self.kv_proj, parts)
         norms = torch.stack([each.k_norm.weight.data for each in layers])
         self.register_buffer("k_norms", norms.unsqueeze(1))
         self.rotary, self.eps = layers[0].rotary, head.config.eps

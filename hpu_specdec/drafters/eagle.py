@@ -11,7 +11,7 @@ from hpu_specdec import logger
 from hpu_specdec.devices import Device
 from hpu_specdec.drafters import eagle_checkpoint as checkpoint
 from hpu_specdec.drafters.eagle_head import EagleHead
-from hpu_specdec.drafters.fp8 import dequantised, quantise_head
+from hpu_specdec.drafters.fp8 import cast_head, check_same_form, dequantised, fp8_form
 from hpu_specdec.drafters.heads import HeadDrafter
 from hpu_specdec.drafters.weights import draft_weights
 from hpu_specdec.models.attention import AttentionOptions
@@ -37,24 +37,22 @@ class EagleDrafter(HeadDrafter):
         return iter(())
 
     def stage(self, folder: Path, tensors: dict[str, Tensor]) -> Callable[[], None]:
-        tensors = dequantised(self.config, tensors.items())
         if (folder / "config.json").exists():
             staged = checkpoint.read_checkpoint(self.config, tensors.items(), folder)
             self._shape.check_same(staged.shape)
-        return self.device.stage(self.head, self._build(checkpoint.renamed(tensors)))
+        check_same_form(self._form, head := self._build(checkpoint.renamed(tensors)))
+        return self.device.stage(self.head, head)
 
     def _load(self, target: Any) -> EagleHead:
-        model, weights = (
-            self.config.model_config,
-            dequantised(self.config, draft_weights(self.config)),
-        )
-        self._shape, translation, tensors = checkpoint.read_checkpoint(self.config, weights.items())
+        model, weights = self.config.model_config, draft_weights(self.config)
+        self._shape, translation, tensors = checkpoint.read_checkpoint(self.config, weights)
         for note in translation.notes:
             logger.info("hpu-specdec %s.", note)
         self._shared = checkpoint.shared_names(self._shape, tensors)
         # A swapped-in head must have these sizes too, although vLLM may shorten the context later.
         self._sizes = model.get_vocab_size(), model.max_model_len
         head = self._build(tensors)
+        self._form = fp8_form(head)
         self.device.adopt(head)
         targets = {"embed_tokens": input_embedding(target), "lm_head": LMHead(target)}
         for name in self._shared:
@@ -63,8 +61,10 @@ class EagleDrafter(HeadDrafter):
 
     def _build(self, tensors: dict[str, Tensor]) -> EagleHead:
         assert self.config.speculative_config is not None
+        tensors, kv_scales = dequantised(tensors, self._shape.layers)
         head = checkpoint.build_head(self._shape, tensors, self._shared, *self._sizes)
+        head.kv_scales = kv_scales
         if self.config.speculative_config.draft_parallel_config.tensor_parallel_size > 1:
             checkpoint.shard_head(head)
-        quantise_head(self.config, head.to(self.config.model_config.dtype))
+        cast_head(self.config, head)
         return head

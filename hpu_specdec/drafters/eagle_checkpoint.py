@@ -1,6 +1,5 @@
 """Loading an EAGLE or EAGLE-3 checkpoint as it was published."""
 
-import json
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,19 +9,21 @@ from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.transformers_utils.config import get_config
-from vllm.transformers_utils.repo_utils import get_hf_file_to_dict, try_get_local_file
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from hpu_specdec.drafters.eagle_config import EagleConfig, LayersConfig, read_config
 from hpu_specdec.drafters.eagle_head import EagleHead
-from hpu_specdec.drafters.eagle_trainers import Translation, check_method
-from hpu_specdec.drafters.head_config import published_config
+from hpu_specdec.drafters.eagle_trainers import Translation, check_method, is_untrained
+from hpu_specdec.drafters.fp8 import keep_input_scales
+from hpu_specdec.drafters.head_config import exported_by_us, published_config
 from hpu_specdec.drafters.weights import assign_weights
 from hpu_specdec.models.parallel import Gathered, keep_inputs, keep_outputs
+from hpu_specdec.models.unused import ROTARY_TABLES, rename
 
 # Some trainers save these tensors beside the head, although drafting never reads them.
-_UNUSED = ("t2d", "mask_hidden", "rotary_emb.inv_freq", "hidden_norm.weight", "verifier_")
-_WEIGHTS = "model.safetensors"  # the one file that our trainer writes them to
-_MAX_HEADER_BYTES = 2**24
+UNREAD_TENSORS = ("t2d", r"verifier_(norm|lm_head)\.weight", ROTARY_TABLES)
+# The first is for parallel drafting. Of the layers, only the first has a use for the second.
+_UNUSED = (*UNREAD_TENSORS, "mask_hidden", r"layers\.[1-9]\d*\.hidden_norm\.weight")
 
 
 class Checkpoint(NamedTuple):
@@ -44,31 +45,18 @@ def read_checkpoint(
     if folder is None:
         draft = speculation.draft_model_config
         published, loaded = published_config(draft), draft.hf_config
-        file = try_get_local_file(draft.model, _WEIGHTS, draft.revision)
+        is_ours = exported_by_us(draft.model, draft.revision)
     else:
         loaded = get_config(folder, trust_remote_code=False, config_format="hf")
-        published, file = get_hf_file_to_dict("config.json", folder), folder / _WEIGHTS
+        published, is_ours = get_hf_file_to_dict("config.json", folder), exported_by_us(folder)
 
-    names, tensors = [name.removeprefix("model.") for name in stored], renamed(stored)
+    stored = rename(stored, {r"^model\.": ""})
     target, eagle3 = config.model_config.hf_text_config.to_dict(), speculation.method == "eagle3"
-    check_method(published, names, eagle3)
-    translation = Translation(
-        published, loaded.to_dict(), names, _exported_by_us(file), target["num_hidden_layers"]
-    )
+    check_method(published, stored, eagle3)
+    translation = Translation(published, loaded.to_dict(), stored, is_ours, target)
+    tensors = renamed(stored)
     shape = read_config(translation.config, target, eagle3, tensors)
     return Checkpoint(shape, translation, tensors)
-
-
-def _exported_by_us(file: Path | None) -> bool:
-    """The header is read and not mapped, since a watched file may be cut short meanwhile."""
-    if not isinstance(file, Path):
-        return False
-    try:
-        with file.open("rb") as stream:
-            size = min(int.from_bytes(stream.read(8), "little"), _MAX_HEADER_BYTES)
-            return "hpu_specdec" in json.loads(stream.read(size))["__metadata__"]
-    except (OSError, ValueError, KeyError, TypeError):  # Reading its tensors will report damage.
-        return False
 
 
 def shared_names(shape: LayersConfig, tensors: dict[str, Tensor]) -> list[str]:
@@ -94,6 +82,8 @@ def build_head(
         delattr(head, name)
     if shape.draft_vocab_size == shape.vocab_size:
         tensors.setdefault("d2t", torch.zeros(shape.vocab_size, dtype=torch.int32))
+    if not shape.final_norm and is_untrained(tensors.get("norm.weight")):
+        del tensors["norm.weight"]
     assign_weights(head, tensors, _UNUSED)
     head.d2t = checked_offsets(head.d2t, shape, target_vocab)
     if "lm_head" in shared:  # It scores the target's vocabulary, however that is padded.
@@ -116,6 +106,8 @@ def shard_head(head: Any) -> None:
             keep_outputs(projection, rank, ranks)
         for projection in (attention.k_proj, attention.v_proj):
             keep_outputs(projection, rank * kv_parts // ranks, kv_parts)
+        for projection in (attention.o_proj, mlp.down_proj):
+            keep_input_scales(projection, rank, ranks)
         attention.o_proj = keep_inputs(attention.o_proj, rank, ranks)
         mlp.down_proj = keep_inputs(mlp.down_proj, rank, ranks)
     if hasattr(head, "lm_head") and shape.draft_vocab_size % ranks == 0:
@@ -125,10 +117,7 @@ def shard_head(head: Any) -> None:
 
 
 def renamed(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {
-        name.removeprefix("model.").replace("midlayer.", "layers.0."): tensor
-        for name, tensor in tensors.items()
-    }
+    return rename(tensors, {r"^model\.": "", r"^midlayer\.": "layers.0."})
 
 
 def checked_offsets(

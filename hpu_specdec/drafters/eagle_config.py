@@ -18,6 +18,7 @@ from hpu_specdec.drafters.head_config import (
 )
 
 AUX_LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+FINAL_NORM = "use_last_layernorm"
 # Our trainer writes this key, to say that the others need no translation.
 VERSION = "hpu_specdec_config_version"
 
@@ -52,6 +53,12 @@ class RopeConfig(StrictConfig):
     attention_factor: Positive | None = None
     mscale: float | None = Field(default=None, ge=0)
     mscale_all_dim: float | None = Field(default=None, ge=0)
+
+    @classmethod
+    def known_keys(cls) -> list[str]:
+        """`get_rope` reads the first of these too. M-RoPE is plain RoPE on text."""
+        passed_on = "truncate|extrapolation_factor|apply_yarn_scaling|alpha|mixed_b"
+        return [*super().known_keys(), passed_on, "type|mrope_section|mrope_interleaved"]
 
 
 class LayersConfig(HeadConfig):
@@ -98,6 +105,9 @@ class EagleConfig(LayersConfig):
     norm_before_fc: bool = False
     fc_norm: bool = False
     norm_output: bool = False
+    # These two are ModelOpt's.
+    final_norm: bool = Field(default=True, validation_alias=FINAL_NORM)
+    use_mtp_layernorm: Literal[False] = False
 
 
 def read_config(
@@ -126,6 +136,7 @@ def read_config(
             or "layers.0.self_attn.q_proj.bias" in tensors,
             "qk_norm": "Qwen3ForCausalLM" in str(keys.get("architectures")),
             "norm_before_fc": reads_aux and given.norm_before_fc,
+            "final_norm": eagle3 and given.final_norm,
             "fc_norm": reads_aux and given.fc_norm,
         }
     )

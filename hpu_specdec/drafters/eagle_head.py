@@ -107,6 +107,7 @@ class DraftLayer(nn.Module):
 
 class EagleHead(nn.Module):
     d2t: Tensor  # [draft vocabulary] the target's id of a draft token, less its own
+    kv_scales: list[tuple[float, float]]  # for each layer's cache, once it is served
 
     def __init__(self, config: EagleConfig, max_len: int) -> None:
         super().__init__()
@@ -125,7 +126,7 @@ class EagleHead(nn.Module):
         self.layers = nn.ModuleList(
             DraftLayer(config, index == 0, rotary) for index in range(config.layers)
         )
-        self.norm = RMSNorm(size, eps) if config.eagle3 else nn.Identity()
+        self.norm = RMSNorm(size, eps) if config.final_norm else nn.Identity()
         self.lm_head: Callable[[Tensor], Tensor] = nn.Linear(size, config.draft_vocab_size, False)
         self.register_buffer("d2t", torch.zeros(config.draft_vocab_size, dtype=torch.int32))
 

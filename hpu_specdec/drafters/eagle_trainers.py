@@ -3,15 +3,30 @@
 docs/heads.md has the conventions, and where each is in its trainer's source.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from torch import Tensor
 from vllm.model_executor.layers.rotary_embedding.common import yarn_get_mscale
 
-from hpu_specdec.drafters.eagle_config import AUX_LAYER_IDS, VERSION, RopeConfig, flattened
+from hpu_specdec.drafters.eagle_config import (
+    AUX_LAYER_IDS,
+    FINAL_NORM,
+    VERSION,
+    EagleConfig,
+    RopeConfig,
+    flattened,
+)
 from hpu_specdec.drafters.head_config import without_nulls
+from hpu_specdec.drafters.head_keys import check_keys
 
 _SPECULATORS_LAYER = "transformer_layer_config"
+_HARMLESS_KEYS = (
+    # The tensors show these. All but the first two are ModelOpt's.
+    "bias|num_aux_hidden_states|has_lm_head|use_input_layernorm_in_first_layer|next_layer_regular",
+    "parallel_draft_step|parallel_draft_heads_num_layers",
+    "parallel_drafting|pard_token",  # Such a head can also make its drafts one at a time.
+)
 
 
 class Translation:
@@ -21,9 +36,9 @@ class Translation:
         self,
         published: dict[str, Any],  # config.json as it is on disk
         loaded: dict[str, Any],  # the same, as `transformers` and vLLM have normalised it
-        tensors: Collection[str],  # their names as published; none if they have not been read
+        tensors: Mapping[str, Tensor],  # as they were named; none if they have not been read
         exported_by_us: bool,  # whether our trainer wrote the tensors
-        target_layers: int,
+        target: dict[str, Any],  # the target's config
     ) -> None:
         self._published, self._loaded, self._tensors = published, flattened(loaded), tensors
         self._layer = without_nulls(published.get(_SPECULATORS_LAYER) or published)
@@ -40,13 +55,23 @@ class Translation:
         midlayer = "midlayer" in modules and "layers" not in modules
         if midlayer:
             self._changes["num_hidden_layers"] = 1
-        self._number_layers(target_layers, copied)
+        self._number_layers(target["num_hidden_layers"], copied)
         self._choose_window(midlayer, copied)
         self._choose_rope(ours)
         if not ours:
             self._default_as_llama()
+            check_keys(
+                published,
+                [*EagleConfig.known_keys(), *RopeConfig.known_keys(), *_HARMLESS_KEYS],
+                target,
+            )
         if midlayer and not ours:
             self._read_as_specforge()
+        if _SPECULATORS_LAYER in published and published.get("norm_before_residual") is None:
+            self.notes.append(
+                "takes the absent norm_before_residual to be true, as vLLM does and as speculators "
+                "trains by default; add the key if the head was trained otherwise"
+            )
 
     @property
     def config(self) -> dict[str, Any]:
@@ -129,12 +154,27 @@ class Translation:
         if not any(name.endswith("_proj.bias") for name in self._tensors):
             biases = "attention_bias", "qkv_bias", "mlp_bias"
             self._changes |= {key: False for key in biases if self._loaded.get(key) is True}
-        # Nothing in a checkpoint tells which of SpecForge's two meanings it was trained by.
-        if self._loaded.get("norm_output") is True:
+        # Until September 2026, SpecForge meant the norm before `lm_head` by `norm_output`.
+        norm_output = self._loaded.get("norm_output")
+        if norm_output is False and is_untrained(self._tensors.get("norm.weight")):
+            self._changes[FINAL_NORM] = False
+            self.notes.append("applies no final norm, since the head was trained without one")
+        elif norm_output is True:  # The norm was trained under either meaning.
             self.notes.append(
                 "takes norm_output to mean that each draft reads the normalised state of the one "
                 "before; delete the key if SpecForge trained this head before September 2026"
             )
+        theta = (self._changes["rope_parameters"] or {}).get("rope_theta")
+        by_specforge = "LlamaForCausalLMEagle3" in str(self._published.get("architectures"))
+        if theta not in (None, RopeConfig().rope_theta) and not by_specforge:
+            self.notes.append(
+                f"uses the head's rope_theta of {theta}; delete the key if EAGLE's own script "
+                "trained this head, since that ignores it"
+            )
+
+
+def is_untrained(norm_weight: Tensor | None) -> bool:  # [H]
+    return norm_weight is not None and bool((norm_weight == 1).all())
 
 
 def yarn_as_transformers(rope: RopeConfig) -> dict[str, float]:

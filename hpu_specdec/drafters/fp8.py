@@ -1,45 +1,102 @@
-"""FP8 for EAGLE and Medusa heads, which are built of PyTorch's layers and not of vLLM's."""
+"""FP8 for EAGLE, block and Medusa heads, which are built of PyTorch's layers and not of vLLM's.
 
-from collections.abc import Iterable
+A head is built and cut up in a wider dtype. Its weights then get their stored codes back.
+"""
 
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 
 from hpu_specdec.devices.layers import FP8Linear, swap_modules
-from hpu_specdec.drafters.weights import draft_quant_config
-from hpu_specdec.models.quantization.scheme import Scheme, checked
-from hpu_specdec.ops.fp8 import FP8, dequantise, quantise
-
-_UNUSED = (".input_scale", ".k_scale", ".v_scale")  # A head's inputs get a scale for each token.
-
-
-def dequantised(config: VllmConfig, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
-    """Turn a head's FP8 weights and their scales into the weights that they stand for."""
-    found = dict(tensors)
-    if not (names := [name for name, tensor in found.items() if tensor.dtype == FP8]):
-        return found
-    if (quant_config := draft_quant_config(config)) is None:
-        raise ValueError(f"The drafter's {names[0]} is in FP8, but it has no quantization_config.")
-    for name in names:
-        prefix, codes = name.removesuffix(".weight"), found[name]
-        scheme = quant_config.scheme(nn.Linear(1, 1, device="meta"), prefix) or Scheme("tensor")
-        key, shape = f"{prefix}.{scheme.scale_name}", scheme.scale_shape(*codes.shape)
-        if key not in found or found[key].numel() != shape[0] * shape[1]:
-            raise ValueError(f"The drafter's scale {key} is missing, or is not {list(shape)}.")
-        scales = scheme.scales_by_row(checked(found.pop(key), key).view(shape), [len(codes)])
-        found[name] = dequantise(codes, scales.float(), scheme.block_size[1])
-    return {name: tensor for name, tensor in found.items() if not name.endswith(_UNUSED)}
+from hpu_specdec.drafters.weights import INPUT_SCALE, SCALES, draft_quant_config
+from hpu_specdec.models.quantization.scales import (
+    CacheScales,
+    is_fp8,
+    take_input_scale,
+    take_weight_scales,
+)
+from hpu_specdec.ops.fp8 import FP8, FP8_MAX, quantise
 
 
-def quantise_head(config: VllmConfig, head: nn.Module) -> None:
-    """Hold each weight in FP8, if the head's checkpoint or the speculative config asks for it."""
+def dequantised(
+    tensors: dict[str, Tensor], layers: int
+) -> tuple[dict[str, Tensor], list[tuple[float, float]]]:
+    """Return a head's tensors with none in FP8, and the scales for each layer's cache."""
+    cache_scales = CacheScales()
+    found = {name: each for name, each in tensors.items() if not cache_scales.take(name, each)}
+    kv_scales = [cache_scales.pop(f"layers.{n}.self_attn") or (1.0, 1.0) for n in range(layers)]
+    cache_scales.finish()
+    for name, codes in [(name, each) for name, each in found.items() if is_fp8(each)]:
+        scales, module = take_weight_scales(name, codes, found), name.removesuffix(".weight")
+        found[name] = codes.float().mul_(scales)
+        if codes.dtype == FP8:  # No device computes in another kind of FP8.
+            found[f"{module}.{SCALES}"] = scales
+        if (input_scale := take_input_scale(name, found)) is not None and codes.dtype == FP8:
+            found[f"{module}.{INPUT_SCALE}"] = input_scale
+    return found, kv_scales
+
+
+def join_scales(joined: nn.Linear, parts: Sequence[Any]) -> None:
+    """Give a layer the scales of those whose outputs it joins, if they are all in FP8."""
+    if all(hasattr(part, SCALES) for part in parts):
+        scales = [getattr(part, SCALES).data.expand_as(part.weight) for part in parts]
+        inputs = [getattr(part, INPUT_SCALE) for part in parts]
+        is_static = all(each is not None for each in inputs)
+        joined.register_parameter(SCALES, nn.Parameter(torch.cat(scales), requires_grad=False))
+        joined.register_buffer(INPUT_SCALE, torch.cat(inputs).amax(0, True) if is_static else None)
+
+
+def keep_input_scales(linear: nn.Linear, part: int, parts: int) -> None:
+    """Cut a layer's scales as `keep_inputs` cuts its weight."""
+    if (scales := getattr(linear, SCALES, None)) is not None and scales.shape[1] > 1:
+        scales.data = scales.data.tensor_split(parts, dim=1)[part]
+
+
+def cast_head(config: VllmConfig, head: nn.Module) -> None:
+    """Hold in FP8 what was stored so, or all if the config asks, and cast the rest."""
+    stored = {}
+    for module in head.modules():
+        if hasattr(module, SCALES):
+            stored[module] = getattr(module, SCALES).data, getattr(module, INPUT_SCALE)
+            delattr(module, SCALES)
+            delattr(module, INPUT_SCALE)
+    quantises_all = draft_quant_config(config) is not None and not stored
 
     def in_fp8(module: nn.Module) -> nn.Module | None:
-        if not isinstance(module, nn.Linear):
+        if not isinstance(module, nn.Linear) or not (quantises_all or module in stored):
             return None
-        bias = None if module.bias is None else module.bias.data
-        return FP8Linear(*quantise(module.weight.data), bias=bias)
+        weight, bias = module.weight.data, None if module.bias is None else module.bias.data
+        if quantises_all:
+            return FP8Linear(*quantise(weight), bias=bias)
+        scales, input_scale = stored[module]
+        codes = (weight / scales).clamp_(-FP8_MAX, FP8_MAX).to(FP8)
+        return FP8Linear(codes, *_by_group(scales), input_scale, bias)
 
-    assert config.speculative_config is not None
-    if config.speculative_config.draft_model_config.quantization is not None:
-        swap_modules(head, in_fp8)
+    swap_modules(head.to(config.model_config.dtype), in_fp8)
+
+
+def _by_group(scales: Tensor) -> tuple[Tensor, int]:  # [N, 1] or [N, K] -> [N, G]
+    """Keep one column for each group of inputs, and tell the groups' size, or 0 if there is one."""
+    starts = (scales[:, 1:] != scales[:, :-1]).any(0).nonzero().flatten() + 1
+    size = math.gcd(*starts.tolist())
+    return scales[:, :: size or scales.shape[1]].contiguous(), size
+
+
+def fp8_form(head: Any) -> dict[str, Any]:
+    """What new weights must share with a head, since its graphs and its caches depend on it."""
+    return {"the KV cache": head.kv_scales} | {
+        name: (layer.group_size, layer.input_scale is None)
+        for name, layer in head.named_modules()
+        if isinstance(layer, FP8Linear)
+    }
+
+
+def check_same_form(served: dict[str, Any], head: Any) -> None:
+    form = fp8_form(head)
+    for name in served | form:
+        if served.get(name) != form.get(name):
+            raise ValueError(f"It differs from the served head in how {name} is quantised.")

@@ -48,14 +48,14 @@ class HeadDrafter(Drafter):
 
     def set_head(
         self,
-        head: Any,  # with `layers`, `fuse`, `forward`, `last_keys_values`, `lm_head` and `d2t`
+        head: Any,  # with `fuse`, `forward`, `last_keys_values`, `lm_head`, `d2t` and `kv_scales`
         options: AttentionOptions,
         sliding_windows: Sequence[int | None] = (None,),  # one for each layer
     ) -> None:
         config, device = self.config, self.device
         self.head, self._dtype = head, cast(torch.dtype, config.model_config.dtype)
         self._windows = [Window(size) if size else None for size in sliding_windows]
-        self.attention = draft_caches(config, device, len(head.layers), options)
+        self.attention = draft_caches(config, device, options, head.kv_scales)
         self._caches = list(self.attention.values())
 
         self._steps = draft_steps(config, device)

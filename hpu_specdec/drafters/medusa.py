@@ -12,9 +12,11 @@ from vllm.config import VllmConfig
 
 from hpu_specdec.devices import Device
 from hpu_specdec.drafters.base import Drafter, DrafterSize, DraftInputs, Noise, put_drafts
-from hpu_specdec.drafters.fp8 import dequantised, quantise_head
+from hpu_specdec.drafters.fp8 import cast_head, dequantised
 from hpu_specdec.drafters.head_config import HeadConfig, check_hidden_size, published_config
+from hpu_specdec.drafters.head_keys import check_keys
 from hpu_specdec.drafters.weights import assign_weights, draft_weights
+from hpu_specdec.models.unused import rename
 from hpu_specdec.models.vocabulary import LMHead
 from hpu_specdec.ops.beams import Beams
 
@@ -22,9 +24,14 @@ from hpu_specdec.ops.beams import Beams
 _RENAMES = {
     r"^(model\.)?(medusa_heads?\.)?": "",
     r"^(\d+)\.(\d+)\.linear\.": r"blocks.\1.layers.\2.",
-    r"^(\d+)\.\d+\.weight$": r"lm_heads.\1.weight",
+    r"^(\d+)\.\d+\.(\w+)$": r"lm_heads.\1.\2",
     r"^lm_head\.": "lm_heads.0.",
 }
+# The tensors show these sizes. The rest describe a tree of drafts, where we make our own.
+_HARMLESS_KEYS = (
+    "(medusa_)?num_(heads|layers)|medusa_fc_bias|truncated_vocab_size|max_seq_len",
+    "max_paths|topk|n_predict|num_lookahead_tokens",
+)
 
 
 class MedusaConfig(HeadConfig):
@@ -109,22 +116,22 @@ class MedusaDrafter(Drafter):
 
 def _read_config(config: VllmConfig) -> MedusaConfig:
     assert config.speculative_config is not None
-    found = MedusaConfig.parse(published_config(config.speculative_config.draft_model_config))
+    published = published_config(config.speculative_config.draft_model_config)
+    found = MedusaConfig.parse(published)
     if found.hidden_size is not None:
         check_hidden_size(found.hidden_size, config.model_config.get_hidden_size())
+    target = config.model_config.hf_text_config.to_dict()
+    check_keys(published, [*MedusaConfig.known_keys(), *_HARMLESS_KEYS], target)
     return found
 
 
 def _load(config: VllmConfig) -> MedusaHeads:
     """Load the heads on the host. They have no `lm_heads` if they are to use the target's."""
-    tensors, model, count = {}, config.model_config, config.num_speculative_tokens
-    stored = dequantised(config, draft_weights(config))
+    model, count = config.model_config, config.num_speculative_tokens
+    stored = dict(draft_weights(config))
     if any("medusa_head" in name for name in stored):  # The whole target may be beside them.
         stored = {n: t for n, t in stored.items() if "medusa_head" in n or n == "token_map"}
-    for name, tensor in stored.items():
-        for pattern, ours in _RENAMES.items():
-            name = re.sub(pattern, ours, name)
-        tensors[name] = tensor
+    tensors, _ = dequantised(rename(stored, _RENAMES), layers=0)
     found = {name.split(".")[1] for name in tensors if name.startswith("blocks.")}
     if len(found) < count:
         raise ValueError(
@@ -149,8 +156,9 @@ def _load(config: VllmConfig) -> MedusaHeads:
         heads = MedusaHeads(count, model.get_hidden_size(), len(ids), tensors)
     if only_blocks:
         del heads.lm_heads[:]
-    unused = [f"{kind}.{n}." for kind in ("blocks", "lm_heads") for n in range(count, len(found))]
-    assign_weights(heads, tensors, unused)
+    assign_weights(
+        heads, tensors, [rf"(blocks|lm_heads)\.{n}\..*" for n in range(count, len(found))]
+    )
     heads.register_buffer("d2t", (ids - torch.arange(len(ids))).int())
-    quantise_head(config, heads.to(model.dtype))
+    cast_head(config, heads)
     return heads

@@ -20,7 +20,9 @@ from hpu_specdec.drafters.vocabulary import draft_lm_head
 from hpu_specdec.drafters.weights import draft_config, draft_quant_config, draft_weights
 from hpu_specdec.models.latent_attention import absorb_weights
 from hpu_specdec.models.portable import make_portable
+from hpu_specdec.models.quantization.scales import CacheScales
 from hpu_specdec.models.vocabulary import input_embedding
+from hpu_specdec.models.weights import CheckedLoader
 from hpu_specdec.ops.fp8 import FP8
 
 # By the target's `model_type`. The classes are given by name, since each takes seconds to import.
@@ -80,7 +82,7 @@ def _load(config: VllmConfig, target: Any) -> MTPHead:
     stored = draft_weights(config, config.model_config)
     weights = [(name, tensor) for name, tensor in stored if head_class.reads(name, text)]
     if not weights:
-        names = f"{head_class.prefix(text)}*"
+        names = f"{head_class.layer_name(text)}.*"
         raise ValueError(f"The checkpoint has no MTP head: none of its tensors is named {names}.")
     own = draft_config(config)
     own.quant_config = quant_config = draft_quant_config(config)
@@ -96,7 +98,11 @@ def _load(config: VllmConfig, target: Any) -> MTPHead:
     plain = {name: each for name, each in head.named_parameters() if each.dtype != FP8}
     for parameter in plain.values():
         parameter.fill_(torch.nan)
-    load_weights(weights)
+    cache_scales = CacheScales()
+    CheckedLoader(load_weights, own, cache_scales)(weights)
+    layer_name = f"{head_class.layer_name(text)}.self_attn"
+    head.kv_scales = [cache_scales.pop(layer_name, config.model_config.use_mla) or (1.0, 1.0)]
+    cache_scales.finish()
     for name, parameter in plain.items():
         if not parameter.isfinite().all():
             raise ValueError(f"The MTP head's {name} is missing in part, or is not finite.")

@@ -6,7 +6,8 @@ from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor.models.glm4_moe_mtp import Glm4MoeMTP
 
-from hpu_specdec.drafters.mtp_head import LoadWeights, MTPHead
+from hpu_specdec.drafters.mtp_head import MTPHead
+from hpu_specdec.models.weights import LoadWeights
 
 
 class GLMHead(MTPHead):

@@ -1,6 +1,6 @@
 """What the MTP heads of all families share: one decoder layer, over a token and a hidden state."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from copy import copy
 from typing import Any
 
@@ -10,8 +10,7 @@ from vllm.config import VllmConfig
 
 from hpu_specdec.drafters.eagle_head import Attend
 from hpu_specdec.models.attention import AttentionOptions
-
-LoadWeights = Callable[[Iterable[tuple[str, Tensor]]], Any]
+from hpu_specdec.models.weights import LoadWeights
 
 
 class MTPHead(nn.Module):
@@ -22,6 +21,7 @@ class MTPHead(nn.Module):
 
     embed_tokens: nn.Module  # the target's
     lm_head: nn.Module  # the target's, or its first rows
+    kv_scales: list[tuple[float, float]]  # for its one layer
     d2t = None  # It drafts the target's own ids.
     hands_on_normed = True  # whether the next draft reads the state after the final norm
     blanks_first_embedding = True
@@ -34,14 +34,14 @@ class MTPHead(nn.Module):
         self.layers: Any = nn.ModuleList([layer])
 
     @classmethod
-    def prefix(cls, hf_config: Any) -> str:
-        """How the names of its tensors start. By default it is the layer after the last."""
-        return f"model.layers.{hf_config.num_hidden_layers}."
+    def layer_name(cls, hf_config: Any) -> str:
+        """What the checkpoint calls its layer. By default that is the one after the last."""
+        return f"model.layers.{hf_config.num_hidden_layers}"
 
     @classmethod
     def reads(cls, name: str, hf_config: Any) -> bool:
         is_shared = ".embed_tokens." in name or ".shared_head.head." in name
-        return name.startswith(cls.prefix(hf_config)) and not is_shared
+        return name.startswith(f"{cls.layer_name(hf_config)}.") and not is_shared
 
     @classmethod
     def build(cls, config: VllmConfig) -> tuple["MTPHead", LoadWeights]:

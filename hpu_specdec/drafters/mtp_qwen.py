@@ -9,7 +9,8 @@ from vllm.model_executor.models.qwen3_5 import Qwen3_5DecoderLayer, Qwen3_5Model
 from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
 
 from hpu_specdec.compat.qwen3_5 import project_qkv_gate
-from hpu_specdec.drafters.mtp_head import LoadWeights, MTPHead
+from hpu_specdec.drafters.mtp_head import MTPHead
+from hpu_specdec.models.weights import LoadWeights
 
 _NAMES = WeightsMapper(
     orig_to_new_prefix={
@@ -25,8 +26,8 @@ class NextNHead(MTPHead):
     blanks_first_embedding = False
 
     @classmethod
-    def prefix(cls, hf_config: Any) -> str:
-        return "mtp."
+    def layer_name(cls, hf_config: Any) -> str:
+        return "mtp.layers.0"
 
     @classmethod
     def reads(cls, name: str, hf_config: Any) -> bool:

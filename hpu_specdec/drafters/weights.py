@@ -11,6 +11,11 @@ from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.platforms import current_platform
 
+from hpu_specdec.models.unused import refuse_unused
+
+# What `fp8.dequantised` leaves beside a weight, for `assign_weights` to hand to its module.
+SCALES, INPUT_SCALE = "fp8_scales", "fp8_input_scale"
+
 
 def draft_load_config(config: VllmConfig) -> LoadConfig:
     assert config.speculative_config is not None
@@ -54,9 +59,21 @@ def draft_weights(
     return loader.get_all_weights(model, nn.Module())
 
 
-def assign_weights(module: nn.Module, found: dict[str, Tensor], unused: Collection[str]) -> None:
-    """Assign all or none. A tensor may be left over only if its name holds one of `unused`."""
+def assign_weights(module: nn.Module, found: dict[str, Tensor], harmless: Collection[str]) -> None:
+    """Assign all or none. A tensor may be left over only if it fits a pattern of `harmless`."""
+    for prefix, part in module.named_modules():
+        if (scales := found.get(f"{prefix}.{SCALES}")) is not None:
+            # As a parameter, it is cut up with the weight among the ranks.
+            part.register_parameter(SCALES, nn.Parameter(scales, requires_grad=False))
+            part.register_buffer(INPUT_SCALE, found.get(f"{prefix}.{INPUT_SCALE}"))
     expected = module.state_dict()
+    # Dropping a tensor would leave the text right and the drafts quietly useless.
+    refuse_unused(
+        (name for name in found if name not in expected),
+        harmless,
+        "The drafter's checkpoint has a tensor {name} that its method and config "
+        "have no place for.",
+    )
     for name, wanted in expected.items():
         if name not in found:
             raise ValueError(f"The drafter's checkpoint lacks the tensor {name}.")
@@ -67,12 +84,5 @@ def assign_weights(module: nn.Module, found: dict[str, Tensor], unused: Collecti
             )
         if not found[name].isfinite().all():
             raise ValueError(f"The drafter's tensor {name} holds values that are not finite.")
-    for name in found.keys() - expected.keys():
-        # Dropping a tensor would leave the text right and the drafts quietly useless.
-        if not any(part in name for part in unused):
-            raise ValueError(
-                f"The drafter's checkpoint has a tensor {name} that its method and config "
-                "have no place for."
-            )
     # Without a copy, the weights would stay mapped from a file that someone may replace.
     module.load_state_dict({name: found[name].clone() for name in expected}, assign=True)

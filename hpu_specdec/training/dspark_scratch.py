@@ -1,4 +1,7 @@
-"""A new DSpark head, in the layout of speculators, which alone has a draft vocabulary."""
+"""A new DSpark head, in the layout of vLLM's `Qwen3DSparkModel`.
+
+In speculators' layout, stock vLLM would ignore `sample_from_anchor` and read the wrong rows.
+"""
 
 from typing import Any
 
@@ -8,7 +11,6 @@ from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
 from hpu_specdec.config.limits import cdiv
 from hpu_specdec.drafters.block_config import read_config
 from hpu_specdec.drafters.block_head import BlockHead
-from hpu_specdec.online.spool import model_name
 from hpu_specdec.training.config import TrainConfig
 from hpu_specdec.training.head import TargetWeights
 from hpu_specdec.training.samples import MAX_ROWS
@@ -28,32 +30,21 @@ def head_config(config: TrainConfig, target: dict[str, Any]) -> dict[str, Any]:
         sizes["intermediate_size"] = cdiv(sizes["intermediate_size"], 2)
     sizes.setdefault("num_key_value_heads", sizes["num_attention_heads"])
     sizes.setdefault("head_dim", sizes["hidden_size"] // sizes["num_attention_heads"])
-    verifier = {
-        "name_or_path": model_name(config.target),
-        "architectures": target.get("architectures") or [],
-    }
+    aux_layer_ids = training_aux_layer_ids(target["num_hidden_layers"])
     return {
-        "architectures": ["DSparkDraftModel"],
-        "speculators_model_type": "dspark",
-        "speculators_config": {
-            "algorithm": "dspark",
-            "default_proposal_method": "greedy",
-            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": drafts}],
-            "verifier": verifier,
-        },
-        "transformer_layer_config": {
-            "model_type": "qwen3",
-            "num_hidden_layers": layers,
-            **sizes,
-            "attention_bias": True,
-            # These layers are causal within a block, so training can cut most blocks short. The
-            # window keeps a long context to the distances that training has seen.
-            "layer_types": ["sliding_attention"] * layers,
-            "use_sliding_window": True,
-            "sliding_window": MAX_ROWS,
-        },
-        "sliding_window_non_causal": False,
-        "aux_hidden_state_layer_ids": training_aux_layer_ids(target["num_hidden_layers"]),
+        "architectures": ["Qwen3DSparkModel"],
+        "model_type": "qwen3",
+        "num_hidden_layers": layers,
+        **sizes,
+        "attention_bias": True,
+        # These layers are causal within a block, so training can cut most blocks short. The
+        # window keeps a long context to the distances that training has seen.
+        "layer_types": ["sliding_attention"] * layers,
+        "use_sliding_window": True,
+        "sliding_window": MAX_ROWS,
+        "num_target_layers": target["num_hidden_layers"],
+        # These name layers' outputs. Only in this place do they give vLLM the size of `fc`.
+        "dflash_config": {"target_layer_ids": [layer - 1 for layer in aux_layer_ids]},
         "block_size": drafts,
         "sample_from_anchor": True,
         "draft_vocab_size": min(config.draft_vocab_size, target["vocab_size"]),
@@ -76,7 +67,7 @@ def mask_token_id(weights: TargetWeights) -> int:
 def new_head(config: dict[str, Any], target: dict[str, Any], weights: TargetWeights) -> BlockHead:
     # vLLM's rotary classes look for a config, though their tables do not depend on it.
     with set_current_vllm_config(VllmConfig(device_config=DeviceConfig("cpu"))):
-        head: Any = BlockHead(shape := read_config(config, target), MAX_ROWS)
+        head: Any = BlockHead(shape := read_config(config, target, is_ours=True), MAX_ROWS)
     head.lm_head.weight.copy_(weights["head"][: shape.draft_vocab_size])
     markov = head.markov_head
     markov.markov_w1.weight.zero_()

@@ -46,7 +46,8 @@ class TrainableHead(nn.Module, ABC):
         shared: Collection[str],
     ) -> None:
         super().__init__()
-        self.head, self.config, self.shared = head.float(), config, shared
+        self.head, self.shared = head.float(), shared
+        self.config = config | head.config.layout_keys()
         self._target_head, self.target_vocab = target["head"], len(target["head"])
         if "embed_tokens" in shared:
             head.embed_tokens = nn.Embedding.from_pretrained(target["embedding"].float())

@@ -24,6 +24,7 @@ ALTERED = {
     f"{MODELS}[EagleLlamaForCausalLMEagle3]",
     f"{MODELS}[Eagle3EagleLlamaForCausalLM]",
     f"{MODELS}[DFlash2DraftModel]",
+    f"{MODELS}[DFlashDSparkDraftModel]",
     f"{MODELS}[DFlashQwen3DSparkModel]",
     # Two modules hold this one table.
     *(f"{SPECULATORS}.{name}.SUPPORTED_SPECULATORS_TYPES[dflash2]" for name in ("algos", "base")),

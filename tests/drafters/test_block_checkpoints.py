@@ -61,7 +61,7 @@ def test_defaults(target):
     config = read_config(spread, TARGET | {"num_hidden_layers": 36})
     assert (config.aux_layer_ids, config.max_drafts) == ((2, 10, 18, 26, 34), 15)
     for name, changes, drafts in [
-        ("speculators dspark", {"sample_from_anchor": None}, 6),
+        ("speculators dspark", {}, 6),
         ("speculators dspark", {"sample_from_anchor": False}, 5),
         ("dspark", {"dspark_bonus_anchor": True}, 3),
     ]:
