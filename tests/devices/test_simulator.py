@@ -290,6 +290,7 @@ def test_a_table_that_one_recipe_reads_and_another_writes(monkeypatch, reuse):
         table, rows = device.zeros((4, 2), torch.float32), device.upload(torch.tensor([0, 3]))
         with pytest.raises(RuntimeError, match="INPUT_REUSE=0") if reuse else nullcontext():
             assert write(table, rows, read(table, rows)).sum().item() == 4
+    device.close()  # Or Dynamo would keep these recipes for the next case.
 
 
 def test_sigpipe_is_blocked_before_the_runtime_starts(htorch):
