@@ -13,6 +13,7 @@ from tests.support.architectures import change_config
 from tests.support.devices import also_lazy
 from tests.support.engine import Engine, speculation
 from tests.support.fp8 import save_inc
+from tests.support.lora import save_adapter
 from tests.support.real_sizes import MODELS
 
 SPOOL = """--additional-config {"hpu_specdec":{"spool":"SMALL","spool_layers":[1]}}"""
@@ -26,6 +27,8 @@ REFUSED = [
     ("-tp 2", {"HABANA_VISIBLE_MODULES": "3"}, "HABANA_VISIBLE_MODULES lists 1"),
     ("", {"VLLM_SKIP_WARMUP": "perhaps"}, "VLLM_SKIP_WARMUP must be true or false"),
     ("", {"VLLM_DECODE_BS_BUCKET_MAX": "0"}, "VLLM_DECODE_BS_BUCKET_MAX must be a whole number"),
+    ("--enable-lora --lora-target-modules w9", {}, "is among --lora-target-modules"),
+    ("--enable-lora --lora-modules a=SMALL/../adapter --max-lora-rank 1", {}, "a is refused"),
     (SPOOL, {}, "others can open it"),
     ('--additional-config {"hpu_specdec":{"trace":"SMALL/config.json"}}', {}, "is not a trace"),
 ]
@@ -81,9 +84,13 @@ def reports(target, head_folder, tmp_path_factory):
         "--speculative-config",
         json.dumps(speculation(head)),
     ]
+    adapter = save_adapter(target, tmp_path, 1).lora_path
     cpu, sim = ({"HPU_SPECDEC_DEVICE": device} for device in ("cpu", "sim"))
     runs = {
         "small": (cpu, [small, *flags]),
+        "adapter": (cpu, [small, *flags, "--enable-lora", "--lora-modules", f"a={adapter}"]),
+        "one sequence": (cpu, [small, *flags, "--num-gpu-blocks-override", 8]),
+        "less than one": (cpu, [small, *flags, "--num-gpu-blocks-override", 7]),
         "odd": (cpu, [odd]),
         "on one": (sim, [large, "--skip-tokenizer-init"]),
         "on four": (sim, [large, "--skip-tokenizer-init", "-tp", 4]),
@@ -125,6 +132,12 @@ def test_deployments(target, head_folder, reports):
 def test_it_refuses_what_the_server_would(reports, words, variables, cause):
     line = reports[words + str(variables)]["served"]
     assert not line["ok"] and cause in line["detail"]
+
+
+def test_it_passes_what_the_server_would(reports):
+    assert is_ok(reports["adapter"]) and not is_ok(reports["less than one"])
+    line = reports["one sequence"]["KV cache on this host"]
+    assert line["ok"] and line["figures"] == {"blocks": 9}
 
 
 def test_it_loads_the_tokenizer(reports):

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 
 from hpu_specdec.buckets.choice import buckets_for, prefill_row_counts
 from hpu_specdec.compat.mistakes import explain
-from hpu_specdec.config.limits import cdiv
+from hpu_specdec.config.limits import min_cache_blocks
 from hpu_specdec.config.snapshots import num_snapshots, recurrent_state_bytes
 from hpu_specdec.config.validation import FP8_CACHES
 from hpu_specdec.config.widths import verify_widths
@@ -73,17 +73,21 @@ def _memory(config: VllmConfig, model: nn.Module) -> Iterator[Line]:
     numbers = sum(heads * size for heads, size in layers)
     item_size = 1 if cache.cache_dtype in FP8_CACHES else dtype.itemsize
     block_bytes = numbers * cache.block_size * item_size
-    longest = cdiv(config.model_config.max_model_len, cache.block_size) + 1
+    longest = min_cache_blocks(config.model_config.max_model_len, cache.block_size)
     # With --max-model-len auto, vLLM shortens the context to fit.
-    needed, lines = 2 if config.model_config.original_max_model_len == -1 else longest, []
-    for name, memory, max_tokens in device_class().capacities(target_bytes + draft_bytes):
+    needed, lines = 1 if config.model_config.original_max_model_len == -1 else longest, []
+    sharing = config.parallel_config.local_world_size if device_class().has_host_memory else 1
+    for name, total, max_tokens in device_class().capacities(
+        sharing * (target_bytes + draft_bytes)
+    ):
+        memory = total // sharing
         share = (memory - state_bytes) * cache.gpu_memory_utilization
-        blocks = min(
-            int(share) // block_bytes, max(cdiv(max_tokens, cache.block_size) + 1, longest)
-        )
+        useful = max(min_cache_blocks(max_tokens, cache.block_size), longest)
+        blocks = min(int(share) // block_bytes, useful)
         if cache.kv_cache_memory_bytes is not None:
             blocks = cache.kv_cache_memory_bytes // block_bytes
         blocks = cache.num_gpu_blocks_override or blocks
+        blocks += blocks == longest - 1  # The worker adds the null block, which vLLM forgets.
         detail = f"at most {summary.describe_cache(blocks, cache.block_size, block_bytes)}"
         if not (fits := blocks >= needed and blocks * block_bytes <= memory):
             detail = (

@@ -19,10 +19,11 @@ from vllm.distributed import (
 )
 from vllm.entrypoints.openai import api_server
 from vllm.entrypoints.openai.cli_args import make_arg_parser, validate_parsed_serve_args
+from vllm.entrypoints.openai.models.protocol import LoRAModulePath
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from hpu_specdec.models.loading import build_without_weights
+from hpu_specdec.models.loading import LoadedModel, build_without_weights
 
 
 class Deployment(NamedTuple):
@@ -41,6 +42,9 @@ def start_without_weights(words: list[str]) -> Deployment:
         with _process_group(config, f"file://{folder}/store"):
             ranks = range(config.parallel_config.tensor_parallel_size)
             first, *_ = (_build_as_rank(config, rank) for rank in ranks)
+            # Adapters name their tensors from the whole of a multimodal model, which is not kept.
+            if config.lora_config is not None and config.model_config.multimodal_config is None:
+                _read_adapters(args.lora_modules or [], first, config)
     # vLLM has this form of its server for rendering prompts, which needs no engine.
     app = api_server.build_app(args, ("generate",), config.model_config)
     asyncio.run(api_server.init_render_app_state(config, app.state, args))
@@ -80,3 +84,18 @@ def _build_as_rank(config: VllmConfig, rank: int) -> nn.Module:
     group.world_size, group.rank_in_group = config.parallel_config.tensor_parallel_size, rank
     config.compilation_config.static_forward_context.clear()  # It has the last rank's layers.
     return build_without_weights(config)
+
+
+def _read_adapters(modules: list[LoRAModulePath], model: nn.Module, config: VllmConfig) -> None:
+    # vLLM's LoRA package is slow to import.
+    from vllm.lora.request import LoRARequest
+
+    from hpu_specdec.models.lora.checkpoint import read_adapter
+    from hpu_specdec.models.lora.targets import find_targets
+
+    # It does not matter here which layer has a target, so the model counts as one layer.
+    targets = find_targets(LoadedModel(model, model, nn.ModuleList([model])), config)
+    mapper = getattr(model, "hf_to_vllm_mapper", None)
+    for number, each in enumerate(modules, 1):
+        request = LoRARequest(each.name, number, each.path)
+        read_adapter(request, targets, mapper and mapper.get_unstacked_mapper(), config)
