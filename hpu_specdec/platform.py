@@ -1,5 +1,6 @@
 """The platform that vLLM loads: it picks our worker, scheduler and attention back end."""
 
+import os
 from collections.abc import Iterable, Iterator
 from importlib import import_module
 from pathlib import Path
@@ -205,6 +206,10 @@ def _adjust_for_model(config: "VllmConfig") -> None:
         from hpu_specdec.models.quantization.formats import as_ours
 
         config.quant_config = as_ours(config.quant_config)
+    if (path := os.environ.get("QUANT_CONFIG")) and config.model_config.quantization != "inc":
+        from hpu_specdec.models.quantization.inc import check_without_inc
+
+        check_without_inc(config, Path(path))
     if config.model_config.is_hybrid:
         # Recurrent states and their snapshots are in tables of ours, and not in vLLM's blocks.
         cache.mamba_cache_mode, cache.mamba_block_size = "none", None

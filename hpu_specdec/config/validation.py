@@ -104,8 +104,6 @@ def unsupported_in_engine(config: "VllmConfig") -> Iterator[str]:
         yield "--calculate-kv-scales, which would make all text depend on the first batch"
     if cache.kv_cache_dtype_skip_layers:
         yield "--kv-cache-dtype-skip-layers"
-    if os.environ.get("QUANT_CONFIG") and config.model_config.quantization != "inc":
-        yield "QUANT_CONFIG without --quantization inc; add that flag, or unset the variable"
     if config.kv_transfer_config is not None or cache.kv_offloading_size is not None:
         yield "KV connectors or KV offloading"
     if config.ec_transfer_config is not None:

@@ -14,17 +14,25 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, field_validator
 from torch import nn
+from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
+from hpu_specdec import logger
 from hpu_specdec.config.textfiles import file_error
+from hpu_specdec.config.validation import FP8_CACHES
 from hpu_specdec.models.quantization.formats import FP8Format, refuse
 from hpu_specdec.models.quantization.scheme import Scheme
 from hpu_specdec.ops.fp8 import FP8_MAX
 
 _INSTEAD = "unset QUANT_CONFIG and use --quantization fp8_per_channel, which needs no measurements"
+# These all take an input's scale from its maximum, and differ only in how they scale weights.
+_FROM_MAXIMA = re.compile(
+    r"maxabs_arbitrary|maxabs_(hw|pow2)(_opt_weight)?"
+    r"|act_maxabs_(hw|pow2)_weights_pcs_(maxabs|opt)_pow2"
+)
 _HEADROOM = 4  # As in INC, an input may exceed the measured maximum so many times.
 _MAX_FILE_BYTES = 2**28
 
@@ -64,6 +72,10 @@ class IncSettings(BaseModel):
     def _lower(cls, value: Any) -> Any:
         return value.lower() if isinstance(value, str) else value
 
+    @property
+    def reads_measurements(self) -> bool:
+        return not self.dynamic_quantization and self.scale_method != "unit_scale"
+
     def covers(self, name: str, kinds: set[str]) -> bool:
         allowed, blocked = self.allowlist, self.blocklist
         return (
@@ -74,23 +86,44 @@ class IncSettings(BaseModel):
         )
 
 
-def read_settings(path: Path) -> IncSettings:
+def read_settings(path: Path, instead: str = _INSTEAD) -> IncSettings:
+    """A refusal ends with the advice `instead`."""
     try:
-        settings = IncSettings.model_validate(_read_object(path))
+        settings = IncSettings.model_validate(_read_object(path, instead))
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(map(str, first["loc"]))
-        refuse(f"{first['input']!r} for {key} in the QUANT_CONFIG {path}; {_INSTEAD}")
-    from_maxima = ("maxabs_hw", "maxabs_pow2", "maxabs_arbitrary")
-    if not settings.dynamic_quantization and settings.scale_method not in from_maxima:
+        refuse(f"{first['input']!r} for {key} in the QUANT_CONFIG {path}; {instead}")
+    if settings.reads_measurements and not _FROM_MAXIMA.fullmatch(settings.scale_method):
         method = f"the scale_method {settings.scale_method} in the QUANT_CONFIG {path}"
-        refuse(f"{method}; set it to maxabs_hw, or {_INSTEAD}")
+        refuse(f"{method}; set it to maxabs_hw, or {instead}")
     return settings
 
 
-def _read_object(path: Path) -> dict[str, Any]:
+def check_without_inc(config: VllmConfig, path: Path) -> None:
+    """Take `QUANT_CONFIG` without `--quantization inc`, which vLLM refuses for an FP8 checkpoint.
+
+    vllm-gaudi would widen such a checkpoint's weights and have INC round them again.
+    """
+    if config.quant_config is None:
+        refuse("QUANT_CONFIG without --quantization inc; add that flag, or unset the variable")
+    if not isinstance(config.quant_config, FP8Format) or not config.quant_config.is_stored:
+        refuse(f"QUANT_CONFIG with the quantization {config.model_config.quantization}; unset it")
+    settings = read_settings(path, "unset QUANT_CONFIG, since the checkpoint has its own scales")
+    if settings.reads_measurements and config.cache_config.cache_dtype in FP8_CACHES:
+        refuse(
+            "INC's measurements for the cache of an FP8 checkpoint; set --kv-cache-dtype auto, "
+            "or unset QUANT_CONFIG for the checkpoint's own scales, which are 1 if it has none"
+        )
+    logger.warning(
+        "hpu-specdec ignores QUANT_CONFIG, since it serves an FP8 checkpoint under its own scales "
+        "and does not quantise it again."
+    )
+
+
+def _read_object(path: Path, instead: str = _INSTEAD) -> dict[str, Any]:
     if not path.is_file():
-        raise ValueError(f"{path} is not a file; {_INSTEAD}.")
+        raise ValueError(f"{path} is not a file; {instead}.")
     if path.stat().st_size > _MAX_FILE_BYTES:
         raise file_error(path, f"it is larger than {_MAX_FILE_BYTES >> 20} MiB")
     try:
@@ -120,21 +153,17 @@ class HPUIncConfig(FP8Format, QuantizationConfig):
             return Scheme(None) if covered else None
         if not self.settings.covers(prefix, {type(layer).__name__}):
             return None
-        may_lack = self.settings.ignore_modules_wo_measures and self._is_static
+        may_lack = self.settings.ignore_modules_wo_measures and self.settings.reads_measurements
         return None if may_lack and prefix not in self._measurements()[1] else Scheme(None)
 
     def input_scale(self, prefix: str) -> float | None:
-        return self._scale(prefix) if self._is_static else None
+        return None if self.settings.dynamic_quantization else self._scale(prefix)
 
     def kv_scales(self, prefix: str) -> tuple[float, float]:
         names = [f"{prefix}.impl.{part}_cache" for part in "kv"]
         if not all(self.settings.covers(name, {"VLLMKVCache"}) for name in names):
             refuse("an FP8 cache that QUANT_CONFIG leaves out; set --kv-cache-dtype auto")
-        return (self._scale(names[0]), self._scale(names[1])) if self._is_static else (1.0, 1.0)
-
-    @property
-    def _is_static(self) -> bool:
-        return not self.settings.dynamic_quantization
+        return self._scale(names[0]), self._scale(names[1])
 
     def _measurements(self) -> tuple[Path, dict[str, Any]]:
         ranks = get_tp_group()
@@ -145,6 +174,8 @@ class HPUIncConfig(FP8Format, QuantizationConfig):
         return path, _nodes(path, path.exists() and path.stat().st_mtime_ns)
 
     def _scale(self, name: str) -> float:
+        if not self.settings.reads_measurements:
+            return 1.0
         path, nodes = self._measurements()
         try:
             largest = float(np.asarray(nodes[name]["inputs"][0], np.float64).max())
