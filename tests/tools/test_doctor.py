@@ -12,8 +12,10 @@ from hpu_specdec.tools.doctor import report
 from tests.support.architectures import change_config
 from tests.support.devices import also_lazy
 from tests.support.engine import Engine, speculation
+from tests.support.families import EXPERTS
 from tests.support.fp8 import save_inc
 from tests.support.lora import save_adapter
+from tests.support.models import save_target
 from tests.support.real_sizes import MODELS
 
 SPOOL = """--additional-config {"hpu_specdec":{"spool":"SMALL","spool_layers":[1]}}"""
@@ -85,12 +87,14 @@ def reports(target, head_folder, tmp_path_factory):
         json.dumps(speculation(head)),
     ]
     adapter = save_adapter(target, tmp_path, 1).lora_path
+    experts = save_target(tmp_path / "experts", "qwen3_moe", **EXPERTS)
     cpu, sim = ({"HPU_SPECDEC_DEVICE": device} for device in ("cpu", "sim"))
     runs = {
         "small": (cpu, [small, *flags]),
         "adapter": (cpu, [small, *flags, "--enable-lora", "--lora-modules", f"a={adapter}"]),
         "one sequence": (cpu, [small, *flags, "--num-gpu-blocks-override", 8]),
         "less than one": (cpu, [small, *flags, "--num-gpu-blocks-override", 7]),
+        "experts": (cpu, [experts, "--dtype", "float32", "-tp", 2, "--enable-expert-parallel"]),
         "odd": (cpu, [odd]),
         "on one": (sim, [large, "--skip-tokenizer-init"]),
         "on four": (sim, [large, "--skip-tokenizer-init", "-tp", 4]),
@@ -135,7 +139,8 @@ def test_it_refuses_what_the_server_would(reports, words, variables, cause):
 
 
 def test_it_passes_what_the_server_would(reports):
-    assert is_ok(reports["adapter"]) and not is_ok(reports["less than one"])
+    assert is_ok(reports["adapter"]) and is_ok(reports["experts"])
+    assert not is_ok(reports["less than one"])
     line = reports["one sequence"]["KV cache on this host"]
     assert line["ok"] and line["figures"] == {"blocks": 9}
 

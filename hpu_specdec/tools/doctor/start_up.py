@@ -5,9 +5,11 @@ import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from vllm import AsyncEngineArgs
 from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import (
@@ -83,7 +85,18 @@ def _build_as_rank(config: VllmConfig, rank: int) -> nn.Module:
     group = get_tp_group()
     group.world_size, group.rank_in_group = config.parallel_config.tensor_parallel_size, rank
     config.compilation_config.static_forward_context.clear()  # It has the last rank's layers.
-    return build_without_weights(config)
+    with _IndicesWithData():
+        return build_without_weights(config)
+
+
+class _IndicesWithData(TorchFunctionMode):
+    """Under expert parallelism, vLLM reads its map of a rank's experts as it builds a layer."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.full, torch.arange) and kwargs.get("dtype") == torch.int32:
+            kwargs["device"] = "cpu"
+        return func(*args, **kwargs)
 
 
 def _read_adapters(modules: list[LoRAModulePath], model: nn.Module, config: VllmConfig) -> None:
