@@ -21,6 +21,8 @@ from hpu_specdec.training.online import OnlineTrainer
 from hpu_specdec.training.prompts import Conversation, read_prompts
 from hpu_specdec.training.target import open_target
 
+_FOR_ANSWERS = {"prompts", "temperature", "max_answer_tokens", "concurrency"}
+
 
 def train(config: TrainConfig) -> None:
     prompts = read_prompts(config.prompts) if config.prompts and not config.spool else None
@@ -65,6 +67,10 @@ def _train_with_decode(config: TrainConfig, prompts: list[Conversation] | None) 
         for name in ("speculative_config", "additional_config"):
             words += [f"--{name.replace('_', '-')}", json.dumps(args[name])]
         print(f"Following {config.spool}. Its server needs:\n  {shlex.join(words)}", flush=True)
+        for name in sorted(config.model_fields_set & _FOR_ANSWERS):
+            print(
+                f"The setting {name} is ignored, since with a spool the server gives the answers."
+            )
     if config.spool or (missing := (config.goal or 0) - state.tokens) <= 0:
         trainer.run()
     else:

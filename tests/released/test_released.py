@@ -131,11 +131,12 @@ def test_an_unfinished_training_folder_goes_on(run, monkeypatch):
     assert run_steps[0][1].equal(tensors["fc.weight/value"])
 
 
-def test_a_run_with_decode_goes_on_and_learns_from_the_spool(run):
+def test_a_run_with_decode_goes_on_and_learns_from_the_spool(run, capsys):
     before = read_json_lines("with_decode/metrics.jsonl")
     learnt = before[-1]["answer_tokens"]
     options = ["--spool", "spool", "--tokens", str(learnt + 1), "--minutes", "5"]
     assert run("with_decode", *options) == 0
+    assert "The setting prompts is ignored, since with a spool" in capsys.readouterr().out
     after = read_json_lines("with_decode/metrics.jsonl")
     assert after[: len(before)] == before and after[len(before)]["step"] == before[-1]["step"] + 1
     assert after[-1]["answer_tokens"] > learnt
