@@ -306,6 +306,7 @@ def test_a_deleted_trace_is_begun_again(tmp_path):
         (16, "[" * 5000 + "]" * 5000, "", "line 1: not a trace header"),
         (16, 3, "[" * 900 + "]" * 900, "line 3: not the sizes"),
         (16, 3, "[" * 5000 + "]" * 5000, "line 3: not the sizes"),
+        (16, 3, '["d",1,4,1],', "line 3: not the sizes"),
         (16, 3, '["d",0,0,0]', "line 3: not the sizes"),
         (16, 3, '["d",1,4,1,4]', "line 3: not the sizes"),
         (16, 3, '{"version": 3, "block_size": 16, "drafts": 3}', "line 3: it needs up to 4 widths"),

@@ -35,7 +35,7 @@ class Traffic:
 def trace_header(path: Path) -> dict[str, Any] | None:
     """Return what a shape trace says of its engine, or None if the file is not one."""
     line = next((line for line in read_lines(path, MAX_BYTES) if line.strip()), "")
-    return _header(path, 1, line) if trace.FORMAT in line[:64] else None
+    return _header(path, 1, line) if trace.FORMAT in line[:256] else None
 
 
 def _header(path: Path, number: int, line: str) -> dict[str, Any]:
@@ -203,10 +203,11 @@ def _read_passes(plan: TuningPlan) -> tuple[list[tuple], TuningPlan]:
                 raise file_error(plan.source, "not the sizes of a pass", broken)
             try:
                 passes.append(known.get(line) or known.setdefault(line, _parse_pass(line, plan)))
-            except json.JSONDecodeError:
+            except (ValueError, RecursionError) as error:
+                is_whole = line.startswith("[") and "]" in line
+                if is_whole or not isinstance(error, json.JSONDecodeError):  # No kill leaves these.
+                    raise file_error(plan.source, "not the sizes of a pass", number) from None
                 broken = number
-            except (ValueError, RecursionError):  # No kill leaves such a line.
-                raise file_error(plan.source, "not the sizes of a pass", number) from None
     return passes, plan
 
 
