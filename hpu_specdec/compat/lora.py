@@ -26,13 +26,16 @@ class LoRAScheduler(StreamedInputScheduler):
         super().__init__(*args, **kwargs)
         self._with_version: WeakSet[Request] = WeakSet()
         self._readers: dict[Request, tuple] = {}  # Each waits for the adapter from this source.
-        self._polled: set[tuple] = set()  # These sources were found unread in this step.
+        self._ready: set[tuple] = set()  # Every rank had read these as this step began.
+        self._is_reading = False
         # While scheduling, these are the versions that run or may be about to, with their names.
         self._running_loras: dict[int, set[str]] | None = None
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        if self._is_reading:
+            self._poll_reads()
         if self.lora_config is not None:
-            self._running_loras, self._polled = {}, set()
+            self._running_loras = {}
             for request in self.running if self.waiting or self.skipped_waiting else ():
                 self._take_place(request)
         output = super().schedule(*args, **kwargs)
@@ -83,17 +86,24 @@ class LoRAScheduler(StreamedInputScheduler):
         """Give it a version if every rank has its adapter, and else leave the ranks reading."""
         lora: Any = request.lora_request
         source = lora.lora_int_id, lora.lora_name, lora.lora_path, lora.load_inplace
-        if source not in self._polled:
-            self._polled.add(source)
-            awaited = [each.lora_request for each in self._readers]
-            # With nothing to run, the engine would otherwise spin until the read has ended.
-            arguments = lora, awaited, 0 if self.running else _IDLE_SECONDS
-            if all(self._executor.collective_rpc("hpu_specdec_read_lora", args=arguments)):
-                self._polled.remove(source)
-                others = [each for each, own in self._readers.items() if own == source]
-                self._set_version(lora, {request, *others})
-                return
+        if request in self._readers and source not in self._ready:
+            return
         self._readers[request] = source
+        self._ready.discard(source)
+        # It is asked for again, since one adapter of this step may have evicted another.
+        if all(self._executor.collective_rpc("hpu_specdec_read_lora", args=(lora,))):
+            self._set_version(lora, {each for each, own in self._readers.items() if own == source})
+        else:
+            self._is_reading = True
+
+    def _poll_reads(self) -> None:
+        """One call serves all that wait, and tells the workers which reads nobody needs."""
+        loras = {source: request.lora_request for request, source in self._readers.items()}
+        # With nothing to run, the engine would otherwise spin until a read has ended.
+        arguments = list(loras.values()), 0 if self.running else _IDLE_SECONDS
+        answers = self._executor.collective_rpc("hpu_specdec_poll_loras", args=arguments)
+        self._ready = {source for source, *ranks in zip(loras, *answers, strict=True) if all(ranks)}
+        self._is_reading = bool(loras)
 
     def _set_version(self, lora: Any, requests: set[Request]) -> None:
         holders: Any = [each for each in self._with_version if not each.is_finished()]

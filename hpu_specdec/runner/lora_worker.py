@@ -40,14 +40,12 @@ class LoRAWorker(WorkerBase):
         request = LoRARequest(name, key, path, load_inplace=in_place)
         return self.lora_manager is None or self.lora_manager.store.is_ready(request, is_load=True)
 
-    def hpu_specdec_read_lora(
-        self, request: LoRARequest, awaited: Collection[LoRARequest], seconds: float
-    ) -> bool:
-        """Tell the scheduler the same of the next method. Only `awaited` still need their reads."""
-        if self.lora_manager is None:
-            return True
-        self.lora_manager.store.keep_reads(awaited)
-        return self.lora_manager.store.is_ready(request, is_load=False, seconds=seconds)
+    def hpu_specdec_read_lora(self, request: LoRARequest) -> bool:
+        """Tell the scheduler the same of `hpu_specdec_hold_lora`."""
+        return self.lora_manager is None or self.lora_manager.store.is_ready(request, is_load=False)
+
+    def hpu_specdec_poll_loras(self, waiting: list[LoRARequest], seconds: float) -> list[bool]:
+        return self._enabled_manager().store.poll(waiting, seconds)
 
     def hpu_specdec_hold_lora(self, request: LoRARequest, in_use: Collection[int]) -> int | str:
         """Give the scheduler the version of a request's adapter, or the reason to refuse it."""

@@ -87,7 +87,10 @@ class HPUScheduler(
         failed: set[Request] = set()
         positions = output.not_finite if isinstance(output, HPUModelRunnerOutput) else {}
         for request in requests if positions else ():
-            if request.request_id in positions and not request.async_tokens_to_discard:
+            if request.request_id in positions and request.async_tokens_to_discard:
+                # vLLM counts a step as discarded only if it has a token.
+                output.sampled_token_ids[output.req_id_to_index[request.request_id]] = [0]
+            elif request.request_id in positions:
                 index = positions[request.request_id] // self.block_size
                 others = failures.sharing_block(request, index, self.requests.values())
                 failed |= {request, *others}

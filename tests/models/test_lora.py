@@ -173,6 +173,11 @@ def test_others_go_on_while_the_hub_is_asked(engine, target, adapters, monkeypat
     while not all(answer.finish_reason for answer in others):
         engine.step()
     assert [answer.finish_reason for answer in lost] == [None] * 3
+    for answer in lost:  # Clients that give up and ask again start no further read.
+        engine.abort(answer)
+    engine.step(2)
+    lost = [ask(engine, LoRARequest("lost", 51, "adapters/gone"), prompt(4)) for _ in range(3)]
+    engine.step(2)
     may_answer.set()
     engine.drain()
     assert [answer.finish_reason for answer in lost] == ["error"] * 3
@@ -191,6 +196,15 @@ def test_many_more_adapters_than_the_host_keeps(engine, target, tmp_path):
     engine.drain()
     assert_merged(target, loras[4:], answers[4:])
     assert len(engine.core.list_loras()) == 2
+
+
+@not_on_sim
+def test_a_new_folder_takes_the_place_of_the_old(engine, target, tmp_path):
+    other, first = (save_adapter(target, tmp_path / str(n), n) for n in (70, 71))
+    second = save_adapter(target, tmp_path / "second", 72).lora_path
+    for lora in (other, first, replace(first, lora_path=second, load_inplace=True)):
+        engine.core.add_lora(lora)
+    assert engine.core.list_loras() == {70, 71}
 
 
 @not_on_sim

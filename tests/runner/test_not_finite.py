@@ -124,14 +124,28 @@ def test_those_who_hit_its_blocks_before_the_host_knows(engines, target, is_abor
 
 
 @not_on_sim
-def test_a_stream_of_input_survives_a_poison_that_ends_its_answer(engines):
+def test_a_failure_in_a_step_that_is_discarded(engines):
+    engine = engines()
+    with poisoned(engine, 99):
+        answer = engine.add([5, 99, 6], 8)
+        engine.step()
+        engine.llm.reset_prefix_cache(reset_running_requests=True)
+        engine.drain()
+    assert_failed([answer])
+
+
+@not_on_sim
+@pytest.mark.parametrize("is_stop", [False, True])
+def test_a_stream_of_input_survives_a_poison_that_ends_its_answer(engines, is_stop):
     engine = engines()
     [sound] = engine.run([prompt(9)], 8)
     token = next(each for each in sound.tokens[1:] if each not in sound.prompt + sound.tokens[:1])
     client = Client(engine)
     with poisoned(engine, token):
-        client.send("stream", sound.prompt, sound.tokens.index(token) + 1)
+        length = sound.tokens.index(token) + 1
+        client.send("stream", sound.prompt, length + 9 * is_stop, stop_token_ids=[token] * is_stop)
         client.run()
+    client.pieces["stream"] = [(sound.prompt, length)]
     client.send("stream", [5, 6], 3)
     client.run()
     client.assert_answered()
@@ -140,7 +154,7 @@ def test_a_stream_of_input_survives_a_poison_that_ends_its_answer(engines):
 
 @wide_on_sim
 @pytest.mark.parametrize(
-    ("layer", "size"), [("k_proj", 1e18), ("k_proj", 1e30), ("v_proj", 1e30), ("q_proj", 1e30)]
+    ("layer", "size"), [("k_proj", 2e18), ("k_proj", 1e30), ("v_proj", 1e30), ("q_proj", 1e30)]
 )
 def test_projections_that_overflow_in_a_prefill_beside_the_base(target, lora_engine, layer, size):
     """The hidden states that go into the layer are finite, and so are the adapter's weights."""

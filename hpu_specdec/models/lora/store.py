@@ -2,8 +2,8 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Collection
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from os.path import expanduser
 from pathlib import Path
@@ -43,35 +43,42 @@ class AdapterStore:
         self._loaded: dict[_Source, _Loaded] = {}  # with those that have been evicted
         self._pinned: set[int] = set()
         self._reads: dict[tuple[_Source, bool], Future[tuple[Adapter, Stamp]]] = {}
+        self._abandoned: set[tuple[_Source, bool]] = set()  # Their requests have been aborted.
 
     @property
     def ids(self) -> set[int]:
         return {source.lora_id for source in self._adapters}
 
-    def is_ready(self, request: LoRARequest, is_load: bool, seconds: float = 0) -> bool:
-        """Start any read that `get` would need, and wait for it no longer than this."""
+    def is_ready(self, request: LoRARequest, is_load: bool) -> bool:
+        """Whether `get` would return at once. If not, this starts the read that it needs."""
+        for key in [key for key in self._abandoned if self._reads[key].done()]:
+            self._take_read(key)  # Its result may be old by the time that anyone asks again.
         if not self._needs_read(request, is_load):
             return True
-        if (key := (_source(request), is_load)) not in self._reads:
-            if not is_load and len(self._reads) >= _MAX_READS:
+        self._abandoned.discard(key := (_source(request), is_load))
+        if key not in self._reads:
+            if not is_load and sum(not for_load for _, for_load in self._reads) >= _MAX_READS:
                 return False
             self._reads[key] = self._start_read(request, is_load)
-        return bool(wait([self._reads[key]], seconds).done)
+        return self._reads[key].done()
 
-    def keep_reads(self, requests: Collection[LoRARequest]) -> None:
-        """Give up the reads for all other requests, which have been aborted."""
-        wanted = set(map(_source, requests))
-        self._reads = {k: read for k, read in self._reads.items() if k[1] or k[0] in wanted}
+    def poll(self, waiting: Sequence[LoRARequest], seconds: float) -> list[bool]:
+        """Say which are ready, within so many seconds. The reads of all others are abandoned."""
+        wanted = {(_source(request), False) for request in waiting}
+        self._abandoned = {key for key in self._reads if not key[1]} - wanted
+        wait(self._reads.values(), seconds, FIRST_COMPLETED)
+        return [self.is_ready(request, is_load=False) for request in waiting]
 
     def get(self, request: LoRARequest, is_load: bool) -> Adapter:
         """A refusal changes nothing."""
         source = _source(request)
-        read = self._reads.pop((source, is_load), None)
+        read = self._take_read((source, is_load))
         if self._needs_read(request, is_load):
             adapter, stamp = (read or self._start_read(request, is_load)).result()
             if self._takes_new_weights(request, is_load):
                 was_in_place = is_load and request.load_inplace
                 self._loaded[source] = _Loaded(adapter.version, stamp, was_in_place)
+                self._evict(source.lora_id)  # It may have come from another folder.
             elif adapter.version != self._loaded[source].version:
                 raise ValueError(
                     f"The adapter {source.name} is refused: it was evicted from memory, and its "
@@ -93,10 +100,17 @@ class AdapterStore:
     def remove(self, lora_id: int) -> bool:
         was_here = lora_id in self.ids
         self._pinned.discard(lora_id)
-        for source in [each for each in self._loaded if each.lora_id == lora_id]:
-            del self._loaded[source]
-            self._adapters.pop(source, None)
+        self._evict(lora_id)
+        self._loaded = {key: each for key, each in self._loaded.items() if key.lora_id != lora_id}
         return was_here
+
+    def _evict(self, lora_id: int) -> None:
+        for source in [each for each in self._adapters if each.lora_id == lora_id]:
+            del self._adapters[source]
+
+    def _take_read(self, key: tuple[_Source, bool]) -> Future[tuple[Adapter, Stamp]] | None:
+        self._abandoned.discard(key)
+        return self._reads.pop(key, None)
 
     def _takes_new_weights(self, request: LoRARequest, is_load: bool) -> bool:
         loaded = self._loaded.get(_source(request))
