@@ -12,9 +12,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-# As Hugging Face names them, and as Mistral and GPT-2 do.
+# As Hugging Face names them, and as Mistral, GPT-2 and Falcon do.
 _TABLES = {
-    **dict.fromkeys(("embed_tokens", "tok_embeddings", "wte"), "embedding"),
+    **dict.fromkeys(("embed_tokens", "tok_embeddings", "wte", "word_embeddings"), "embedding"),
     **dict.fromkeys(("lm_head", "output"), "head"),
 }
 
@@ -22,7 +22,7 @@ _TABLES = {
 def table_of(name: str) -> str | None:
     """Tell whether a checkpoint's tensor belongs to its "embedding" or to its "head"."""
     module = name.rpartition(".")[0]
-    return _TABLES.get(re.sub(r"^(model\.|language_model\.|transformer\.)*", "", module))
+    return _TABLES.get(re.sub(r"^((model|language_model|transformer|decoder)\.)*", "", module))
 
 
 def is_tied(config: ModelConfig) -> bool:

@@ -33,6 +33,7 @@ _UNUSED = (
     "hpu-specdec does not support the checkpoint's tensor {name}, "
     "since the model that its config.json describes has no place for it."
 )
+_CUT = "The checkpoint's tensor {name} is too large, and does not fit the model of its config.json."
 
 
 class CheckedLoader:
@@ -48,6 +49,7 @@ class CheckedLoader:
         self._load_weights, self._cache_scales = load_weights, cache_scales
         self._quant_config, self._watcher = config.quant_config, _Watcher()
         self._harmless = [ROTARY_TABLES, *_other_ranks_experts(config), *harmless]
+        self._is_whole = config.parallel_config.tensor_parallel_size == 1
         extras = config.load_config.model_loader_extra_config
         self.is_strict = not isinstance(extras, dict) or extras.get("enable_weights_track", True)
 
@@ -120,8 +122,11 @@ class CheckedLoader:
                 f"The checkpoint's tensor {name}, of shape {list(tensor.shape)}, does not fit the "
                 f"model of its config.json. {error}".strip()
             ) from error
-        unread = self._watcher.take_unread()
-        refuse_unused(unread if self.is_strict else (), (), _UNUSED)
+        unread, cut = self._watcher.take_unread(), self._watcher.take_cut()
+        if self.is_strict:
+            refuse_unused(unread, (), _UNUSED)
+            # vLLM takes a rank's slice of a tensor without a look at its size.
+            refuse_unused(cut if self._is_whole else (), (), _CUT)
         return None if loaded is None else set(loaded)
 
 
@@ -131,11 +136,20 @@ class _Watcher(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._unread: dict[int, dict[str, Tensor]] = {}
+        self._names: dict[int, str] = {}
+        self._left: Counter[int] = Counter()  # how many elements of each storage are yet to be read
         self.widened: dict[str, Tensor] = {}  # the FP8 tensors that were cast to a wider dtype
         self.written: Counter[int] = Counter()  # how many elements of each storage
 
     def watch(self, name: str, tensor: Tensor) -> None:  # any shape
-        self._unread.setdefault(_address(tensor), {})[name] = tensor
+        self._unread.setdefault(address := _address(tensor), {})[name] = tensor
+        self._names[address] = name
+        self._left[address] = max(self._left[address], 0) + tensor.numel()
+
+    def take_cut(self) -> list[str]:
+        """Name the tensors that were not read in full."""
+        left, self._left = self._left, Counter()
+        return [self._names[address] for address in +left]
 
     def take_unread(self) -> dict[str, Tensor]:
         groups, self._unread = self._unread.values(), {}
@@ -148,8 +162,10 @@ class _Watcher(TorchDispatchMode):
         outputs = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
         if func.overloadpacket.__name__ in ("copy_", "fill_", "zero_"):
             self.written[_address(result)] += result.numel()
-        inputs = {_address(each) for each in tree_leaves(args) if isinstance(each, Tensor)}
-        for address in inputs - set(map(_address, outputs)):  # A view has read nothing yet.
+        for source in (each for each in tree_leaves(args) if isinstance(each, Tensor)):
+            if (address := _address(source)) in map(_address, outputs):
+                continue  # A view has read nothing yet.
+            self._left[address] -= source.numel()
             for name, tensor in self._unread.pop(address, {}).items():
                 if is_fp8(tensor) and any(each.itemsize > 1 for each in outputs):
                     self.widened[name] = tensor

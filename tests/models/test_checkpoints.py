@@ -72,9 +72,14 @@ def test_a_tensor_without_a_place_is_refused(tmp_path, name, shape):
 
 
 @not_on_sim
-def test_a_misshapen_tensor_is_named(tmp_path):
-    change_tensors(save_sparse(tmp_path), {"model.norm.weight": torch.ones(3)})
-    with pytest.raises(ValueError, match=r"model\.norm\.weight, of shape \[3\], does not fit"):
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("model.norm.weight", [3]), (f"{LAYER}.self_attn.q_proj.weight", [2 * HIDDEN, HIDDEN])],
+    ids=["too small", "vLLM would cut it"],
+)
+def test_a_misshapen_tensor_is_named(tmp_path, name, shape):
+    change_tensors(save_sparse(tmp_path), {name: torch.ones(shape)})
+    with pytest.raises(ValueError, match=f"{name}.* does not fit the model"):
         serve(tmp_path)
 
 
