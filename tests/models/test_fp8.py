@@ -218,7 +218,7 @@ def test_static_scales_from_inc(target, tmp_path, monkeypatch):
     ("settings", "options", "complaint"),
     [
         ({"mode": "MEASURE"}, {}, "'measure' for mode.*--quantization fp8_per_channel"),
-        ({"scale_method": "unit_scale"}, {}, "the scale_method unit_scale"),
+        ({"scale_method": "hw_aligned_single_scale"}, {}, "the scale_method hw_aligned"),
         ({"fp8_config": "E5M2"}, {}, "for fp8_config"),
         ({"scale_params": {"input_backoff": 1}}, {}, "for scale_params"),
         ({"dump_stats_path": "elsewhere"}, {}, "elsewhere_hooks_maxabs_0_1.json is not a file"),
