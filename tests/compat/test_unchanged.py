@@ -44,6 +44,7 @@ ALTERED = {
     "dynamo specialize_float",
     "variable PT_ENABLE_INT64_SUPPORT",
     "variable PT_HPU_ENABLE_EAGER_CACHE",
+    "variable PT_HPU_ENABLE_SYNAPSE_INPUT_REUSE",
     "variable VLLM_USE_V2_MODEL_RUNNER",
     "variable VLLM_WORKER_MULTIPROC_METHOD",
     "variable HLS_MODULE_ID",
