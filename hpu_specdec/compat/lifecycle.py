@@ -31,10 +31,16 @@ class LifecycleScheduler(Scheduler):
         vllm_config.cache_config.num_gpu_blocks = num_blocks
         super().__init__(vllm_config, replace(kv_cache_config, num_blocks=num_blocks), **kwargs)
         self._reasons: dict[str, str] = {}  # of the requests that are about to fail
+        self._may_stop: set[str] = set()
         self._failed: dict[str, Request] = {}  # in this step
 
-    def end_with_error(self, request: Request, reason: str) -> None:
-        """vLLM ends it at the end of its next `update_from_output`, unless it stops before."""
+    def end_with_error(self, request: Request, reason: str, may_stop: bool = False) -> None:
+        """vLLM ends it in its next `update_from_output`.
+
+        If it `may_stop`, the error follows that step's tokens, and is void if they end the answer.
+        """
+        if may_stop:
+            self._may_stop.add(request.request_id)
         self._reasons[request.request_id] = reason
         self.grammar_compile_error_reqs.add(request.request_id)
 
@@ -71,13 +77,14 @@ class LifecycleScheduler(Scheduler):
                 if each.finish_reason == FinishReason.ERROR:
                     self._report_error(self._failed.pop(each.request_id), each)
         self._reasons.clear()
+        self._may_stop.clear()
         return by_client
 
     def _update_request_with_output(
         self, request: Request, new_token_ids: list[int]
     ) -> tuple[list[int], bool]:
         new_token_ids, stopped = super()._update_request_with_output(request, new_token_ids)
-        if stopped:  # A stream of input lives on, and what failed was beyond its answer.
+        if stopped and request.request_id in self._may_stop:  # A stream of input lives on.
             self.grammar_compile_error_reqs.discard(request.request_id)
         return new_token_ids, stopped
 

@@ -192,6 +192,9 @@ class Device(ABC):
     def peak_memory(self, work: Callable[[], None]) -> int:
         """Run `work`, and return the most bytes that it held at once."""
 
+    def use_whole_cache(self) -> None:  # noqa: B027
+        """No block of the KV cache has been given up, so all of its memory may be written."""
+
     def on_ready(self) -> None:  # noqa: B027
         """Every graph has been captured."""
 

@@ -36,8 +36,13 @@ class CacheSize:
 
     def fit_beside_graphs(self) -> None:
         """Give up the blocks that are not yet written, if the graphs took more than we thought."""
-        if not (self.working_memory and self._device.has_host_memory):
-            return
+        is_measured = self.working_memory and self._device.has_host_memory
+        if is_measured and (room := self._room()) < self.num_blocks:
+            self.num_blocks = room
+        else:
+            self._device.use_whole_cache()
+
+    def _room(self) -> int:
         if self._blocks_in(free := self._free_bytes()) < self._fewest:
             raise ValueError(
                 "The graphs have left no room for a sequence of "
@@ -45,7 +50,7 @@ class CacheSize:
                 "--max-model-len or --max-num-seqs, or give the server more memory."
             )
         share = free * self._config.cache_config.gpu_memory_utilization
-        self.num_blocks = min(self.num_blocks, max(self._blocks_in(share), self._fewest))
+        return max(self._blocks_in(share), self._fewest)
 
     @property
     def _fewest(self) -> int:

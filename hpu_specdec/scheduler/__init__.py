@@ -96,7 +96,7 @@ class HPUScheduler(
                 failed |= {request, *others}
         for request in failed:
             req_id = request.request_id
-            self.end_with_error(request, _NOT_FINITE)
+            self.end_with_error(request, _NOT_FINITE, may_stop=True)
             output.prompt_logprobs_dict.pop(req_id, None)
             if req_id in output.req_id_to_index and req_id not in positions:
                 output.sampled_token_ids[output.req_id_to_index[req_id]] = []

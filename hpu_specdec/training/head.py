@@ -151,4 +151,4 @@ class TrainableHead(nn.Module, ABC):
 
     def save_pretrained(self, folder: Path, **metadata: Any) -> None:
         self.export(self.tensors(), folder, **metadata)
-        write_text(folder / "config.json", json.dumps(self.config, indent=2) + "\n")
+        write_text(folder / "config.json", json.dumps(self.config, indent=2) + "\n", private=True)

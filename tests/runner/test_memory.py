@@ -1,8 +1,10 @@
 """The KV cache gets what is left after the drafter and the widest verify."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
+import torch
 
 from hpu_specdec.devices.cpu import CPUDevice
 from tests.support.engine import BLOCK, Engine, prompt
@@ -77,3 +79,11 @@ def test_graphs_that_leave_no_room_for_a_sequence(target, few_buckets, monkeypat
     monkeypatch.setattr(CPUDevice, "free_memory", lambda d: 0 if d.counters.graphs else FREE)
     with pytest.raises(ValueError, match="no room for a sequence of 128 tokens"):
         Engine(target, warm=True, num_gpu_blocks_override=None)
+
+
+@pytest.mark.parametrize(("free", "is_returned"), [(2**28, True), (2**32, False)])
+def test_freed_memory_is_returned_when_the_container_is_nearly_full(monkeypatch, free, is_returned):
+    monkeypatch.setattr("hpu_specdec.devices.cpu.container.free_memory", lambda: free)
+    monkeypatch.setattr("hpu_specdec.devices.cpu.device._return_freed_memory", trim := Mock())
+    CPUDevice().upload(torch.zeros(1))
+    assert trim.called == is_returned

@@ -12,6 +12,7 @@ import pkgutil
 import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 LIBRARIES = ("vllm", "torch", "transformers", "uvicorn", "fastapi", "starlette")
@@ -143,6 +144,7 @@ def serve(options):
         engine = generate(options)
         app = api_server.build_app(args, ("generate",))
         app.state.engine_client, app.state.log_stats = engine, False
+        app.state.openai_serving_models = SimpleNamespace()
         app.state.server = server = uvicorn.Server(uvicorn.Config(app, log_config=None))
         before = dict(vars(server.config))
         with TestClient(app):

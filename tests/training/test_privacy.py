@@ -36,8 +36,7 @@ def test_a_new_run(options):
     assert train("--output", "new", *options) == 0
     written = [output, *output.rglob("*")]
     assert output / "model.safetensors" in written
-    # The config has only the head's sizes.
-    assert set(filter(is_open, written)) <= {output / "config.json"}
+    assert not any(map(is_open, written))
 
 
 def test_a_released_run_goes_on_in_private(capsys):

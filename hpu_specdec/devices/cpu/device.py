@@ -2,13 +2,16 @@
 
 import ctypes
 import math
+import mmap
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from itertools import accumulate, chain
 from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -21,6 +24,8 @@ from hpu_specdec.devices.cpu.replay import Graph
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+
+_MEMORY_CHECK_SECONDS, _LOW_MEMORY_BYTES = 0.1, 2**29
 
 
 class CPUDevice(Device):
@@ -38,6 +43,8 @@ class CPUDevice(Device):
         super().__init__()
         self.skips_replays = False  # This is set within `compile_only`.
         self._graphs: list[Graph] = []
+        self._mappings: WeakSet[mmap.mmap] = WeakSet()
+        self._checked_at = 0.0
         _keep_freed_memory()
         # The kernels are imported late, because only a worker should pay for loading them.
         from hpu_specdec.devices.cpu.attention import KERNELS, dense_attention, sum_by_row
@@ -81,12 +88,25 @@ class CPUDevice(Device):
         return commit
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        # NumPy takes pages that are zero already, so cache that is never used costs no memory.
-        memory = np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)
-        return torch.from_numpy(memory).view(dtype).view(shape)
+        # New pages are zero already, so cache that is never used costs no memory. NumPy would ask
+        # for huge pages, of which the null block alone would take one for each head of each cache.
+        size = math.prod(shape) * dtype.itemsize
+        self._mappings.add(mapping := mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE))
+        return torch.from_numpy(np.frombuffer(mapping, np.uint8, size)).view(dtype).view(shape)
+
+    def use_whole_cache(self) -> None:
+        """Huge pages then waste nothing, and make attention over a long context faster."""
+        for mapping in self._mappings:
+            with suppress(OSError):  # The kernel may have none.
+                mapping.madvise(mmap.MADV_HUGEPAGE)
 
     def upload(self, tensor: Tensor) -> Tensor:
         self.counters.uploads += 1
+        # Every pass begins here. Under load, the heap can keep twice what a pass needs.
+        if time.monotonic() - self._checked_at > _MEMORY_CHECK_SECONDS:
+            if container.free_memory() < _LOW_MEMORY_BYTES:
+                _return_freed_memory()
+            self._checked_at = time.monotonic()
         return tensor
 
     def read(self, tensor: Tensor) -> Callable[[], Tensor]:

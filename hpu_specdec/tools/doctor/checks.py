@@ -13,6 +13,7 @@ from hpu_specdec.ops import (
     attention,
     beams,
     experts,
+    finite,
     logprobs,
     lookup,
     noise,
@@ -208,6 +209,19 @@ def _(model: TinyModel, logits: Tensor, *options: Tensor) -> Tensor:
 def _(model: TinyModel, logits: Tensor) -> Tensor:
     tokens = sampling.greedy(logits)
     return (tokens >= 0) & (tokens < _VOCAB)
+
+
+def _some_not_finite() -> list[Tensor]:
+    values = torch.randn(8, 256)
+    values[torch.randperm(8)[:4], 7] = torch.tensor([torch.nan, torch.inf, -torch.inf, 1e20])
+    return [values, _ints(99, 8)]
+
+
+@_check("numbers that are not finite are noticed", _some_not_finite, dtypes=_BOTH)
+def _(model: TinyModel, values: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    stored = finite.zero_overflow(values)
+    are_finite = finite.is_finite(finite.nan_on_overflow(stored, values))
+    return stored, finite.mark_failures(positions, are_finite, positions)
 
 
 @_check("synthetic acceptance", lambda: [_ints(_VOCAB, 8, 4), torch.rand(3), _seeds(8)])
