@@ -91,8 +91,10 @@ class CPUDevice(Device):
         # New pages are zero already, so cache that is never used costs no memory. NumPy would ask
         # for huge pages, of which the null block alone would take one for each head of each cache.
         size = math.prod(shape) * dtype.itemsize
-        self._mappings.add(mapping := mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE))
-        return torch.from_numpy(np.frombuffer(mapping, np.uint8, size)).view(dtype).view(shape)
+        self._mappings.add(mapping := mmap.mmap(-1, size + mmap.PAGESIZE, mmap.MAP_PRIVATE))
+        # Attention over a long context is a tenth slower if the cache starts on a page's edge.
+        memory = np.frombuffer(mapping, np.uint8, size, offset=16)
+        return torch.from_numpy(memory).view(dtype).view(shape)
 
     def use_whole_cache(self) -> None:
         """Huge pages then waste nothing, and make attention over a long context faster."""
