@@ -77,16 +77,7 @@ def build_without_weights(config: VllmConfig) -> nn.Module:
     if config.model_config.is_hybrid:
         import_module("hpu_specdec.models.recurrence")  # It registers our recurrent layer.
     _follow_kv_cache_scheme(config)
-    model = _parts(_build(config, "", "meta"), config).language_model
-    for layer in model.modules():
-        options: Iterable[str] = ()
-        if isinstance(layer, MoERunner):
-            options = unsupported_in_experts(layer)
-        elif isinstance(layer, AttentionLayerBase) and not hasattr(layer, "conv1d"):
-            options = unsupported_in_attention(layer, config.model_config)
-        for option in options:
-            raise ValueError(f"hpu-specdec does not support {option}.")
-    return model
+    return _parts(_build(config, "", "meta"), config).language_model
 
 
 def _follow_kv_cache_scheme(config: VllmConfig) -> None:
@@ -123,6 +114,7 @@ def _parts(whole: Any, config: VllmConfig) -> LoadedModel:
         raise ValueError(
             "hpu-specdec does not support a multimodal model whose language model has no lm_head."
         )
+    _check_layers(model, config.model_config)
     _check_windows(model, config.model_config)
     return LoadedModel(whole, model, _decoder_layers(model))
 
@@ -135,6 +127,18 @@ def _decoder_layers(model: nn.Module) -> nn.ModuleList:
         ):
             return module
     raise ValueError("hpu-specdec does not support a model without attention layers.")
+
+
+def _check_layers(model: nn.Module, config: ModelConfig) -> None:
+    """This comes before the weights, whose faults would only be a sign of such an option."""
+    for layer in model.modules():
+        options: Iterable[str] = ()
+        if isinstance(layer, MoERunner):
+            options = unsupported_in_experts(layer)
+        elif isinstance(layer, AttentionLayerBase) and not hasattr(layer, "conv1d"):
+            options = unsupported_in_attention(layer, config)
+        for option in options:
+            raise ValueError(f"hpu-specdec does not support {option}.")
 
 
 def _check_windows(model: nn.Module, config: ModelConfig) -> None:
