@@ -168,6 +168,7 @@ def empty_eagle_head(drafter, target):
     shape = read_config(draft, config.model_config.hf_text_config.to_dict(), eagle3=True)
     with torch.device("meta"):
         head = EagleHead(shape, config.model_config.max_model_len)
+    head.kv_scales = [(1.0, 1.0)] * shape.layers
     return head.to("meta").to(config.model_config.dtype)
 
 
@@ -176,12 +177,15 @@ def empty_block_head(drafter, target):
     with torch.device("meta"):
         head = BlockHead(drafter._shape, model.max_model_len)
     head.context_projection = ContextProjection(head)
+    head.kv_scales = [(1.0, 1.0)] * drafter._shape.layers
     return head.to("meta").to(model.dtype)
 
 
 def empty_mtp_head(config, target):
     with torch.device("meta"), set_default_torch_dtype(config.model_config.dtype):
-        return DeepSeekHead.build(draft_config(config))[0]
+        head = DeepSeekHead.build(draft_config(config))[0]
+    head.kv_scales = [(1.0, 1.0)]
+    return head
 
 
 def traced_runner(
