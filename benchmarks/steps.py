@@ -85,7 +85,7 @@ class Engine:
         """A step without its drafter: the target, its head and the choice of tokens."""
         runner = self.runner
         [batch] = runner.batcher.decodes(self.rows(1, context, runner.widths[-1]))
-        input_ids, layout, blocks, rows, _, tree = self.inputs(batch)
+        input_ids, layout, blocks, rows, _, tree, _ = self.inputs(batch)
         hidden_states = runner.target.forward(input_ids, layout, blocks).hidden_states
         runner.sampler(batch, SamplerInput(hidden_states, input_ids, layout.positions, rows, tree))
 
