@@ -19,7 +19,7 @@ from hpu_specdec.config.ignored import ignored_arguments, ignored_settings
 from hpu_specdec.config.limits import Limits
 from hpu_specdec.config.settings import settings_of
 from hpu_specdec.config.snapshots import num_snapshots
-from hpu_specdec.config.widths import tree_nodes, verify_widths
+from hpu_specdec.config.widths import tree_nodes
 from hpu_specdec.devices import device_class
 
 if TYPE_CHECKING:
@@ -178,14 +178,13 @@ def _unsupported(config: "VllmConfig") -> Iterator[str]:
 
 def _check_for_workers(config: "VllmConfig", limits: Limits) -> None:
     """A worker would find these faults only once its weights are in, and the doctor never."""
-    from hpu_specdec.buckets.choice import buckets_for, prefill_row_counts
+    from hpu_specdec.buckets.choice import buckets_for
     from hpu_specdec.buckets.trace import check_trace
     from hpu_specdec.online.spool import check_spool, model_name
 
     check_flags()
     if config.model_config.original_max_model_len != -1:  # Else the context may yet be shortened.
-        widths = [width.num_nodes for width in verify_widths(config)]
-        buckets_for(config, limits, widths, prefill_row_counts(config, limits)[-1])
+        buckets_for(config, limits)
     if (settings := settings_of(config)).trace is not None:
         check_trace(Path(settings.trace).expanduser())
     if settings.spool is not None:

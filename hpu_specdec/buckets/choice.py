@@ -1,7 +1,7 @@
 """Where an engine's buckets come from: our file, vllm-gaudi's file, or else the ranges."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from vllm.config import VllmConfig
@@ -12,6 +12,7 @@ from hpu_specdec.buckets.shapes import Buckets, decode_buckets, listed_buckets, 
 from hpu_specdec.config.environment import set_variables
 from hpu_specdec.config.limits import Limits, cdiv
 from hpu_specdec.config.settings import settings_of
+from hpu_specdec.config.widths import verify_widths
 
 
 def read_bucket_file(config: VllmConfig) -> BucketFile | None:
@@ -49,13 +50,13 @@ def prefill_row_counts(config: VllmConfig, limits: Limits) -> list[int]:
     return sorted({min(size, most) for size in limits.prefill_rows})
 
 
-def buckets_for(
-    config: VllmConfig, limits: Limits, widths: Sequence[int], prefill_rows: int
-) -> tuple[Buckets, Buckets]:
+def buckets_for(config: VllmConfig, limits: Limits) -> tuple[Buckets, Buckets]:
     """Return the buckets for prefill, and those for decode."""
     block_size, max_len = config.cache_config.block_size, config.model_config.max_model_len
     max_tokens = config.scheduler_config.max_num_batched_tokens
     max_rows = min(config.scheduler_config.max_num_seqs, max_tokens)
+    prefill_rows = prefill_row_counts(config, limits)[-1]
+    widths = [width.num_nodes for width in verify_widths(config)]
 
     file, per_request = read_bucket_file(config), cdiv(max_len, block_size)
     if file and file.prefill:

@@ -71,10 +71,10 @@ class CheckedLoader:
         # A few models do not tell what they have loaded.
         return None if None in results else set().union(*filter(None, results))
 
-    def incomplete(self, module: nn.Module, prefix: str = "") -> set[str]:
+    def incomplete(self, module: nn.Module) -> set[str]:
         """Name the matrices that are not all written. vLLM counts a fused one by any part."""
         return {
-            prefix + name
+            name
             for name, each in module.named_parameters()
             if name.endswith("weight") and each.dim() > 1 and each.itemsize > 1
             if self._watcher.written[_address(each)] < each.numel()

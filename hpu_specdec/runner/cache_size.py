@@ -3,7 +3,7 @@
 from hpu_specdec import logger
 from hpu_specdec.config.limits import min_cache_blocks
 from hpu_specdec.runner.model_runner import HPUModelRunner
-from hpu_specdec.runner.warmup import measure_working_memory, num_warm_up_passes
+from hpu_specdec.runner.warmup import measure_working_memory, warm_up_passes
 
 _MARGIN = 3  # Graphs in bfloat16 have taken 2.4 times the estimate.
 
@@ -22,7 +22,7 @@ class CacheSize:
         share = self._free_bytes() * self._config.cache_config.gpu_memory_utilization
         device.capturing = not model.enforce_eager
         self.working_memory = measure_working_memory(runner)
-        graphs = device.capturing * num_warm_up_passes(runner) * device.bytes_per_warm_up_pass
+        graphs = device.capturing * len(warm_up_passes(runner)) * device.bytes_per_warm_up_pass
         if model.original_max_model_len == -1:  # Blocks that set the context cannot be given up.
             graphs *= _MARGIN
         tokens = max(device.limits.max_cache_tokens, model.max_model_len)

@@ -91,7 +91,7 @@ class HPUModelRunner:
 
     def choose_buckets(self) -> None:
         rows = prefill_row_counts(self.config, self.device.limits)
-        prefill, decode = buckets_for(self.config, self.device.limits, self.widths, rows[-1])
+        prefill, decode = buckets_for(self.config, self.device.limits)
         packed = packed_widths(self.config)
         self.batcher = Batcher(prefill, decode, rows, self.block_size, self.device, packed)
 

@@ -38,12 +38,12 @@ def measure_working_memory(runner: HPUModelRunner) -> int:
     return runner.device.peak_memory(largest_passes)
 
 
-def num_warm_up_passes(runner: HPUModelRunner) -> int:
-    return len([*_prefills(runner), *_decodes(runner)])
+def warm_up_passes(runner: HPUModelRunner) -> list[Callable[[], None]]:
+    return [*_prefills(runner), *_decodes(runner)]
 
 
 def capture_graphs(runner: HPUModelRunner) -> None:
-    runs, passes = range(runner.device.warm_up_runs), [*_prefills(runner), *_decodes(runner)]
+    runs, passes = range(runner.device.warm_up_runs), warm_up_passes(runner)
     with runner.device.compile_only(runner.state()):
         for flags in (_ALL_FLAGS, _NO_FLAGS) * len(runs):
             runner.add_request(request := dummy_request(flags))

@@ -10,12 +10,11 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
-from hpu_specdec.buckets.choice import buckets_for, prefill_row_counts
+from hpu_specdec.buckets.choice import buckets_for
 from hpu_specdec.compat.mistakes import explain
 from hpu_specdec.config.limits import min_cache_blocks
 from hpu_specdec.config.snapshots import num_snapshots, recurrent_state_bytes
 from hpu_specdec.config.validation import FP8_CACHES
-from hpu_specdec.config.widths import verify_widths
 from hpu_specdec.devices import device_class
 from hpu_specdec.drafters import drafter_class
 from hpu_specdec.drafters.base import DrafterSize
@@ -40,8 +39,7 @@ def deployment_lines(words: list[str]) -> Iterator[Line]:
 
 
 def _graphs(config: VllmConfig) -> Iterator[Line]:
-    limits, widths = device_class().limits, [each.num_nodes for each in verify_widths(config)]
-    prefill, decode = buckets_for(config, limits, widths, prefill_row_counts(config, limits)[-1])
+    prefill, decode = buckets_for(config, device_class().limits)
     yield Line("buckets", summary.describe_buckets(prefill, decode))
     target, draft = len(prefill.shapes + decode.shapes), sum(s.width > 1 for s in decode.shapes)
     detail = (
