@@ -2,18 +2,21 @@
 # From the root of a clone: docker build -f docker/Dockerfile -t hpu-specdec .
 
 # Intel's image has the Gaudi software, PyTorch, vLLM's `empty` build and vllm-gaudi.
-# Intel documents it only under the tag `latest`. The versions are in its name.
-ARG BASE_IMAGE=vault.habana.ai/gaudi-docker/1.24.1/ubuntu24.04/habanalabs/vllm-0.26.0-ptupstream-2.11.0:latest
+# The name is unconfirmed: it is Intel's pattern, with the versions from the notes of vllm-gaudi 0.33.
+# If the pull fails, give Intel's name with --build-arg BASE_IMAGE=...
+ARG BASE_IMAGE=vault.habana.ai/gaudi-docker/1.24.3/ubuntu24.04/habanalabs/vllm-0.33.0-ptupstream-2.14.1:latest
 # hadolint ignore=DL3007
 FROM ${BASE_IMAGE}
 
 WORKDIR /opt/hpu-specdec
 COPY . source
-# Hold PyTorch and vLLM at the image's builds. If they do not suit us, the build then fails, where
-# pip would otherwise put PyPI's CUDA builds in their place.
+# Hold four packages at the image's builds. If one is missing or does not suit us, the build then
+# fails, where pip would otherwise bring in PyPI's, which for PyTorch and vLLM are for CUDA.
 RUN python3 -m pip list --format=freeze > base.txt \
-    && grep -i '^torch==' base.txt > held.txt \
-    && grep -i '^vllm==' base.txt >> held.txt \
+    && for name in torch vllm numba transformers; do \
+        grep -i "^$name==" base.txt >> held.txt \
+            || { echo "The base image has no $name." >&2; exit 1; }; \
+    done \
     && python3 -m pip install --no-cache-dir --constraint held.txt ./source
 
 # vllm-gaudi stays installed, and VLLM_PLUGINS keeps vLLM from loading it.

@@ -9,6 +9,7 @@ services:
     build:
       context: ..
       dockerfile: docker/Dockerfile
+      args: [BASE_IMAGE] # It is passed on only if your shell has it.
     command:
       - ${MODEL:-meta-llama/Llama-3.1-8B-Instruct}
       - --max-model-len=${MAX_MODEL_LEN:-8192}
