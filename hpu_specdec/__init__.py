@@ -4,10 +4,11 @@ import logging
 import os
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from hpu_specdec.config.plugins import SELECT_US, gaudi_plugins
 
-__all__ = ["DEMO_HEAD"]
+__all__ = ["DEMO_HEAD", "allow_all_options"]
 
 DEMO_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEMO_HEAD = str(Path(__file__).parent / "assets" / "smollm2-135m-eagle3")
@@ -20,6 +21,15 @@ logger = logging.getLogger("vllm.hpu_specdec")
 @cache  # vLLM asks twice, and each warning should come once.
 def _warn(message: str) -> None:
     logger.warning(message)
+
+
+def allow_all_options(engine: Any) -> None:
+    """Let an `LLM`, `LLMEngine` or `AsyncLLM` take `min_p` and `logit_bias` under speculation.
+
+    vLLM refuses the two, before it calls a plugin, if its input processor knows of a drafter. The
+    processor has no other use for that knowledge. `vllm serve` does this by itself.
+    """
+    getattr(engine, "llm_engine", engine).input_processor.speculative_config = None
 
 
 def register() -> str | None:

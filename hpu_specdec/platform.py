@@ -52,13 +52,16 @@ class HPUPlatform(Platform):
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode
 
-        from hpu_specdec.compat.block_heads import keep_token_budget
+        from hpu_specdec.compat.gpu_limits import restore_context
         from hpu_specdec.compat.lookup_lengths import restore_lookup_lengths
         from hpu_specdec.compat.speculative_method import restore_draft_model_method
 
         restore_draft_model_method(vllm_config)
         restore_lookup_lengths(vllm_config)
-        keep_token_budget(vllm_config)
+        restore_context(vllm_config)
+        if (speculation := vllm_config.speculative_config) is not None:
+            # A block's hash would cover the token after it, on which our draft KV does not depend.
+            speculation.disable_lookahead_block_hashes = True
         # The device captures graphs itself.
         vllm_config.compilation_config.mode = CompilationMode.NONE
 
@@ -76,6 +79,7 @@ class HPUPlatform(Platform):
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from hpu_specdec.buckets.choice import ignored_bucket_options
+        from hpu_specdec.compat.gpu_limits import restore_concurrency
 
         if vllm_config.model_config is None:  # vLLM also builds placeholder configs.
             return
@@ -86,6 +90,7 @@ class HPUPlatform(Platform):
         _refuse(_unsupported(vllm_config))
         heed_sigterm_while_starting()
 
+        restore_concurrency(vllm_config)
         _adjust_for_model(vllm_config)
         _adjust_for_trees(vllm_config)
         _check_for_workers(vllm_config, device.limits)
@@ -96,10 +101,6 @@ class HPUPlatform(Platform):
         scheduling = vllm_config.scheduler_config
         name = "AsyncHPUScheduler" if scheduling.async_scheduling else "HPUScheduler"
         scheduling.scheduler_cls = f"hpu_specdec.scheduler.{name}"
-        if reasoning_parser := vllm_config.structured_outputs_config.reasoning_parser:
-            from hpu_specdec.compat.reasoning import correct_reasoning_parser
-
-            correct_reasoning_parser(reasoning_parser)
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:

@@ -140,7 +140,7 @@ class Client:
         return sum(p.memory_info().rss for p in [self._server, *self._server.children(True)])
 
     def metrics(self):
-        text = self.http.get("/metrics").text + self.http.get("/hpu_specdec/metrics").text
+        text = self.http.get("/metrics").text
         families = text_string_to_metric_families(text)
         return {sample.name: sample.value for family in families for sample in family.samples}
 

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.request import Request
+from vllm.v1.core.sched.output import SchedulerOutput
 
 from hpu_specdec.compat.lifecycle import LifecycleScheduler
 from hpu_specdec.compat.structured_output import choose_backend_per_request
@@ -13,10 +12,6 @@ from hpu_specdec.config.widths import verify_widths
 class DraftScheduler(LifecycleScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # vLLM cuts the budget for a draft model's tokens, which we keep out of the batch. A prompt
-        # that may not be chunked would never fit what is left.
-        if not self.scheduler_config.enable_chunked_prefill:
-            self.max_num_scheduled_tokens = max(self.max_num_scheduled_tokens, self.max_model_len)
         # vLLM reserves blocks for the next step's drafts, but we draft in the step that verifies.
         # Only under synchronous scheduling does a grammar have to see its drafts a step ahead.
         ahead = self.num_spec_tokens and not self.scheduler_config.async_scheduling
@@ -25,7 +20,8 @@ class DraftScheduler(LifecycleScheduler):
         spare = (each.num_nodes - 1 - each.num_drafts for each in verify_widths(self.vllm_config))
         self.num_lookahead_tokens = max(self.num_lookahead_tokens, *spare)
         # vLLM drops the last block of a cache hit, but our draft KV depends on no later token.
-        self.kv_cache_manager.coordinator.eagle_group_ids.clear()
+        self.kv_cache_manager.coordinator.drop_eagle_group_ids.clear()
+        self.num_prefill_lookahead = 0
         # Without a table of k by batch size, vLLM pads a one-token prefill with drafts that
         # nobody made, and then counts them as rejected.
         if self.dynamic_sd_lookup is None:
@@ -59,25 +55,3 @@ class GrammarScheduler(LifecycleScheduler):
     def update_from_output(self, *args: Any, **kwargs: Any) -> Any:
         self._steps_in_flight -= 1
         return super().update_from_output(*args, **kwargs)
-
-    def get_grammar_bitmask(self, output: SchedulerOutput) -> GrammarOutput | None:
-        # vLLM starts a grammar correctly only if the end of reasoning is a step's last token.
-        drafts = output.scheduled_spec_decode_tokens
-        for request in self.live_requests(drafts) if output.has_structured_output_requests else ():
-            key = request.request_id
-            if unusable := self._num_drafts_from_end_of_reasoning(request, drafts[key]):
-                drafts[key] = drafts[key][:-unusable] + [-1] * unusable
-                invalid = output.num_invalid_spec_tokens or {}
-                output.num_invalid_spec_tokens = invalid | {key: unusable}
-        return super().get_grammar_bitmask(output)
-
-    def _num_drafts_from_end_of_reasoning(self, request: Request, drafts: list[int]) -> int:
-        manager = self.structured_output_manager
-        if not request.use_structured_output or manager.should_fill_bitmask(request):
-            return 0
-        reasoner, text = manager._get_reasoner(request), list(request.all_token_ids)
-        for index, draft in enumerate(drafts):
-            text.append(draft)
-            if draft < 0 or (reasoner and reasoner.is_reasoning_end_streaming(text, [draft])):
-                return len(drafts) - index
-        return 0

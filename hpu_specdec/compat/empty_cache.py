@@ -1,10 +1,10 @@
 """vLLM's shutdown empties PyTorch's caches on every platform but its own CPU one.
 
-With Intel's bridge loaded, both of its calls raise, and so cut the shutdown short.
+With Intel's bridge loaded, one of its calls raises and the other crashes (vllm-gaudi#1762).
 """
 
 import torch
 
 
 def disable_empty_cache() -> None:
-    torch.accelerator.empty_cache = torch._C._host_emptyCache = lambda: None
+    torch.accelerator.empty_cache = torch.accelerator.empty_host_cache = lambda: None

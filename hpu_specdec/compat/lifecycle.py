@@ -1,19 +1,17 @@
-"""Corrections to the size of vLLM's cache, to its counts across a preemption, and to its errors."""
+"""Corrections to the size and the contents of vLLM's cache, and a way to fail one request."""
 
 from dataclasses import replace
 from typing import Any
 from weakref import proxy
 
-import numpy as np
 from vllm.config import VllmConfig
-from vllm.sampling_params import RequestOutputKind
+from vllm.outputs import RequestError
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.engine import EngineCoreOutput, FinishReason
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
-from vllm.v1.request import Request, RequestStatus
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
 
 from hpu_specdec import logger
 from hpu_specdec.compat.callers import nearest_caller
@@ -30,9 +28,7 @@ class LifecycleScheduler(Scheduler):
         num_blocks = min(self._executor.collective_rpc("hpu_specdec_num_blocks"))
         vllm_config.cache_config.num_gpu_blocks = num_blocks
         super().__init__(vllm_config, replace(kv_cache_config, num_blocks=num_blocks), **kwargs)
-        self._reasons: dict[str, str] = {}  # of the requests that are about to fail
         self._may_stop: set[str] = set()
-        self._failed: dict[str, Request] = {}  # in this step
 
     def end_with_error(self, request: Request, reason: str, may_stop: bool = False) -> None:
         """vLLM ends it in its next `update_from_output`.
@@ -41,10 +37,9 @@ class LifecycleScheduler(Scheduler):
         """
         if may_stop:
             self._may_stop.add(request.request_id)
-        self._reasons[request.request_id] = reason
-        self.grammar_compile_error_reqs.add(request.request_id)
+        self.grammar_compile_error_reqs[request.request_id] = RequestError("failed", reason)
 
-    def on_error(self, reason: str | None) -> None:
+    def on_error(self, reason: str) -> None:
         """A hook for subclasses, called once for each request that ends with an error."""
 
     def live_requests(self, by_id: dict[str, Any]) -> list[Request]:
@@ -55,58 +50,31 @@ class LifecycleScheduler(Scheduler):
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         self.on_request_finished(request)
-        if request.status == RequestStatus.FINISHED_ERROR:
-            self._failed[request.request_id] = request
         return super()._free_request(request, *args, **kwargs)
 
-    def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
-        done = super().reset_prefix_cache(*args, **kwargs)
-        # vLLM discards one step for each token in flight, though they all belong to one step.
-        for request in self.requests.values():
-            request.async_tokens_to_discard = min(request.async_tokens_to_discard, 1)
-        return done
-
     def update_from_output(self, scheduled: SchedulerOutput, output: ModelRunnerOutput) -> Any:
-        # vLLM discards such a step's token but not its prompt logprobs, and fails on those.
-        for request in self.live_requests(output.prompt_logprobs_dict):
-            if request.async_tokens_to_discard:
-                del output.prompt_logprobs_dict[request.request_id]
         by_client = super().update_from_output(scheduled, output)
-        for batch in by_client.values() if self._failed else ():
-            for each in batch.outputs:
-                if each.finish_reason == FinishReason.ERROR:
-                    self._report_error(self._failed.pop(each.request_id), each)
-        self._reasons.clear()
+        for each in (each for batch in by_client.values() for each in batch.outputs if each.error):
+            assert each.error is not None
+            # An offline caller gets no exception, and so finds the cause here.
+            each.stop_reason = reason = each.error.message
+            logger.error("Request %s ends with an error. %s", each.request_id, reason)
+            self.on_error(reason)
         self._may_stop.clear()
         return by_client
 
     def _update_request_with_output(
-        self, request: Request, new_token_ids: list[int]
+        self, request: Request, new_token_ids: list[int], is_stale: bool = False
     ) -> tuple[list[int], bool]:
-        new_token_ids, stopped = super()._update_request_with_output(request, new_token_ids)
+        tokens, stopped = super()._update_request_with_output(request, new_token_ids, is_stale)
         if stopped and request.request_id in self._may_stop:  # A stream of input lives on.
-            self.grammar_compile_error_reqs.discard(request.request_id)
-        return new_token_ids, stopped
+            self.grammar_compile_error_reqs.pop(request.request_id, None)
+        return tokens, stopped
 
-    def _report_error(self, request: Request, output: EngineCoreOutput) -> None:
-        output.stop_reason = reason = self._reasons.get(request.request_id)
-        if reason is not None:
-            logger.error("Request %s ends with an error. %s", request.request_id, reason)
-        self.on_error(reason)
-        # vLLM's routes skip a stream's output until it has a token, and so would skip the error.
-        # They send the error in place of this token.
-        params: Any = request.sampling_params
-        is_streamed = params.output_kind == RequestOutputKind.DELTA and not request.resumable
-        if is_streamed and not request.num_output_tokens:
-            output.new_token_ids = [params.eos_token_id or 0]
-            if params.logprobs is not None:
-                ids, logprobs = np.array([output.new_token_ids]), np.full((1, 1), -np.inf)
-                output.new_logprobs = LogprobsLists(ids, logprobs, np.ones(1, int))
-
-    def _preempt_request(self, request: Request, timestamp: float) -> None:
+    def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
         # A higher priority can displace a request whose new blocks vLLM has already cached.
         self._evict_uncomputed_blocks(request)
-        super()._preempt_request(request, timestamp)
+        super()._preempt_request(request, *args, **kwargs)
 
     def _evict_uncomputed_blocks(self, request: Request) -> None:
         blocks = self.kv_cache_manager.get_block_ids(request.request_id)[0]

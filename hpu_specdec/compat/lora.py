@@ -1,9 +1,7 @@
-"""Corrections to vLLM's scheduling of requests with LoRA adapters. It has three faults.
+"""Corrections to vLLM's scheduling of requests with LoRA adapters. It has two faults.
 
 - A worker first reads a request's adapter within a step, where a bad file stops the engine.
-- The prefix cache knows an adapter only by its name, and so outlives a change of its weights.
-- `max_loras` counts only the requests of this step. One that sits a step out, as it may near the
-  end of the context, comes back to find its adapter's place taken, and the engine stops.
+- The prefix cache knows an adapter by its name and path, and so outlives a change of its weights.
 
 So a request waits while the workers read its adapter in a thread. They then answer with a version
 that follows from its weights, which from then on is the request's `lora_int_id`.
@@ -14,7 +12,7 @@ from weakref import WeakSet
 
 from msgspec.structs import replace
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.request import Request, RequestStatus
+from vllm.v1.request import Request
 
 from hpu_specdec.compat.streamed_input import StreamedInputScheduler
 
@@ -28,59 +26,47 @@ class LoRAScheduler(StreamedInputScheduler):
         self._readers: dict[Request, tuple] = {}  # Each waits for the adapter from this source.
         self._ready: set[tuple] = set()  # Every rank had read these as this step began.
         self._is_reading = False
-        # While scheduling, these are the versions that run or may be about to, with their names.
-        self._running_loras: dict[int, set[str]] | None = None
+        # These are the versions that run, with their names. They are counted anew in each step.
+        self._running_loras: dict[int, set[str]] = {}
+        self._num_counted = 0
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         if self._is_reading:
             self._poll_reads()
-        if self.lora_config is not None:
-            self._running_loras = {}
-            for request in self.running if self.waiting or self.skipped_waiting else ():
-                self._take_place(request)
-        output = super().schedule(*args, **kwargs)
-        self._running_loras = None
-        return output
+        self._running_loras, self._num_counted = {}, 0
+        return super().schedule(*args, **kwargs)
 
     def on_request_finished(self, request: Request) -> None:
         super().on_request_finished(request)
         self._readers.pop(request, None)
 
-    def _is_blocked_waiting_status(self, status: RequestStatus) -> bool:  # type: ignore[override]
-        """With this, vLLM puts each waiting request to the next method before it schedules it."""
-        return self._running_loras is not None or super()._is_blocked_waiting_status(status)
-
-    def _try_promote_blocked_waiting_request(self, request: Request) -> bool:
-        is_blocked = super()._is_blocked_waiting_status(request.status)
-        if is_blocked and not super()._try_promote_blocked_waiting_request(request):
+    def _handle_blocked_waiting_request(self, request: Request) -> bool:
+        if not super()._handle_blocked_waiting_request(request):
             return False
-        if request.lora_request is not None and request not in self._with_version:
-            # An adapter is read only once it may run, so that the waiting ones take no memory.
-            if self._has_place(request) and request.request_id not in self._reasons:
-                self._read_adapter(request)
-            if request not in self._with_version:
-                return False
-        if fits := self._has_place(request):
-            self._take_place(request)
-        return fits
+        if request.lora_request is None or request in self._with_version:
+            return True
+        # An adapter is read only once it may run, so that the waiting ones take no memory.
+        if self._has_place(request) and request.request_id not in self.grammar_compile_error_reqs:
+            self._read_adapter(request)
+        return request in self._with_version
 
     def _needs_only_blocks(self, request: Request) -> bool:
         is_ready = request not in self._readers and self._has_place(request)
         return is_ready and super()._needs_only_blocks(request)
 
     def _has_place(self, request: Request) -> bool:
-        lora, running = request.lora_request, self._running_loras
-        if lora is None or running is None or self.lora_config is None:
+        if (lora := request.lora_request) is None or self.lora_config is None:
             return True
+        running = self._running_loras
+        for each in self.running[self._num_counted :]:
+            if (own := each.lora_request) is not None:
+                running.setdefault(own.lora_int_id, set()).add(own.lora_name)
+        self._num_counted = len(self.running)
         if len(running) < self.lora_config.max_loras:
             return True
         if request in self._with_version:
             return lora.lora_int_id in running
         return any(lora.lora_name in names for names in running.values())
-
-    def _take_place(self, request: Request) -> None:
-        if (lora := request.lora_request) is not None and self._running_loras is not None:
-            self._running_loras.setdefault(lora.lora_int_id, set()).add(lora.lora_name)
 
     def _read_adapter(self, request: Request) -> None:
         """Give it a version if every rank has its adapter, and else leave the ranks reading."""

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,15 +12,13 @@ from typing import Any
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-
-from hpu_specdec.compat.lora_routes import ReadingAhead
+from vllm.exceptions import VLLMValidationError
 
 _ERROR_EVENT = re.compile(rb'^data: (\{"error":.*)', re.MULTILINE)
 # Only the text of a worker's exception reaches the server, so this matches `read_adapter`'s.
 _ADAPTER_REFUSAL = re.compile(rb"The adapter .* is refused: ")
 _FAILURE = {"message": "Internal server error", "type": "InternalServerError", "code": 500}
 _FAILURE_EVENT = f"event: error\ndata: {json.dumps({'error': _FAILURE})}\n\n".encode()
-_CLOSING_SECONDS = 5
 # The prompts of one request are validated one after another, and a later one may yet be refused.
 _SETTLING_SECONDS = 0.25
 
@@ -29,7 +26,7 @@ _SETTLING_SECONDS = 0.25
 @dataclass
 class _Validation:
     accepted: bool = False
-    refusal: ValueError | None = None
+    refusal: VLLMValidationError | None = None
 
     @property
     def has_passed(self) -> bool:
@@ -45,7 +42,7 @@ def validating() -> Iterator[None]:
     validation = _validation.get(_Validation())
     try:
         yield
-    except ValueError as refusal:
+    except VLLMValidationError as refusal:
         validation.refusal = refusal
         raise
     validation.accepted = True
@@ -102,19 +99,13 @@ class StreamRefusals:
 
 
 class AdapterRefusals:
-    """vLLM answers 500 if an adapter that it is asked to load is bad. This makes that a 400.
-
-    As the server starts, it also has the routes read their adapters between steps.
-    """
+    """vLLM answers 500 if an adapter that it is asked to load is bad. This makes that a 400."""
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         held: list[Message] = []
-        state = scope["app"].state
-        if scope["type"] == "lifespan" and getattr(state, "engine_client", None) is not None:
-            state.openai_serving_models.engine_client = ReadingAhead(state.engine_client)
 
         async def forward(message: Message) -> None:
             if held or message.get("status") == 500:
@@ -131,36 +122,6 @@ class AdapterRefusals:
                 await send(message)
 
 
-class ShutdownDeadline:
-    """vLLM may stop its engine without ending the open streams, and then waits for them."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self.app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        state = scope["app"].state
-        if scope["type"] == "lifespan" and getattr(state, "engine_client", None) is not None:
-            draining = state.engine_client.vllm_config.shutdown_timeout
-            state.server.config.timeout_graceful_shutdown = draining + _CLOSING_SECONDS
-        await self.app(scope, receive, send)
-
-
-class FailWithEngine:
-    """When its engine dies, vLLM's server ends with status 0, so that nothing restarts it."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self.app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        state = scope["app"].state  # vLLM deletes this as the lifespan ends.
-        await self.app(scope, receive, send)
-        engine = getattr(state, "engine_client", None) if scope["type"] == "lifespan" else None
-        # A signal ends the engine too, and that is no failure.
-        if getattr(engine, "errored", False) and not state.server._captured_signals:
-            cause = "The engine has died, so the server stops. The cause is in the log above."
-            asyncio.get_running_loop().call_soon(sys.exit, cause)
-
-
 def _starts_stream(message: Message) -> bool:
     content_type = Headers(raw=message.get("headers", [])).get("content-type", "")
     return content_type.startswith("text/event-stream")
@@ -172,7 +133,7 @@ def _body(messages: list[Message]) -> bytes:
 
 def _error(validation: _Validation, held: list[Message]) -> dict[str, Any] | None:
     if (refusal := validation.refusal) is not None:
-        parameter = getattr(refusal, "parameter", None)
+        parameter = refusal.parameter
         return {"message": str(refusal), "type": "BadRequestError", "param": parameter, "code": 400}
     # vLLM's own checks run before ours, and report a refusal as an event in the stream.
     event = _ERROR_EVENT.search(_body(held))

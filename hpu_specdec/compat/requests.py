@@ -32,10 +32,9 @@ def validate_request(prompt: Sequence[int], params: SamplingParams) -> None:
 
 
 def check_prompt(tokens: Sequence[int], vocab_size: int) -> None:
-    """vLLM's own check misses some ids, and the embedding would stop the engine on them."""
-    for token in (min(tokens, default=0), max(tokens, default=0)):
-        if not 0 <= token < vocab_size:
-            raise ValueError(f"Token id {token} is outside the vocabulary of {vocab_size}.")
+    """vLLM passes any id of the tokenizer's, and the embedding may lack some of them."""
+    if (token := max(tokens, default=0)) >= vocab_size:
+        raise VLLMValidationError(f"Token id {token} is outside the vocabulary of {vocab_size}.")
 
 
 def check_transport(params: SamplingParams, max_new_tokens: int) -> None:
@@ -45,12 +44,13 @@ def check_transport(params: SamplingParams, max_new_tokens: int) -> None:
     if sent.max_tokens is None:  # vLLM is about to fill this in, without checking it.
         sent.max_tokens = max(max_new_tokens, 1)
     if params.seed is not None and params.seed + params.n > 2**64:
-        raise ValueError(f"The n answers take the seeds from seed on, and the last is {2**64 - 1}.")
+        rule = f"The n answers take the seeds from seed on, and the last is {2**64 - 1}."
+        raise VLLMValidationError(rule, parameter="seed")
     try:
         options = msgpack.encode(sent)
         msgpack.decode(options, type=type(params))
     except (TypeError, OverflowError, RecursionError, MsgspecError) as error:
-        raise ValueError(f"The sampling options are not valid: {error}") from None
+        raise VLLMValidationError(f"The sampling options are not valid: {error}") from None
     _check_nesting(msgpack.decode(options), "The sampling options")
 
     name = "vllm_xargs and other extra_args"
@@ -58,7 +58,7 @@ def check_transport(params: SamplingParams, max_new_tokens: int) -> None:
         # An offline caller may put any object here. Whether that can be sent is for vLLM to say.
         extra_args = msgpack.decode(msgpack.encode(params.extra_args, enc_hook=lambda _: None))
     except (OverflowError, RecursionError, MsgspecError) as error:
-        raise ValueError(f"{name} are not valid: {error}") from None
+        raise VLLMValidationError(f"{name} are not valid: {error}") from None
     _check_nesting(extra_args, name)
 
 
@@ -70,4 +70,4 @@ def _check_nesting(value: dict | None, name: str) -> None:
         level = [v for values in containers for v in values if isinstance(v, dict | list)]
         if not level:
             return
-    raise ValueError(f"{name} are nested more than {MAX_NESTING} levels deep.")
+    raise VLLMValidationError(f"{name} are nested more than {MAX_NESTING} levels deep.")

@@ -32,5 +32,3 @@ def restore_draft_model_method(config: VllmConfig) -> None:
     speculation.method = "draft_model"
     speculation.update_arch_()
     speculation.verify_equal_vocab_size_if_draft_model()
-    if args.async_scheduling is None:  # vLLM has chosen the other method's default.
-        config.scheduler_config.async_scheduling = False

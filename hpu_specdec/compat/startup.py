@@ -10,8 +10,7 @@ from hpu_specdec.config.environment import known_variables
 _MIDDLEWARE = [
     "hpu_specdec.compat.middleware.StreamRefusals",
     "hpu_specdec.compat.middleware.AdapterRefusals",
-    "hpu_specdec.compat.middleware.ShutdownDeadline",
-    "hpu_specdec.compat.middleware.FailWithEngine",
+    "hpu_specdec.compat.lifespan.Lifespan",
     "hpu_specdec.compat.opt_out.RememberRequest",
     "hpu_specdec.endpoint.RefreshMetrics",
 ]
@@ -23,7 +22,6 @@ _HEAD_ARCHITECTURES = {
     # vLLM gives these names to a head under the wrong method. Our refusal names the right one.
     "EagleLlamaForCausalLMEagle3": "llama_eagle3:Eagle3LlamaForCausalLM",
     "Eagle3EagleLlamaForCausalLM": "llama_eagle:EagleLlamaForCausalLM",
-    "DFlash2DraftModel": "qwen3_dflash:DFlashQwen3ForCausalLM",
     # These are its names for DeepSpec's and SpecForge's heads under the method dflash.
     "DFlashDSparkDraftModel": "qwen3_dflash:DFlashQwen3ForCausalLM",
     "DFlashQwen3DSparkModel": "qwen3_dflash:DFlashQwen3ForCausalLM",
@@ -34,12 +32,10 @@ def prepare_vllm(parser: ArgumentParser | None) -> None:
     from vllm import envs
     from vllm.model_executor.models import ModelRegistry
 
-    from hpu_specdec.compat.block_heads import register_dflash2
     from hpu_specdec.compat.mistakes import end_mistakes_with_their_cause
 
-    register_dflash2()
-    # Wherever Triton works, vLLM would otherwise change the form of the scheduler's output.
-    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
+    # The runner reads the V2 form of the scheduler's output, whether or not Triton works.
+    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "1"
     if parser is not None and (middleware := parser.get_default("middleware")) is not None:
         parser.set_defaults(middleware=[*middleware, *_MIDDLEWARE])
         if sys.argv[1:2] == ["serve"]:  # vLLM builds this parser for its other commands too.

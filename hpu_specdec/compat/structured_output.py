@@ -1,8 +1,8 @@
 """Compiling each grammar with a back end that supports it, and refusing those that cannot run.
 
 The fault: under the back end `auto`, vLLM chooses one for each request as it validates it, but its
-engine compiles every grammar with the first request's. So one unusual schema breaks the requests
-that follow it, or has its own constraints dropped if it comes later.
+engine keeps the first request's, and refuses any that needs another. So one unusual schema shuts
+out the requests that follow it.
 """
 
 import re
@@ -25,6 +25,7 @@ from vllm.v1.structured_output.backend_types import (
 )
 from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend, validate_xgrammar_grammar
 from vllm.v1.structured_output.request import get_structured_output_key
+from vllm.v1.structured_output.utils import grammar_is_likely_lark
 
 from hpu_specdec.config.limits import cdiv
 from hpu_specdec.config.validation import BROKEN_GRAMMAR_BACKENDS
@@ -46,12 +47,21 @@ class AutoBackend(StructuredOutputBackend):
         return GuidanceBackend(self.vllm_config, self.tokenizer, self.vocab_size)
 
     def compile_grammar(
-        self, request_type: StructuredOutputOptions, grammar_spec: str
+        self,
+        request_type: StructuredOutputOptions,
+        grammar_spec: str,
+        stop_token_ids: set[int] | None = None,
     ) -> StructuredOutputGrammar:
-        if _xgrammar_supports(request_type, grammar_spec):
-            return self._xgrammar.compile_grammar(request_type, grammar_spec)
+        # vLLM's validation gives these to guidance without asking xgrammar.
+        is_mistrals = (
+            getattr(self.tokenizer, "is_tekken", False)
+            and request_type == StructuredOutputOptions.GRAMMAR
+            and grammar_is_likely_lark(grammar_spec)
+        )
+        if not is_mistrals and _xgrammar_supports(request_type, grammar_spec):
+            return self._xgrammar.compile_grammar(request_type, grammar_spec, stop_token_ids)
         # It keeps the grammar in an attribute as it compiles, and several threads compile at once.
-        return copy(self._guidance).compile_grammar(request_type, grammar_spec)
+        return copy(self._guidance).compile_grammar(request_type, grammar_spec, stop_token_ids)
 
     def allocate_token_bitmask(self, max_num_seqs: int) -> torch.Tensor:  # [rows, ceil(V / 32)]
         return torch.full((max_num_seqs, cdiv(self.vocab_size, 32)), -1, dtype=torch.int32)
@@ -80,7 +90,7 @@ def _xgrammar_supports(request_type: StructuredOutputOptions, grammar_spec: str)
     constraint = StructuredOutputsParams(**fields)
     try:
         validate_xgrammar_grammar(SamplingParams(structured_outputs=constraint))
-    except ValueError:
+    except VLLMValidationError:
         return False
     return True
 
@@ -107,12 +117,14 @@ def _refusal(what: str) -> VLLMValidationError:
     return VLLMValidationError(f"hpu-specdec cannot serve {what}.", parameter="structured_outputs")
 
 
-def _rules_without_a_start(ebnf: str) -> list[str]:
+def _rules_without_a_start(grammar: str) -> list[str]:
     """Rules such as `root ::= root`, at which the mask allows no token at all."""
     import xgrammar  # It takes a second to import.
 
     # xgrammar prints a rule on each line, as alternatives that are flat sequences.
-    printed = _STRING_OR_CHARACTER_CLASS.sub('""', str(xgrammar.Grammar.from_ebnf(ebnf)))
+    is_lark = grammar_is_likely_lark(grammar)
+    parsed = (xgrammar.Grammar.from_lark if is_lark else xgrammar.Grammar.from_ebnf)(grammar)
+    printed = _STRING_OR_CHARACTER_CLASS.sub('""', str(parsed))
     bodies = dict(line.split(" ::= ", 1) for line in printed.split("\n") if " ::= " in line)
     rules_starting_with = defaultdict(list)  # The empty name stands for text.
     for rule, body in bodies.items():

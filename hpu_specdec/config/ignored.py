@@ -20,13 +20,16 @@ IGNORED = {
     _OWN_KERNELS: (
         "attention_config kernel_config ir_op_priority moe_backend linear_backend all2all_backend "
         "mamba_config mamba_backend gdn_prefill_backend enable_flashinfer_autotune "
-        "enable_bf16x3_router_gemm override_attention_dtype kv_sharing_fast_prefill enable_dbo "
+        "kv_sharing_fast_prefill enable_dbo "
         "ubatch_size dbo_decode_token_threshold dbo_prefill_token_threshold "
-        "enable_layerwise_nvtx_tracing jit_monitor_mode jit_monitor_verbose enable_cumem_allocator"
+        "enable_layerwise_nvtx_tracing jit_monitor_mode jit_monitor_verbose enable_cumem_allocator "
+        "enable_hc_sp enable_batch_sharded_sampling sparse_indexer_topk_backend monokernel "
+        "mamba_ssu_algorithm kda_prefill_backend kda_decode_backend"
     ),
     "it keeps recurrent states in tables of its own, in float32; see the setting snapshot_mb": (
         "mamba_cache_mode mamba_block_size mamba_cache_dtype mamba_ssm_cache_dtype "
-        "enable_mamba_cache_stochastic_rounding mamba_cache_philox_rounds"
+        "enable_mamba_cache_stochastic_rounding mamba_cache_philox_rounds use_replayssm "
+        "replayssm_buffer_len enable_mamba_shared_prefix_checkpoint prefix_cache_retention_interval"
     ),
     "a Gaudi's kernels need each rank's experts to be consecutive": "expert_placement_strategy",
     "its ranks load a layer at a time, and keep only their own experts": "enable_ep_weight_filter",
@@ -38,6 +41,11 @@ IGNORED = {
 # These are keys of the speculative config.
 IGNORED_IN_SPECULATION = {
     _OWN_KERNELS: "moe_backend disable_padded_drafter_batch use_local_argmax_reduction",
+    "it has no sparse attention": "index_share_for_mtp_iteration",
+    "its drafters can use every block of a prefix-cache hit": (
+        "disable_eagle_block_drop disable_lookahead_block_hashes"
+    ),
+    "it accepts only exact drafts": "fly_window_size fly_entropy_threshold fly_entropy_top_k",
     "it has no method suffix": (
         "suffix_decoding_max_tree_depth suffix_decoding_max_cached_requests "
         "suffix_decoding_max_spec_factor suffix_decoding_min_token_prob"
@@ -59,7 +67,7 @@ def ignored_arguments(args: "EngineArgs") -> Iterator[tuple[str, str]]:
     for reason, names in IGNORED_IN_SPECULATION.items():
         for name in sorted(given.intersection(names.split())):
             yield f"{name} in the speculative config", reason
-    if os.environ.get("VLLM_USE_V2_MODEL_RUNNER", "0") != "0":
+    if os.environ.get("VLLM_USE_V2_MODEL_RUNNER", "1") != "1":
         yield "VLLM_USE_V2_MODEL_RUNNER", _OWN_KERNELS
 
 

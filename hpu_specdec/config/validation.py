@@ -18,14 +18,23 @@ if TYPE_CHECKING:
     from vllm import EngineArgs, SamplingParams
     from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
 
-VLLM_SERIES = "0.26"
+VLLM_SERIES = "0.33"
 FP8_FORMATS = ("compressed-tensors", "fp8", "fp8_per_channel", "inc", "modelopt", "online")
 MXFP4_FORMAT = "gpt_oss_mxfp4"  # vLLM gives a gpt-oss checkpoint in `mxfp4` this name.
 FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_inc")
+BLOCK_METHODS = ("dflash", "dspark")
 MAX_LOOKUP = 32
 # The first rejects the end token that its own mask demands, and the second fails on import.
 BROKEN_GRAMMAR_BACKENDS = ("outlines", "lm-format-enforcer")
-NOT_APPLIED = ("logprob_token_ids", "thinking_token_budget")
+NOT_APPLIED = ("prompt_logprob_token_ids", "trace_decode_token_ids", "watermarking")
+_NOT_IN_SPECULATION = {
+    "max_model_len": "",
+    "enforce_eager": "",
+    "attention_backend": "",
+    "dspark_draft_topk": "",
+    "enable_adaptive_verification": "; use the setting adaptive",
+    "draft_lm_head_quantization": "; use its quantization, or the setting draft_vocab_size",
+}
 # Beyond these, float32 or vLLM's own messages would overflow.
 _RANGES = {
     "seed": (-(2**63), 2**64 - 1),
@@ -45,13 +54,11 @@ def check_vllm_version() -> None:
 def unsupported_in_request(params: "SamplingParams") -> Iterator[tuple[str, str]]:
     """The name of each option that we refuse, with the reason."""
     for name in NOT_APPLIED:
-        if getattr(params, name) not in (None, []):
+        if (value := getattr(params, name)) is not None and value is not False:
             yield name, f"does not support the sampling option {name}"
     for name, (low, high) in _RANGES.items():
         if (value := getattr(params, name)) is not None and not low <= value <= high:
             yield name, f"takes {name} from {low} to {high}"
-    if not all(0 <= token < 2**31 for token in params.stop_token_ids or ()):
-        yield "stop_token_ids", f"takes stop_token_ids from 0 to {2**31 - 1}"
     if params.prompt_logprobs is not None and not params.skip_reading_prefix_cache:
         yield "prompt_logprobs", "cannot give prompt_logprobs for tokens from the prefix cache"
 
@@ -75,6 +82,10 @@ def unsupported_in_arguments(args: "EngineArgs") -> Iterator[str]:
     speculation = args.speculative_config or {}
     if "suffix" in (args.spec_method, speculation.get("method")):
         yield "the speculation method 'suffix'; use 'ngram_gpu', which looks in a request's text"
+    if "medusa" in (args.spec_method, speculation.get("method")):
+        yield "the speculation method 'medusa', which vLLM has dropped; use 'eagle3' or 'ngram_gpu'"
+    if args.watermark_config is not None:
+        yield "watermarks (--watermark-config)"
     for key in speculation:
         if key.replace("-", "_") in (ENTRY, *Settings.model_fields):
             entry = f'{{"{ENTRY}": {{...}}}}'
@@ -100,8 +111,6 @@ def unsupported_in_engine(config: "VllmConfig") -> Iterator[str]:
     for dtype in (cache.cache_dtype, speculation and speculation.kv_cache_dtype):
         if dtype not in (None, "auto", _name(config.model_config.dtype), *FP8_CACHES):
             yield f"a KV cache in {dtype}, only in the model's dtype or in fp8"
-    if cache.calculate_kv_scales:
-        yield "--calculate-kv-scales, which would make all text depend on the first batch"
     if cache.kv_cache_dtype_skip_layers:
         yield "--kv-cache-dtype-skip-layers"
     if config.kv_transfer_config is not None or cache.kv_offloading_size is not None:
@@ -110,6 +119,12 @@ def unsupported_in_engine(config: "VllmConfig") -> Iterator[str]:
         yield "connectors for an encoder's cache (--ec-transfer-config)"
     if config.weight_transfer_config is not None:
         yield "new weights for a running target (--weight-transfer-config)"
+    if config.aux_output_config.enabled:
+        yield "--enable-return-routed-experts"
+    if config.engram_config is not None:
+        yield "n-gram embeddings (--engram-config)"
+    if parallel.enable_fault_tolerance:
+        yield "--enable-fault-tolerance"
     if config.diffusion_config is not None:
         yield "diffusion models (--diffusion-config)"
     if cache.prefix_match_unit not in (None, cache.block_size):
@@ -188,8 +203,10 @@ def unsupported_in_model(model: "ModelConfig") -> Iterator[str]:
             yield "images, video or audio; set --language-model-only"
         elif media.enable_mm_embeds:
             yield "embeddings of images or video (--enable-mm-embeds)"
-    if model.enable_return_routed_experts:
-        yield "--enable-return-routed-experts"
+    if model.return_sampling_mask:
+        yield "--return-sampling-mask"
+    if model.enable_trace_replay:
+        yield "--enable-trace-replay"
     if model.is_deepseek_mla and not model.use_mla:
         yield "latent attention with VLLM_MLA_DISABLE; unset that variable"
     if hasattr(model.hf_text_config, "index_topk"):
@@ -233,9 +250,13 @@ def unsupported_in_speculation(speculation: "SpeculativeConfig", backend: str) -
     for option in ("prompt_lookup_max", "prompt_lookup_min"):
         if (getattr(speculation, option) or 0) > MAX_LOOKUP:
             yield f"{option} above {MAX_LOOKUP}"
-    for option in ("parallel_drafting", "max_model_len", "enforce_eager", "attention_backend"):
+    for option, advice in _NOT_IN_SPECULATION.items():
         if getattr(speculation, option):
-            yield f"{option} in the speculative config"
+            yield f"{option} in the speculative config{advice}"
+    if speculation.parallel_drafting and speculation.method not in BLOCK_METHODS:
+        yield "parallel_drafting in the speculative config"
+    if speculation.is_xpress():
+        yield "XPress heads"
     if speculation.rejection_sample_method not in ("standard", "synthetic"):
         yield f"rejection_sample_method {speculation.rejection_sample_method!r}"
     draft = speculation.draft_model_config

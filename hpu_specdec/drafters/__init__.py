@@ -28,7 +28,6 @@ METHODS = {
     "dspark": "block:BlockDrafter",
     "mtp": "mtp:MTPDrafter",
     "draft_model": "draft_model:ModelDrafter",
-    "medusa": "medusa:MedusaDrafter",
     "ngram": "lookup:LookupDrafter",
     "ngram_gpu": "lookup:LookupDrafter",
 }

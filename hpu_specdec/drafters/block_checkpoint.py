@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes, get_hf_file_to_dict
 
-from hpu_specdec.compat.block_heads import BLOCK_METHODS
+from hpu_specdec.config.validation import BLOCK_METHODS
 from hpu_specdec.drafters.block_config import BlockConfig, read_config
 from hpu_specdec.drafters.block_head import BlockHead
 from hpu_specdec.drafters.block_trainers import is_block_head

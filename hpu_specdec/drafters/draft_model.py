@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
-from vllm.transformers_utils.config import is_interleaved
 
 from hpu_specdec.config.validation import unsupported_in_model
 from hpu_specdec.devices import Device
@@ -38,7 +37,7 @@ class ModelDrafter(Drafter):
         own = draft_config(config)
         own.model_config = config.speculative_config.draft_model_config
         # vLLM's layers take a window from here, if all of them have it.
-        is_mixed = is_interleaved(own.model_config.hf_text_config)
+        is_mixed = len(set(getattr(own.model_config.hf_text_config, "layer_types", ()) or ())) > 1
         own.cache_config.sliding_window = (
             None if is_mixed else own.model_config.get_sliding_window()
         )

@@ -13,6 +13,7 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from hpu_specdec.drafters.eagle_config import EagleConfig, LayersConfig, read_config
 from hpu_specdec.drafters.eagle_head import EagleHead
+from hpu_specdec.drafters.eagle_migration import migrate
 from hpu_specdec.drafters.eagle_trainers import Translation, check_method, is_untrained
 from hpu_specdec.drafters.fp8 import keep_input_scales
 from hpu_specdec.drafters.head_config import exported_by_us, published_config
@@ -53,7 +54,8 @@ def read_checkpoint(
     stored = rename(stored, {r"^model\.": ""})
     target, eagle3 = config.model_config.hf_text_config.to_dict(), speculation.method == "eagle3"
     check_method(published, stored, eagle3)
-    translation = Translation(published, loaded.to_dict(), stored, is_ours, target)
+    configs = migrate(published, loaded.to_dict()) if is_ours else (published, loaded.to_dict())
+    translation = Translation(*configs, stored, target)
     tensors = renamed(stored)
     shape = read_config(translation.config, target, eagle3, tensors)
     return Checkpoint(shape, translation, tensors)

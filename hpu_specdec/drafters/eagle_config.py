@@ -48,8 +48,10 @@ class RopeConfig(StrictConfig):
     high_freq_factor: Positive | None = None
     beta_fast: Positive | None = None
     beta_slow: Positive | None = None
-    attn_factor: Positive | None = None
-    # vLLM's YaRN reads none of these three, so `eagle_trainers` turns them into `attn_factor`.
+    extrapolation_factor: One = 1.0
+    apply_yarn_scaling: bool = True
+    attn_factor: Positive | None = None  # This multiplies YaRN's default scale.
+    # These count only in another trainer's head, whose reader turns them into `attn_factor`.
     attention_factor: Positive | None = None
     mscale: float | None = Field(default=None, ge=0)
     mscale_all_dim: float | None = Field(default=None, ge=0)
@@ -57,7 +59,7 @@ class RopeConfig(StrictConfig):
     @classmethod
     def known_keys(cls) -> list[str]:
         """`get_rope` reads the first of these too. M-RoPE is plain RoPE on text."""
-        passed_on = "truncate|extrapolation_factor|apply_yarn_scaling|alpha|mixed_b"
+        passed_on = "truncate|alpha|mixed_b"
         return [*super().known_keys(), passed_on, "type|mrope_section|mrope_interleaved"]
 
 
@@ -144,6 +146,11 @@ def read_config(
     _check_aux_layers(config, depth)
     check_sizes(config)
     return config
+
+
+def is_signed(published: dict[str, Any]) -> bool:
+    """Whether our trainer wrote this `config.json`, which then means just what it says."""
+    return any(key.startswith("hpu_specdec_") for key in published)
 
 
 def flattened(config: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from vllm.model_executor.layers.rotary_embedding import get_rope
+from vllm.model_executor.layers.rotary_embedding.common import yarn_get_mscale
 
 from hpu_specdec.devices.layers import RMSNorm, Rotary
 from hpu_specdec.drafters.eagle_config import EagleConfig, LayersConfig
@@ -185,11 +186,13 @@ def build_rotary(config: LayersConfig, max_len: int) -> Rotary:
     """The table has `max_len` positions, whether the head's config claims fewer or far more."""
     scaling = config.rope
     stretch = scaling.factor if scaling.rope_type == "linear" else 1  # vLLM multiplies by it.
+    default = yarn_get_mscale(scaling.factor) if scaling.apply_yarn_scaling else 1.0
+    yarn_scale = {"attention_factor": default * (scaling.attn_factor or 1)}
     with torch.device("cpu"):
         rope = get_rope(
             config.head_size,
             max_position=math.ceil(max_len / stretch),
-            rope_parameters=scaling.model_dump(exclude_none=True),
+            rope_parameters=scaling.model_dump(exclude_none=True) | yarn_scale,
             dtype=torch.float32,
         )
     table = getattr(rope, "cos_sin_cache", None)

@@ -16,6 +16,7 @@ from hpu_specdec.drafters.eagle_config import (
     EagleConfig,
     RopeConfig,
     flattened,
+    is_signed,
 )
 from hpu_specdec.drafters.head_config import without_nulls
 from hpu_specdec.drafters.head_keys import check_keys
@@ -37,7 +38,6 @@ class Translation:
         published: dict[str, Any],  # config.json as it is on disk
         loaded: dict[str, Any],  # the same, as `transformers` and vLLM have normalised it
         tensors: Mapping[str, Tensor],  # as they were named; none if they have not been read
-        exported_by_us: bool,  # whether our trainer wrote the tensors
         target: dict[str, Any],  # the target's config
     ) -> None:
         self._published, self._loaded, self._tensors = published, flattened(loaded), tensors
@@ -45,18 +45,14 @@ class Translation:
         self._changes: dict[str, Any] = {}
         self.notes: list[str] = []  # for the log: each choice between two meanings
 
-        signed = any(key.startswith("hpu_specdec_") for key in published)
-        ours = exported_by_us or signed
-        # Our first release trained other trainers' heads further, and copied their configs
-        # unchanged. It knew no sliding window, and took all layer ids as vLLM does.
-        copied = exported_by_us and not signed
+        ours = is_signed(published)
         # EAGLE and SpecForge build one layer of this name, whatever num_hidden_layers says.
         modules = {name.partition(".")[0] for name in tensors}
         midlayer = "midlayer" in modules and "layers" not in modules
         if midlayer:
             self._changes["num_hidden_layers"] = 1
-        self._number_layers(target["num_hidden_layers"], copied)
-        self._choose_window(midlayer, copied)
+        self._number_layers(target["num_hidden_layers"])
+        self._choose_window(midlayer)
         self._choose_rope(ours)
         if not ours:
             self._default_as_llama()
@@ -96,12 +92,12 @@ class Translation:
             config["eagle_config"] = {k: v for k, v in nested.items() if k != AUX_LAYER_IDS}
         return config
 
-    def _number_layers(self, depth: int, copied: bool) -> None:
+    def _number_layers(self, depth: int) -> None:
         """To vLLM, id i is the input of layer i. To SpecForge it is that layer's output."""
         ids = self._loaded.get(AUX_LAYER_IDS)
         if not (ids and isinstance(ids, list) and all(type(layer) is int for layer in ids)):
             return  # `read_config` has the default, and refuses what is malformed.
-        if copied or self._published.get(AUX_LAYER_IDS) is not None:
+        if self._published.get(AUX_LAYER_IDS) is not None:
             meaning = "inputs, as vLLM does"
         elif min(ids) == 2 or max(ids) >= depth:
             # Some heads have vLLM's numbers under `eagle_config`. They start at 2 where
@@ -112,7 +108,7 @@ class Translation:
             self._changes[AUX_LAYER_IDS] = [layer + 1 if layer >= 0 else layer for layer in ids]
         self.notes.append(f"takes the head's {AUX_LAYER_IDS} {ids} to name layers' {meaning}")
 
-    def _choose_window(self, midlayer: bool, copied: bool) -> None:
+    def _choose_window(self, midlayer: bool) -> None:
         """Only `layer_types` turns a window on: SpecForge copies the target's but never uses it."""
         kinds, window = self._layer.get("layer_types"), self._layer.get("sliding_window")
         if isinstance(kinds, list):
@@ -122,9 +118,6 @@ class Translation:
         qwen = str(self._layer.get("model_type")).startswith("qwen")
         if not (kinds and window) or (qwen and self._layer.get("use_sliding_window") is False):
             kinds = window = None
-        elif copied:
-            self.notes.append("uses no sliding window, since it trained this head without one")
-            kinds = window = None
         self._changes |= {"layer_types": kinds, "sliding_window": window}
 
     def _choose_rope(self, ours: bool) -> None:
@@ -132,9 +125,7 @@ class Translation:
         # speculators applies the RoPE settings of its sliding layers to all layers.
         rope = without_nulls(rope.get("sliding_attention", rope))
         given = RopeConfig.parse(rope)
-        # M-RoPE is plain RoPE on text, but vLLM's also takes YaRN's original length four times.
-        if rope.pop("mrope_section", None) and ours and given.rope_type == "yarn":
-            rope["original_max_position_embeddings"] *= 4
+        rope.pop("mrope_section", None)  # M-RoPE is plain RoPE on text.
         if not ours:
             # `transformers` fills in the default of `model_type`, but the layer is always Llama's.
             if "rope_theta" not in str(self._layer):
@@ -178,7 +169,7 @@ def is_untrained(norm_weight: Tensor | None) -> bool:  # [H]
 
 
 def yarn_as_transformers(rope: RopeConfig) -> dict[str, float]:
-    """Return the keys with which vLLM scales YaRN's table as `transformers` does."""
+    """Return the key with which `build_rotary` scales YaRN's table as `transformers` does."""
     scale = rope.rope_type == "yarn" and _yarn_scale(rope)
     return {"attn_factor": scale / yarn_get_mscale(rope.factor)} if scale else {}
 

@@ -1,4 +1,4 @@
-"""FP8 for EAGLE, block and Medusa heads, which are built of PyTorch's layers and not of vLLM's.
+"""FP8 for EAGLE and block heads, which are built of PyTorch's layers and not of vLLM's.
 
 A head is built and cut up in a wider dtype. Its weights then get their stored codes back.
 """

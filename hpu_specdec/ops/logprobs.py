@@ -11,10 +11,15 @@ def packed_logprobs(
     logits: Tensor,  # [T, V] float32
     tokens: Tensor,  # [T]
     count: int,
-) -> Tensor:  # [T, 2 * count + 3] float32, which holds any id below 2**24 exactly
-    """Pack the ids of the token and the `count` best, their logprobs, and the token's rank."""
+    asked: Tensor | None = None,  # [T, n]
+) -> Tensor:  # [T, 2 * count + 3 + n] float32, which holds any id below 2**24 exactly
+    """Pack the ids of the token and the `count` best, their logprobs, and the token's rank.
+
+    The logprobs of any tokens that were `asked` for by their ids come last.
+    """
     logprobs = logits.log_softmax(1).nan_to_num(_IMPOSSIBLE, _IMPOSSIBLE, _IMPOSSIBLE)
     own = logprobs.gather(1, tokens.long().unsqueeze(1))
     best, ids = logprobs.topk(count, dim=1)
     ranks = (logprobs >= own).float().sum(1, keepdim=True)
-    return torch.cat([tokens.float().unsqueeze(1), ids.int().float(), own, best, ranks], 1)
+    others = [] if asked is None else [logprobs.gather(1, asked.long())]
+    return torch.cat([tokens.float().unsqueeze(1), ids.int().float(), own, best, ranks, *others], 1)

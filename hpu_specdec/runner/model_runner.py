@@ -88,6 +88,8 @@ class HPUModelRunner:
         yield from self.target.state()
         for tables in (self.tables, self.sampler.processors, self.sampler.logprobs):
             yield from tables.buffers(recurse=False)
+        if (thinking := self.sampler.processors.thinking) is not None:
+            yield thinking.states
 
     def choose_buckets(self) -> None:
         rows = prefill_row_counts(self.config, self.device.limits)

@@ -9,7 +9,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 from hpu_specdec.ops.finite import NOT_FINITE
 from hpu_specdec.runner.batches import Row
 from hpu_specdec.runner.observers.base import Observer
-from hpu_specdec.runner.sample.logprobs import unpack
+from hpu_specdec.runner.sample.logprobs import unpack, unpack_step
 from hpu_specdec.runner.slot_tables import PLACEHOLDER_TOKEN_ID, UNVERIFIED_TOKEN_ID
 from hpu_specdec.scheduler.messages import HPUModelRunnerOutput
 
@@ -41,12 +41,14 @@ class AsyncOutput(AsyncModelRunnerOutput):
         for observer in observers:
             observer.on_step(self._output)
 
+    def get_kv_connector_output(self) -> None:
+        """There is no connector."""
+
     def get_output(self) -> ModelRunnerOutput:
         output, by_slot = self._output, self._read()
         if by_slot.dim() == 3:
-            most = max(request.sampling_params.logprobs or 0 for request in self._requests)
-            packed = unpack([by_slot[slot, :, 1:] for slot in self._slots], most)
-            output.logprobs = packed.tolists([*range(0, len(packed.logprobs), by_slot.shape[1])])
+            params = [request.sampling_params for request in self._requests]
+            output.logprobs = unpack_step(by_slot[self._slots, :, 1:], params)
             by_slot = by_slot[:, :, 0].int()
         for request, reads in self._prompt_logprobs:
             most = request.sampling_params.prompt_logprobs or 0

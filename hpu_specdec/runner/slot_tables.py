@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from hpu_specdec.config.limits import MAX_LOGPROBS
 from hpu_specdec.devices import Device
 from hpu_specdec.ops.layout import RowTable, pick
 from hpu_specdec.runner.sample.flags import SamplingFlags
@@ -23,6 +24,7 @@ class SlotTables(nn.Module):
     processor_slots: Tensor  # [slots] in `LogitsProcessors`: its own, or else the null slot
     first_stops: Tensor  # [slots] the first position that may sample a stop token
     seeds: Tensor  # [slots, 2]
+    logprob_token_ids: Tensor  # [slots, MAX_LOGPROBS] followed by zeros
     temperatures: Tensor  # [slots]
     cutoffs: Tensor  # [slots, 3] top-k, top-p, min-p
     penalties: Tensor  # [slots, 3] repetition, frequency, presence
@@ -33,18 +35,21 @@ class SlotTables(nn.Module):
         for name in ("num_computed_tokens", "last_token_ids", "processor_slots", "first_stops"):
             self.register_buffer(name, device.zeros((slots,), torch.int32))
         self.register_buffer("seeds", device.zeros((slots, 2), torch.int32))
+        self.register_buffer("logprob_token_ids", device.zeros((slots, MAX_LOGPROBS), torch.int32))
         self.register_buffer("temperatures", device.zeros((slots,), torch.float32))
         self.register_buffer("cutoffs", device.zeros((slots, 3), torch.float32))
         self.register_buffer("penalties", device.zeros((slots, 3), torch.float32))
         self.register_buffer("sampled_token_ids", device.zeros((slots, width), torch.int32))
 
     @staticmethod
-    def describe(request: RequestState, position: int) -> tuple[Tensor, Tensor]:  # [6], [7]
+    def describe(request: RequestState, position: int) -> tuple[Tensor, Tensor]:  # [134], [7]
         """The arguments of `reset`, on the host, for a request that starts at this position."""
         params, has_processors = request.sampling_params, SamplingFlags.LOGITS_PROCESSORS
         processor_slot = request.slot if has_processors in request.flags else NULL_SLOT
         first_stop = min(request.num_prompt_tokens + params.min_tokens - 1, 2**31 - 1)
-        integers = [request.slot, position, processor_slot, first_stop]
+        integers = [request.slot, position, processor_slot, first_stop, *seed_words(request.seed)]
+        scored = params.logprob_token_ids or []
+        integers += scored + [0] * (MAX_LOGPROBS - len(scored))
         floats = [
             params.temperature,
             float(params.top_k) if params.top_k > 0 else math.inf,
@@ -54,19 +59,17 @@ class SlotTables(nn.Module):
             params.frequency_penalty,
             params.presence_penalty,
         ]
-        return (
-            torch.tensor([*integers, *seed_words(request.seed)], dtype=torch.int32),
-            torch.tensor(floats, dtype=torch.float32),
-        )
+        return torch.tensor(integers, dtype=torch.int32), torch.tensor(floats, dtype=torch.float32)
 
-    def reset(self, integers: Tensor, floats: Tensor) -> None:  # [6], [7]
+    def reset(self, integers: Tensor, floats: Tensor) -> None:  # [134], [7]
         """Give a slot to a request, leaving nothing of the one before."""
         slot = integers[:1].long()
         given = {
             "num_computed_tokens": integers[1:2],
             "processor_slots": integers[2:3],
             "first_stops": integers[3:4],
-            "seeds": integers[4:].unsqueeze(0),
+            "seeds": integers[4:6].unsqueeze(0),
+            "logprob_token_ids": integers[6:].unsqueeze(0),
             "temperatures": floats[:1],
             "cutoffs": floats[1:4].unsqueeze(0),
             "penalties": floats[4:].unsqueeze(0),

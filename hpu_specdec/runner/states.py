@@ -58,18 +58,19 @@ class RequestStates(dict[str, RequestState]):
 
         added = []
         for new in scheduled.scheduled_new_reqs:
-            # Streamed input sends a request anew each time its prompt grows.
-            self._free_slot(self.get(new.req_id))
+            # A request is sent anew after a preemption, and when streamed input has made it grow.
+            self._free_slot(earlier := self.get(new.req_id))
             params = new.sampling_params
-            assert params is not None and new.prompt_token_ids is not None
-            seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+            assert params is not None and new.prefill_token_ids is not None
+            if (seed := params.seed) is None:
+                seed = self._seeds.getrandbits(64) if earlier is None else earlier.seed
             request = self[new.req_id] = RequestState(
-                new.req_id, params, seed, sampling_flags(params), len(new.prompt_token_ids)
+                new.req_id, params, seed, sampling_flags(params), new.prompt_len
             )
             request.lora_version = new.lora_request.lora_int_id if new.lora_request else None
             request.block_ids = list(new.block_ids[0])
             request.num_computed_tokens = new.num_computed_tokens
-            added.append(self._assign_slot(request, new.prompt_token_ids))
+            added.append(self._assign_slot(request, new.prefill_token_ids))
 
         cached = scheduled.scheduled_cached_reqs
         for req_id, new_block_ids, num_computed_tokens in zip(
@@ -77,8 +78,6 @@ class RequestStates(dict[str, RequestState]):
         ):
             request = self[req_id]
             request.num_computed_tokens = num_computed_tokens
-            if req_id in cached.resumed_req_ids:
-                added.append(self._assign_slot(request, cached.all_token_ids[req_id]))
             if new_block_ids is not None:
                 request.block_ids += new_block_ids[0]
         restores = getattr(scheduled, "snapshots_to_restore", {})

@@ -65,6 +65,9 @@ class HPUWorker(LoRAWorker):
         super().__init__(*args, **kwargs)
         warnings.filterwarnings("ignore", r"index_reduce\(\) is in beta")
         end_with_parent()
+        # A process's first cosine can be wrong if several threads share it (vllm-gaudi#1954), and
+        # it would be that of a rotary table.
+        torch.zeros(1, device="cpu").cos()
         self.hardware = device_class()(self._card())
         self._skip_warm_up = flag("VLLM_SKIP_WARMUP")
         self._taken: Samples = Counter()  # the counts as Prometheus last took them
@@ -235,6 +238,10 @@ class HPUWorker(LoRAWorker):
             "hpu-specdec does not support sleep mode, since its graphs hold their memory. "
             "The engine is paused and has freed nothing; wake it up to go on."
         )
+
+    def synchronize_device(self) -> None:
+        """vLLM's own would go through `torch.accelerator`, which is not what drives our devices."""
+        self.hardware.read(self.runner.tables.sampled_token_ids)()
 
     def reset_encoder_cache(self) -> None:
         """There is none, but vLLM asks whenever it resets its caches."""

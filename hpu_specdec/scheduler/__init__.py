@@ -79,7 +79,7 @@ class HPUScheduler(
             self.forget_snapshots(block_hashes)
         return by_client
 
-    def on_error(self, reason: str | None) -> None:
+    def on_error(self, reason: str) -> None:
         self._num_not_finite += reason == _NOT_FINITE
 
     def _fail_requests(self, requests: list[Request], output: ModelRunnerOutput) -> set[Request]:
@@ -87,10 +87,8 @@ class HPUScheduler(
         failed: set[Request] = set()
         positions = output.not_finite if isinstance(output, HPUModelRunnerOutput) else {}
         for request in requests if positions else ():
-            if request.request_id in positions and request.async_tokens_to_discard:
-                # vLLM counts a step as discarded only if it has a token.
-                output.sampled_token_ids[output.req_id_to_index[request.request_id]] = [0]
-            elif request.request_id in positions:
+            is_dropped = request.num_stale_output_tokens and request.drop_stale_output
+            if request.request_id in positions and not is_dropped:
                 index = positions[request.request_id] // self.block_size
                 others = failures.sharing_block(request, index, self.requests.values())
                 failed |= {request, *others}
@@ -106,7 +104,7 @@ class HPUScheduler(
         if (masks := super().get_grammar_bitmask(output)) is None:
             return None
         ids, drafts = masks.structured_output_request_ids, output.scheduled_spec_decode_tokens
-        return HPUGrammarOutput(ids, masks.grammar_bitmask, {i: drafts.get(i, []) for i in ids})
+        return HPUGrammarOutput(**vars(masks), drafts=[drafts.get(key, []) for key in ids])
 
 
 class AsyncHPUScheduler(HPUScheduler, AsyncScheduler):

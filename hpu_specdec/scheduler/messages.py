@@ -28,8 +28,7 @@ def extended(output: SchedulerOutput, **fields: Any) -> SchedulerOutput:
 
 @dataclass
 class HPUGrammarOutput(GrammarOutput):
-    # The drafts that the masks were made for. From a placeholder on, a mask constrains nothing.
-    drafts: dict[str, list[int]]
+    drafts: list[list[int]] = field(default_factory=list)  # that each request's masks were made for
 
 
 @dataclass

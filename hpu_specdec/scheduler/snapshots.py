@@ -57,14 +57,12 @@ class SnapshotScheduler(PrefixHitScheduler):
         )
 
     def _restores(self, output: SchedulerOutput) -> dict[str, int]:
-        cached, restores = output.scheduled_cached_reqs, {}
-        starts = {new.req_id: new.num_computed_tokens for new in output.scheduled_new_reqs}
-        running = zip(cached.req_ids, cached.num_computed_tokens, strict=True)
-        starts |= {req_id: start for req_id, start in running if req_id in cached.resumed_req_ids}
-        for req_id, start in starts.items():
-            if (key := self._hash_before(self.requests[req_id], start)) in self._snapshots:
+        restores = {}
+        for new in output.scheduled_new_reqs:
+            key = self._hash_before(self.requests[new.req_id], new.num_computed_tokens)
+            if key in self._snapshots:
                 self._snapshots.move_to_end(key)
-                restores[req_id] = self._snapshots[key]
+                restores[new.req_id] = self._snapshots[key]
         return restores
 
     def _saves(self, output: SchedulerOutput) -> dict[str, int]:

@@ -2,12 +2,11 @@
 
 import random
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from typing_extensions import Self
 from vllm.config import VllmConfig, set_current_vllm_config
 
 from hpu_specdec.devices import Device

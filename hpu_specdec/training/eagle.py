@@ -1,12 +1,11 @@
 """An EAGLE or EAGLE-3 head in training. It learns from the target and from its own drafts."""
 
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from typing_extensions import Self
 from vllm.config import VllmConfig, set_current_vllm_config
 
 from hpu_specdec.devices import Device

@@ -5,11 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from typing_extensions import Self
 from vllm.config import VllmConfig
 
 from hpu_specdec.config.textfiles import write_text

@@ -17,7 +17,7 @@ LAYERS = "entry vllm.model_executor.custom_op.op_registry_oot"
 SPECULATORS = "entry vllm.transformers_utils.configs.speculators"
 ALTERED = {
     "function torch.accelerator.empty_cache",
-    "function torch._C._host_emptyCache",
+    "function torch.accelerator.empty_host_cache",
     f"{MODELS}[EagleQwen2ForCausalLM]",
     f"{MODELS}[EagleQwen3ForCausalLM]",
     f"{MODELS}[Eagle3Qwen2ForCausalLM]",
@@ -61,7 +61,7 @@ def test_all_that_we_alter(target, head_folder, pairs, tmp_path):
     tags = {2: "<think>", 3: "</think>", 4: "<tool_call>", 6: "</tool_call>"}
     reasoning = {"reasoning_parser": "qwen3", "tokenizer": str(save_letters(tmp_path, tags))}
     engines = [{"model": str(target), "speculative_config": speculation(head_folder)} | reasoning]
-    for pair in map(pairs, ["qwen3_5_moe+mtp", "mixtral+medusa", "llama+draft_model"]):
+    for pair in map(pairs, ["qwen3_5_moe+mtp", "mixtral+eagle3", "llama+draft_model"]):
         options = {"speculative_config": pair.speculation(), "enforce_eager": True}
         engines.append({"model": str(pair.target)} | options)
     engines[-1] |= {"quantization": "fp8", "enable_lora": True}

@@ -5,6 +5,7 @@ from dataclasses import fields
 
 import pytest
 from vllm import AsyncEngineArgs, EngineArgs
+from vllm.config import SpeculativeConfig
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from tests.support.engine import Engine, speculation
@@ -22,8 +23,8 @@ HONOURED = """
     data_parallel_multi_port_external_lb enable_expert_parallel disable_nccl_for_dp_synchronization
     _api_process_count _api_process_rank max_parallel_loading_workers prefix_caching_hash_algo
     disable_sliding_window disable_cascade_attn gpu_memory_utilization kv_cache_memory_bytes
-    max_num_batched_tokens max_num_scheduled_tokens max_num_partial_prefills max_num_seqs
-    max_long_partial_prefills long_prefill_token_threshold max_logprobs disable_log_stats hf_token
+    max_num_batched_tokens max_num_scheduled_tokens max_num_seqs
+    long_prefill_token_threshold max_logprobs disable_log_stats hf_token
     aggregate_engine_logging code_revision hf_overrides model_class_overrides tokenizer_revision
     allow_deprecated_quantization enforce_eager disable_custom_all_reduce language_model_only
     io_processor_plugin renderer_num_workers enable_lora max_loras max_lora_rank max_cpu_loras
@@ -34,7 +35,10 @@ HONOURED = """
     kv_cache_metrics_sample enable_mfu_metrics enable_logging_iteration_details worker_cls
     worker_extension_cls kv_events_config reasoning_config generation_config use_tqdm_on_load
     override_generation_config pt_load_map_location async_scheduling stream_interval tokens_only
-    performance_mode shutdown_timeout fail_on_environ_validation
+    performance_mode shutdown_timeout fail_on_environ_validation max_num_active_seqs logging_config
+    long_prefill_token_threshold_adaptive max_num_queued_reqs max_num_queued_tokens log_level
+    per_request_spec_decode_metrics custom_histogram_buckets log_config_file watchdog_config
+    enable_shm_tensor_arena
 """
 # Of these, each value is either honoured or refused.
 CHECKED = """
@@ -45,14 +49,29 @@ CHECKED = """
     enable_mm_embeds default_mm_loras lora_dtype enable_tower_connector_lora ray_workers_use_nsight
     structured_outputs_config speculative_config spec_method diffusion_config scheduler_cls
     profiler_config kv_transfer_config ec_transfer_config enable_sleep_mode model_impl
-    attention_backend calculate_kv_scales kv_cache_dtype_skip_layers prefix_match_unit
+    attention_backend kv_cache_dtype_skip_layers prefix_match_unit
     additional_config logits_processors kv_offloading_size weight_transfer_config
+    return_sampling_mask enable_trace_replay aux_output_config watermark_config engram_config
+    enable_fault_tolerance
 """
 # These only adjust something that is refused, as do those for images, video and audio.
 DETAILS = """
     dcp_comm_backend dcp_kv_cache_interleave_size cp_kv_cache_interleave_size eplb_config
     offload_backend cpu_offload_params offload_num_in_group offload_prefetch_step offload_params
-    pooler_config kv_offloading_backend
+    pooler_config kv_offloading_backend dcp_q_replicate elastic_ep_max_dp_size dp_sync_interval
+    max_lora_cls_labels ec_manager_config sleep_mode_backend sleep_mode_offload_cudagraph
+    sleep_preserve_parameter_names enable_nccl_comm_suspend swa_bounded_replay
+    fault_tolerance_config
+"""
+# These keys of the speculative config are honoured or refused, or vLLM fills them in.
+IN_SPECULATION = """
+    enforce_eager num_speculative_tokens model method draft_tensor_parallel_size quantization
+    tensor_parallel_size attention_backend kv_cache_dtype max_model_len revision code_revision
+    draft_lm_head_quantization use_heterogeneous_vocab prompt_lookup_max prompt_lookup_min
+    parallel_drafting target_model_config target_parallel_config draft_model_config xpress_topc
+    num_speculative_tokens_per_batch_size draft_parallel_config draft_load_config dspark_draft_topk
+    rejection_sample_method synthetic_acceptance_rates synthetic_acceptance_length
+    enable_adaptive_verification draft_sample_method
 """
 
 
@@ -67,6 +86,13 @@ def test_every_engine_argument_is_accounted_for():
     for_media = {name for name in names if {"mm", "media", "video"} & {*name.split("_")}}
     listed = " ".join([HONOURED, CHECKED, DETAILS, *IGNORED.values()]).split()
     assert {*listed} | for_media == names and len(listed) == len({*listed})
+
+
+def test_every_speculative_option_is_accounted_for():
+    from hpu_specdec.config.ignored import IGNORED_IN_SPECULATION
+
+    listed = " ".join([IN_SPECULATION, *IGNORED_IN_SPECULATION.values()]).split()
+    assert sorted(listed) == sorted(field.name for field in fields(SpeculativeConfig))
 
 
 def test_the_defaults_bring_no_warning(target, head_folder, log):

@@ -1,12 +1,9 @@
-"""NextN, Medusa and draft models: their options, their checkpoints, and what is refused."""
+"""NextN and draft models: their options, their checkpoints, and what is refused."""
 
-import json
 import shutil
-from copy import deepcopy
 from unittest.mock import patch
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 from vllm import EngineArgs
 
@@ -14,10 +11,10 @@ from tests.support.drafters import Smaller
 from tests.support.engine import assert_drafts, prompt, speculation
 from tests.support.learning import settings
 from tests.support.pairs import Pair
-from tests.support.reference import assert_greedy, load_target
+from tests.support.reference import assert_greedy
 from tests.support.workloads import WORDS
 
-ONE_EACH = ["qwen3_5+mtp", "qwen3_moe+medusa", "llama+draft_model"]
+ONE_EACH = ["qwen3_5+mtp", "llama+draft_model"]
 SMALL = {"enforce_eager": True, "max_num_seqs": 2}
 ONE_RANK = {"draft_tensor_parallel_size": 1}
 WATCHING = {"additional_config": {"hpu_specdec": {"watch": "heads"}}}
@@ -82,16 +79,7 @@ def test_a_pruned_vocabulary(pairs, name):
     assert max(answer.bursts) > 1
 
 
-def test_medusa_runs_only_the_heads_that_are_wanted(pairs):
-    pair = pairs("qwen3_moe+medusa")
-    engine = pair.engine(4, {"num_speculative_tokens_per_batch_size": [(1, 2, 2)]}, **SMALL)
-    heads = []
-    engine.runner.drafter.heads.register_forward_pre_hook(lambda _, args: heads.append(args[1]))
-    assert_drafts(pair.reference, engine.run([prompt(9)], 12))
-    assert set(heads) == {0, 1}
-
-
-@pytest.mark.parametrize("name", ["qwen3_5_moe+mtp", "mixtral+medusa"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe+mtp", "mixtral+eagle3"])
 def test_bfloat16(pairs, name):
     pair = pairs(name)
     [answer] = pair.engine(dtype="bfloat16", **SMALL).run([prompt(20)], 24)
@@ -106,54 +94,11 @@ def changed(source, folder, change):
     return folder
 
 
-def test_medusa_heads_stored_beside_their_target(pairs, tmp_path):
-    pair = pairs("qwen3_moe+medusa")
-    folder = shutil.copytree(pair.drafter, tmp_path / "a")
-    heads = {f"medusa_head.{name}": t for name, t in pair.reference.state_dict().items()}
-    save_file(heads | load_file(pair.target / "model.safetensors"), folder / "model.safetensors")
-    answers = pair._replace(drafter=folder).engine(**SMALL).run([prompt(9)], 12)
-    assert_drafts(pair.reference, answers)
-
-
-@pytest.mark.parametrize("layout", ["blocks", "vllm"])
-def test_medusa_heads_that_share_one_lm_head(pairs, tmp_path, layout):
-    """The target's, as Medusa's trainer has it, or the first head's, under `original_lm_head`."""
-    pair = pairs("qwen3_moe+medusa")
-    heads = deepcopy(pair.reference)
-    folder = heads.save(tmp_path / "a", layout)
-    shared = load_target(str(pair.target)).lm_head if layout == "blocks" else heads[0][-1]
-    if layout == "vllm":
-        config = json.loads((folder / "config.json").read_text()) | {"original_lm_head": True}
-        (folder / "config.json").write_text(json.dumps(config))
-    for head in heads:
-        head[-1] = shared
-    assert_drafts(heads, pair._replace(drafter=folder).engine(**SMALL).run([prompt(9)], 12))
-
-
-def test_medusa_heads_for_another_model(pairs, tmp_path):
-    pair = pairs("qwen3_moe+medusa")
-    (tmp_path / "config.json").write_text('{"model_type": "medusa", "hidden_size": 96}')
-    arguments = EngineArgs(str(pair.target), speculative_config=speculation(tmp_path, 3, "medusa"))
-    with pytest.raises(ValueError, match=r"for another model.* size 96.* size 64"):
-        arguments.create_engine_config()
-
-
-def test_medusa_with_a_reduced_vocabulary(pairs, tmp_path):
-    pair, order = pairs("qwen3_moe+medusa"), torch.randperm(100)
-    folder = changed(pair.drafter, tmp_path / "a", lambda t: t.update(token_map=order[:99]))
-    [answer] = pair._replace(drafter=folder).engine(**SMALL).run([prompt(9)], 30)
-    drafts = pair.reference.drafter(answer.prompt + answer.tokens)
-    for known, found in answer.verifies[:-1]:
-        assert found == drafts(known, 3) or order[99] in drafts(known, 3)
-
-
 @pytest.mark.parametrize(
     ("name", "lost", "k", "message"),
     [
         ("qwen3_5+mtp", "mtp.", 3, "has no MTP head"),
         ("qwen3_5+mtp", "mtp.layers.0.self_attn.k_proj", 3, "qkv_proj.weight is missing in part"),
-        ("qwen3_moe+medusa", "blocks.1.layers.0.bias", 3, "lacks the tensor blocks.1"),
-        ("qwen3_moe+medusa", "nothing", 5, "is 5, but the drafter has 4 Medusa heads"),
     ],
 )
 def test_broken_checkpoints(pairs, tmp_path, name, lost, k, message):

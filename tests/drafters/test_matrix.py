@@ -3,9 +3,9 @@
 import pytest
 
 from tests.support.devices import wide
-from tests.support.drafters import Distilled, Medusa
+from tests.support.drafters import Distilled
 from tests.support.engine import Engine, assert_drafts, prompt
-from tests.support.models import VOCAB, make_head, save_head, save_target
+from tests.support.models import make_head, save_head, save_target
 from tests.support.pairs import PAIRS, Pair
 from tests.support.reference import assert_greedy
 
@@ -50,12 +50,6 @@ def test_eagle(model, tmp_path, method):
 def test_a_draft_model(model, tmp_path):
     draft = Distilled(model, tmp_path)
     check(Pair(model, draft.folder, "draft_model", draft))
-
-
-def test_medusa(model, tmp_path):
-    heads = Medusa(model)
-    pair = Pair(model, heads.save(tmp_path, "vllm"), "medusa", heads)
-    check(pair, hf_overrides={"vocab_size": VOCAB})
 
 
 def test_lookup(model):

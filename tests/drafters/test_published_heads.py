@@ -130,16 +130,13 @@ def test_stock_vllm_reads_a_new_dspark_head_as_we_do(target, tmp_path):
         ("dflash", {"dflash_config": {"projector_type": "domino"}}, "'domino' in projector_type"),
         ("dflash", {"dflash_config": {"attention_mode": "mla"}}, "'mla' in attention_mode"),
         ("dflash", {"dflash_config": {"shift_label": False}}, "shift_label must be True"),
-        ("medusa", {"hydra_head_arch": "mlp"}, "support hydra_head_arch in the drafter's"),
     ],
 )
 def test_a_key_that_may_matter_is_refused(target, tmp_path, method, keys, message):
     if method == "eagle3":
         save_head(make_head(target, steps=0), tmp_path)
-    elif method == "dflash":
-        make_block_head(target, steps=0, **DSPARK).save(tmp_path)
     else:
-        (tmp_path / "config.json").write_text(json.dumps({"medusa_num_heads": 3}))
+        make_block_head(target, steps=0, **DSPARK).save(tmp_path)
     change_config(tmp_path, **keys)
     with pytest.raises(ValueError, match=message):
         engine_config(target, tmp_path, method)

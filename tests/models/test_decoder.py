@@ -41,7 +41,7 @@ def test_an_option_of_experts_is_refused_by_name(pairs, monkeypatch, given):
     experts = mixtral.FusedMoE
     monkeypatch.setattr(mixtral, "FusedMoE", lambda **own: experts(**own | given))
     with pytest.raises(ValueError, match=f"experts with the (option )?{next(iter(given))}"):
-        Engine(pairs("mixtral+medusa").target)
+        Engine(pairs("mixtral+eagle3").target)
 
 
 class Numbered(torch.nn.Module):

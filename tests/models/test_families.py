@@ -1,4 +1,4 @@
-"""Recurrent and mixture-of-experts targets, with NextN, Medusa and a draft model."""
+"""Recurrent and mixture-of-experts targets, with NextN, EAGLE-3 and a draft model."""
 
 from contextlib import nullcontext
 
@@ -17,12 +17,12 @@ pytestmark = wide_on_sim
 # One bucket for decodes of several rows, since every graph costs seconds to compile.
 BUCKETS = {"DECODE_BLOCK_BUCKET_MIN": "64", "DECODE_BS_BUCKET_MIN": "8"}
 # Between them, each list has a recurrent target, experts, and the three drafters.
-ON_THE_CPU = ["qwen3_5+mtp", "deepseek_v3+mtp", "qwen3_moe+medusa", "llama+draft_model"]
+ON_THE_CPU = ["qwen3_5+mtp", "deepseek_v3+mtp", "qwen3_moe+eagle3", "llama+draft_model"]
 ON_SIM = [
     "qwen3_5_moe+mtp",
     "deepseek_v3+mtp",
     "glm4_moe+mtp",
-    "mixtral+medusa",
+    "mixtral+eagle3",
     "llama+draft_model",
 ]
 HARDEST_EDGES = [

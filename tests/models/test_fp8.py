@@ -252,7 +252,7 @@ def test_an_fp8_head_drafts_as_its_twin_does(target, head_folder, tmp_path):
     [
         ("llama+draft_model", "fp8", None),
         pytest.param("llama+draft_model", None, "fp8", marks=wide),
-        pytest.param("mixtral+medusa", None, "fp8", marks=wide),
+        pytest.param("mixtral+eagle3", None, "fp8", marks=wide),
         ("qwen3_5+mtp", "fp8", "fp8"),
     ],
 )
@@ -261,11 +261,7 @@ def test_a_drafter_is_in_fp8_or_not_whatever_its_target(pairs, name, of_target, 
     speculative = {"quantization": of_drafter, "kv_cache_dtype": "fp8"}
     engine = pair.engine(speculative=speculative, **options)
     drafter = engine.runner.drafter
-    own = (
-        drafter.decoder.model
-        if "model" in name
-        else getattr(drafter, "head", None) or drafter.heads
-    )
+    own = drafter.decoder.model if "model" in name else drafter.head
     assert bool(fp8_layers(own)) == bool(of_drafter)
     [answer], [plain] = (
         engine.run([prompt(11)], 30),

@@ -76,19 +76,12 @@ VLLM_RAISES_FIRST = pytest.mark.xfail(
 )
 
 
-@pytest.mark.parametrize(
-    ("name", "method"),
-    [
-        ("EAGLE3", "draft_model"),
-        pytest.param("dflash", "draft_model", marks=VLLM_RAISES_FIRST),
-        pytest.param("eagle-runs", "medusa", marks=VLLM_RAISES_FIRST),
-    ],
-)
-def test_other_paths_that_name_a_method(pairs, tmp_path, name, method):
-    pair = pairs("mixtral+medusa" if method == "medusa" else "llama+draft_model")
-    asked = speculation(shutil.copytree(pair.drafter, tmp_path / name), method=method)
+@pytest.mark.parametrize("name", ["EAGLE3", pytest.param("dflash", marks=VLLM_RAISES_FIRST)])
+def test_other_paths_that_name_a_method(pairs, tmp_path, name):
+    pair = pairs("llama+draft_model")
+    asked = speculation(shutil.copytree(pair.drafter, tmp_path / name), method="draft_model")
     config = EngineArgs(str(pair.target), speculative_config=asked).create_engine_config()
-    assert config.speculative_config.method == method
+    assert config.speculative_config.method == "draft_model"
 
 
 @pytest.mark.parametrize(

@@ -168,15 +168,6 @@ def test_windows_count_positions_and_not_places(tmp_path):
 
 
 @not_on_sim
-def test_medusa_makes_trees(pairs):
-    pair = pairs("qwen3_moe+medusa")
-    engine = pair.engine(enforce_eager=True, **with_trees(10))
-    answers = engine.run([prompt(11), prompt(40)], 20)
-    assert_greedy(pair.target, answers)
-    assert_trees(pair.reference, answers, beam_width(engine))
-
-
-@not_on_sim
 @pytest.mark.parametrize("name", ["dspark", *marked(wide, "dflash", "dflash2")])
 def test_block_heads_make_trees(tmp_path, name):
     head = make_block_head(save_target(tmp_path / "target", num_hidden_layers=4), name)

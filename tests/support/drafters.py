@@ -1,20 +1,17 @@
-"""MTP heads, a draft model and Medusa in plain PyTorch with no cache, each right part of the time.
+"""MTP heads and a draft model in plain PyTorch with no cache, each right part of the time.
 
 Nothing here imports the product.
 """
 
-import json
 import shutil
 from copy import deepcopy
-from functools import cache
 
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save_file
 from torch import nn
 
 from tests.support.cache import train_once
-from tests.support.models import HIDDEN, VOCAB, lessons, save_target
+from tests.support.models import HIDDEN, lessons, save_target
 from tests.support.reference import Drafts, load_target, run_target
 
 
@@ -162,68 +159,3 @@ class Distilled(Smaller):
 
         _fit(self, [self.model.lm_head.weight.requires_grad_()], loss, 60)
         self.model.requires_grad_(False).save_pretrained(folder)
-
-
-class Medusa(nn.ModuleList, Drafts):
-    """As the original release has it: for each head, residual blocks and then its own `lm_head`."""
-
-    def __init__(self, target, heads=4, depth=2, steps=40):
-        torch.manual_seed(1)
-        super().__init__(
-            nn.Sequential(*(_Block() for _ in range(depth)), nn.Linear(HIDDEN, VOCAB, bias=False))
-            for _ in range(heads)
-        )
-        self.target, model = target, load_target(str(target))
-
-        @cache
-        def answers():
-            starts = lessons(target, ())[0][:64, :8]
-            text = model.generate(starts, max_new_tokens=24, eos_token_id=None)
-            return text, run_target(target, text, ())[0][:, 7:]
-
-        def loss():
-            text, finals = answers()
-            return sum(
-                F.cross_entropy(head(finals[:, :-ahead]).mT, text[:, 7 + ahead :])
-                for ahead, head in enumerate(self, 2)
-            )
-
-        _fit(self, list(self.parameters()), loss, steps)
-        self.requires_grad_(False)
-
-    def drafter(self, tokens):
-        finals = run_target(self.target, torch.tensor([tokens]), ())[0][0]
-        return lambda known, count: [int(head(finals[known - 2]).argmax()) for head in self][:count]
-
-    def next_logits(self, tokens, known):
-        final = run_target(self.target, torch.tensor([tokens]), ())[0][0, known - 2]
-        return lambda path: self[len(path)](final)
-
-    def save(self, folder, layout):
-        folder.mkdir(exist_ok=True)
-        config = {"medusa_num_heads": len(self), "medusa_num_layers": len(self[0]) - 1}
-        if layout == "original":
-            torch.save(self.state_dict(), folder / "medusa_lm_head.pt")
-        elif layout == "blocks":  # Its trainer leaves `lm_head` to the target.
-            blocks = {name: t for name, t in self.state_dict().items() if ".linear." in name}
-            save_file(blocks, folder / "medusa_lm_head.safetensors")
-        else:
-            config = {"model_type": "medusa", "hidden_size": HIDDEN, "vocab_size": VOCAB}
-            config |= {"num_heads": len(self), "num_hidden_layers": len(self[0]) - 1}
-            tensors = {f"lm_heads.{n}.weight": head[-1].weight for n, head in enumerate(self)}
-            for n, head in enumerate(self):
-                for index, block in enumerate(head[:-1]):
-                    for kind, tensor in block.linear.state_dict().items():
-                        tensors[f"blocks.{n}.layers.{index}.{kind}"] = tensor
-            save_file(tensors, folder / "model.safetensors")
-        (folder / "config.json").write_text(json.dumps(config))
-        return folder
-
-
-class _Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.linear = nn.Linear(HIDDEN, HIDDEN)
-
-    def forward(self, hidden):
-        return hidden + F.silu(self.linear(hidden))

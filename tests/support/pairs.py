@@ -7,18 +7,18 @@ from typing import NamedTuple
 import pytest
 
 from tests.support.devices import not_on_sim, wide
-from tests.support.drafters import MTP, Medusa, NextN, Smaller
+from tests.support.drafters import MTP, NextN, Smaller
 from tests.support.engine import Engine, speculation
 from tests.support.families import add_nextn, save_qwen3_5, save_routed_in_groups, save_sparse
-from tests.support.models import save_target
+from tests.support.models import make_head, save_head, save_target
 
 PAIRS = [
     "qwen3_5+mtp",
     "qwen3_5_moe+mtp",
     "deepseek_v3+mtp",
     "glm4_moe+mtp",
-    "qwen3_moe+medusa",
-    "mixtral+medusa",
+    "qwen3_moe+eagle3",
+    "mixtral+eagle3",
     "llama+draft_model",
 ]
 
@@ -59,10 +59,10 @@ def make_pair(name, root):
             reference = MTP(save_routed_in_groups(target, family))
         add_nextn(target, reference)
         return Pair(target, None, method, reference)
-    if method == "medusa":
-        reference = Medusa(save_sparse(target, family))
-        reference.save(drafter, "original" if family == "mixtral" else "vllm")
-        return Pair(target, drafter, method, reference)
+    if method == "eagle3":
+        layers = {"eagle_aux_hidden_state_layer_ids": [0, 1, 3]}
+        reference = make_head(save_sparse(target, family), steps=80, **layers)
+        return Pair(target, save_head(reference, drafter), method, reference)
     # An MLP that no other target has, or Dynamo would reuse their traces and count none.
     save_target(target, num_hidden_layers=3, intermediate_size=112)
     return Pair(target, drafter, method, Smaller(target, drafter, layers=2))

@@ -22,5 +22,5 @@ class HCCLCommunicator(DeviceCommunicatorBase):
         gathered = input_.new_zeros(self.world_size * len(input_), *input_.shape[1:])
         if _LAZY:
             htorch.core.mark_step()
-        dist.all_gather_into_tensor(gathered, input_, group=self.device_group)
+        dist.all_gather_single(gathered, input_, group=self.device_group)
         return torch.cat(gathered.split(len(input_)), dim)

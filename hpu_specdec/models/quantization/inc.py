@@ -151,7 +151,9 @@ class HPUIncConfig(FP8Format, QuantizationConfig):
         if isinstance(layer, RoutedExperts):  # Their inputs get a scale for each token.
             covered = self.settings.covers(f"{prefix}.moe_op", {"VllmMixtureOfExpertsOp"})
             return Scheme(None) if covered else None
-        if not self.settings.covers(prefix, {type(layer).__name__}):
+        kind = type(layer).__name__
+        # INC knows the experts' router by the name of its base class (vllm-gaudi#1926).
+        if not self.settings.covers(prefix, {kind, kind.replace("Gate", "Replicated")}):
             return None
         may_lack = self.settings.ignore_modules_wo_measures and self.settings.reads_measurements
         return None if may_lack and prefix not in self._measurements()[1] else Scheme(None)

@@ -28,6 +28,7 @@ def sampling_flags(params: SamplingParams) -> SamplingFlags:
         or params.presence_penalty
         or params.min_tokens
         or params.logit_bias
+        or params.thinking_token_budget is not None
         or params.allowed_token_ids
         or params.bad_words_token_ids,
         SamplingFlags.BAD_WORDS: params.bad_words_token_ids,
@@ -35,6 +36,6 @@ def sampling_flags(params: SamplingParams) -> SamplingFlags:
         SamplingFlags.TOP_K: not is_small and (params.top_k > 0 or params.min_p),
         SamplingFlags.TOP_P: not is_small and params.top_p < 1,
         SamplingFlags.RANDOM: params.temperature,
-        SamplingFlags.LOGPROBS: params.logprobs is not None,
+        SamplingFlags.LOGPROBS: params.num_logprobs is not None,
     }
     return SamplingFlags(sum(flag.value for flag, is_needed in needed.items() if is_needed))

@@ -16,20 +16,22 @@ def with_grammar_bitmasks(rows: list[Row], output: HPUGrammarOutput | None) -> l
     """Give each row that has a grammar its masks, and the drafts that they were made for."""
     if output is None:
         return rows
-    ends = np.cumsum([1 + len(drafts) for drafts in output.drafts.values()])
-    bitmasks = dict(zip(output.drafts, np.split(output.grammar_bitmask, ends), strict=False))
+    req_ids, counts = output.structured_output_request_ids, output.num_acceptable_drafts
+    assert counts is not None
+    # Every request has k + 1 masks, however few drafts it has.
+    bitmasks = output.grammar_bitmask.reshape(len(req_ids), -1, output.grammar_bitmask.shape[1])
+    indices = {req_id: index for index, req_id in enumerate(req_ids)}
 
     def constrain(row: Row) -> Row:
-        if (bitmask := bitmasks.get(row.request.req_id)) is None:
+        if (index := indices.get(row.request.req_id)) is None:
             return row
         if row.request.is_prefilling:
-            return row._replace(grammar_bitmask=bitmask[:1])
+            return row._replace(grammar_bitmask=bitmasks[index, :1])
         # After a draft that the grammar refused or never saw, the masks would allow anything.
-        drafts = [*output.drafts[row.request.req_id], PLACEHOLDER_TOKEN_ID]
-        drafts = drafts[: drafts.index(PLACEHOLDER_TOKEN_ID)]
+        drafts = output.drafts[index][: counts[index]]
         count = 1 + len(drafts)
         return row._replace(
-            num_tokens=count, grammar_bitmask=bitmask[:count], draft_token_ids=drafts
+            num_tokens=count, grammar_bitmask=bitmasks[index, :count], draft_token_ids=drafts
         )
 
     return list(map(constrain, rows))

@@ -1,10 +1,12 @@
 """The device's record of each request's penalties and bans, and of the output that they follow."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from vllm.config import VllmConfig
 
 from hpu_specdec.config.limits import MAX_BAD_WORD_TOKENS
 from hpu_specdec.devices import Device
@@ -19,8 +21,17 @@ from hpu_specdec.ops.logits_processors import (
     tally,
 )
 from hpu_specdec.ops.trees import Tree, build_tree, chain_parents
+from hpu_specdec.runner.sample.thinking import ThinkingBudgets
 from hpu_specdec.runner.slot_tables import SlotTables
 from hpu_specdec.runner.states import RequestState
+
+
+class History(NamedTuple):
+    """`update` gets this from `process`: a Gaudi copies a table that a graph reads and writes."""
+
+    counts: Tensor  # [B, V]
+    thinking: Tensor | None  # [B, 2 + L]
+    word_due: Tensor | None  # [B, M]
 
 
 class LogitsProcessors(nn.Module):
@@ -36,10 +47,13 @@ class LogitsProcessors(nn.Module):
     word_lasts: Tensor
     word_due: Tensor
 
-    def __init__(self, tables: SlotTables, vocab_size: int, device: Device) -> None:
+    def __init__(self, tables: SlotTables, config: VllmConfig, device: Device) -> None:
         super().__init__()
         self.tables = tables
-        self.vocab_size = vocab_size
+        self.vocab_size = vocab_size = config.model_config.get_vocab_size()
+        self.thinking = None
+        if (reasoning := config.reasoning_config) is not None and reasoning.enabled:
+            self.thinking = ThinkingBudgets(reasoning, len(tables.seeds), device)
         by_token = {"biases": torch.float32, "counts": torch.float32}
         by_token |= {"in_prompt": torch.bool, "stops": torch.bool}
         by_word = {"word_tokens": torch.int32}
@@ -48,7 +62,7 @@ class LogitsProcessors(nn.Module):
             for name, dtype in dtypes.items():
                 self.register_buffer(name, device.zeros((len(tables.seeds), size), dtype))
 
-    def describe(self, request: RequestState) -> tuple[Tensor, Tensor, Tensor]:
+    def describe(self, request: RequestState) -> tuple[Tensor, ...]:
         """The arguments of `reset`, on the host. A resumed request brings its output so far."""
         params, token_ids = request.sampling_params, request.prefill_token_ids
         prompt, output = (
@@ -67,7 +81,8 @@ class LogitsProcessors(nn.Module):
 
         words = [w for w in params.bad_words_token_ids or () if w and w == self._known(w)]
         slot = torch.tensor([request.slot], dtype=torch.int32)
-        return slot, torch.from_numpy(by_token), _word_table(words, output)
+        thinking = [] if self.thinking is None else [self.thinking.describe(request)]
+        return slot, torch.from_numpy(by_token), _word_table(words, output), *thinking
 
     def _known(self, tokens: Iterable[int]) -> list[int]:
         """A tokenizer may have more ids than the model, which can never emit those."""
@@ -75,7 +90,11 @@ class LogitsProcessors(nn.Module):
 
     # What follows runs inside graphs.
 
-    def reset(self, slot: Tensor, by_token: Tensor, words: Tensor) -> None:  # [1], [4, V], [4, M]
+    def reset(
+        self, slot: Tensor, by_token: Tensor, words: Tensor, thinking: Any = None
+    ) -> None:  # [1], [4, V], [4, M], [1, 2 + L]
+        if self.thinking is not None:
+            self.thinking.states.index_copy_(0, slot.long(), thinking)
         given = [*by_token.split(1), *words.split(1)]
         for table, row in zip(self.buffers(recurse=False), given, strict=True):
             table.index_copy_(0, slot.long(), row.to(table.dtype))
@@ -88,7 +107,7 @@ class LogitsProcessors(nn.Module):
         rows: RowTable,
         tree: Tree | None,
         has_words: bool,
-    ) -> tuple[Tensor, ...]:  # [T, V], and `counts` and any `word_due` for `update`
+    ) -> tuple[Tensor, History]:  # [T, V]
         max_depth = 0 if tree is None else self.tables.sampled_token_ids.shape[1] - 1
         tree = build_tree(chain_parents(input_ids), 0) if tree is None else tree
         slots = self.tables.processor_slots.index_select(0, rows.slots)
@@ -101,28 +120,31 @@ class LogitsProcessors(nn.Module):
         first_stops = self.tables.first_stops.index_select(0, rows.slots)
         early = positions.view_as(input_ids) < first_stops.unsqueeze(1)
         logits = ban(logits, early.unsqueeze(2) & stops.unsqueeze(1))
-        if not has_words:
-            return logits.flatten(0, 1), counts
-        logits = ban_words(logits, input_ids, tree.parents, max_depth, Words(*words))
-        return logits.flatten(0, 1), counts, words[-1]
+        word_due = thinking = None
+        if has_words:
+            logits = ban_words(logits, input_ids, tree.parents, max_depth, Words(*words))
+            word_due = words[-1]
+        if self.thinking is not None:
+            nodes = slots, input_ids, tree.parents, max_depth
+            logits, thinking = self.thinking.process(logits, *nodes)
+        return logits.flatten(0, 1), History(counts, thinking, word_due)
 
     def update(
         self,
         rows: RowTable,
         sampled: Tensor,  # [B, K or fewer]
         num_accepted: Tensor,  # [B]
-        counts: Tensor,  # [B, V]
-        word_due: Tensor | None = None,  # [B, M]
+        history: History,
     ) -> None:
-        """Add the accepted tokens to each row's history.
-
-        That comes from `process`, since a Gaudi would copy a table that one graph reads and writes.
-        """
+        """Add the accepted tokens to each row's history."""
+        counts, thinking, word_due = history
         slots = self.tables.processor_slots.index_select(0, rows.slots)
         steps = torch.arange(sampled.shape[1], dtype=torch.int32, device=sampled.device)
         accepted = steps < num_accepted.unsqueeze(1)
         added = tally(sampled.clamp_min(0), accepted.unsqueeze(1), self.vocab_size)
         self.counts.index_copy_(0, slots.long(), counts + added.flatten(1))
+        if self.thinking is not None and thinking is not None:
+            self.thinking.update(slots, sampled, num_accepted, thinking)
         if word_due is None:
             return
 

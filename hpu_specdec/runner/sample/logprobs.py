@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
-from vllm.v1.outputs import LogprobsTensors
+from vllm import SamplingParams
+from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 
+from hpu_specdec.config.limits import MAX_LOGPROBS
 from hpu_specdec.devices import Device
 from hpu_specdec.ops.layout import RowTable, take
 from hpu_specdec.ops.logprobs import packed_logprobs
@@ -18,7 +20,7 @@ _TILE = 32
 
 
 class Logprobs(nn.Module):
-    latest: Tensor  # [slots, k + 1, 2 * count + 3] from `packed_logprobs`, in each slot's last step
+    latest: Tensor  # [slots, k + 1, X] from `packed_logprobs`, in each slot's last step
 
     def __init__(
         self,
@@ -29,7 +31,7 @@ class Logprobs(nn.Module):
     ) -> None:
         super().__init__()
         self.tables, self.count, self._head, self._device = tables, count, head, device
-        shape = (*tables.sampled_token_ids.shape, 2 * count + 3)
+        shape = (*tables.sampled_token_ids.shape, 2 * count + 3 + MAX_LOGPROBS)
         self.register_buffer("latest", device.zeros(shape, torch.float32))
 
         self.compute = device.graph("logprobs", self._compute, self)
@@ -62,17 +64,32 @@ class Logprobs(nn.Module):
         """With `logits` [T, V] of every node, and the other two as in `SamplerOutput`."""
         logits = take(logits.unflatten(0, (rows.size, -1)), path).flatten(0, 1)
         tokens = sampled.flatten().clamp_min(0)  # A failure's mark is no index.
-        packed = packed_logprobs(logits, tokens, self.count).unflatten(0, sampled.shape)
+        slots = rows.slots.unsqueeze(1).expand_as(sampled).flatten()
+        asked = self.tables.logprob_token_ids.index_select(0, slots)
+        packed = packed_logprobs(logits, tokens, self.count, asked).unflatten(0, sampled.shape)
         missing = self.latest.shape[1] - sampled.shape[1]
         self.latest.index_copy_(0, rows.slots.long(), nn.functional.pad(packed, (0, 0, 0, missing)))
 
-    def _with_token_ids(self) -> Tensor:  # [slots, k + 1, 1 + 2 * count + 3]
+    def _with_token_ids(self) -> Tensor:  # [slots, k + 1, 1 + X]
         return torch.cat([self.tables.sampled_token_ids.float().unsqueeze(2), self.latest], dim=2)
 
 
 def _tile(states: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:  # [W, H], [2, tile]
     indices, token_ids = wanted.unbind()
     return states.index_select(0, indices), token_ids.clone()
+
+
+def unpack_step(packed: Tensor, params: Sequence[SamplingParams]) -> LogprobsLists:  # [B, k + 1, X]
+    """A request's `logprob_token_ids` take the place of the best tokens, and may be more."""
+    most, width = max(each.num_logprobs or 0 for each in params), packed.shape[1]
+    best, asked = packed.split([packed.shape[2] - MAX_LOGPROBS, MAX_LOGPROBS], 2)
+    ids, logprobs, ranks, *_ = unpack(best.unbind(), most)
+    ids, logprobs = (nn.functional.pad(t, (0, 1 + most - t.shape[1])) for t in (ids, logprobs))
+    for index, each in enumerate(params):
+        if count := len(each.logprob_token_ids or ()):
+            own = slice(index * width, (index + 1) * width), slice(1, 1 + count)
+            ids[own], logprobs[own] = torch.tensor(each.logprob_token_ids), asked[index, :, :count]
+    return LogprobsTensors(ids, logprobs, ranks).tolists([*range(0, len(ids), width)])
 
 
 def unpack(packed: Sequence[Tensor], most: int) -> LogprobsTensors:  # [n, 2 * count + 3] each

@@ -43,7 +43,7 @@ class Sampler:
         asked = asked if asked > 0 else MAX_LOGPROBS
         self._head = device.graph("head", self._compute_logits, lm_head)
         self.logprobs = Logprobs(tables, self._head, min(asked, MAX_LOGPROBS, vocab_size), device)
-        self.processors = LogitsProcessors(tables, vocab_size, device)
+        self.processors = LogitsProcessors(tables, config, device)
         self._accept = RejectionSampler(tables, config.speculative_config, device)
         self._in_slices = BatchSlicer(device)
         # Top-k and top-p share a graph, which a tensor tells which of the two to apply.
@@ -80,7 +80,7 @@ class Sampler:
 
         if SamplingFlags.LOGITS_PROCESSORS in flags:
             nodes, has_words = (input_ids, positions, rows, tree), SamplingFlags.BAD_WORDS in flags
-            logits, *history = self._apply_processors(logits, *nodes, has_words)
+            logits, history = self._apply_processors(logits, *nodes, has_words)
         if SamplingFlags.SMALL_TOP_K in flags:
             logits = self._truncate_small(logits, rows)
         for flag, is_top_p in self._is_top_p.items():
@@ -89,7 +89,7 @@ class Sampler:
         output = self._choose(logits, are_finite, inputs, SamplingFlags.RANDOM in flags)
 
         if SamplingFlags.LOGITS_PROCESSORS in flags:
-            self._update_processors(rows, output.sampled, output.num_accepted, *history)
+            self._update_processors(rows, output.sampled, output.num_accepted, history)
         if SamplingFlags.LOGPROBS in flags:
             self.logprobs.compute(rows, raw_logits, output.sampled, output.path)
         return output

@@ -9,7 +9,7 @@ from hpu_specdec.config.limits import MAX_DRAFTS, MAX_TREE_NODES
 
 PEERS = ("transformers", "transformers-lookup")  # These run on `transformers`, and not on vLLM.
 MAX_CONCURRENCY = 1024
-_METHODS = ("eagle", "eagle3", "dflash", "dspark", "mtp", "draft_model", "medusa", "ngram")
+_METHODS = ("eagle", "eagle3", "dflash", "dspark", "mtp", "draft_model", "ngram")
 _SET_BY_BENCH = {"model", "speculative_config", "spec_method", "spec_model", "spec_tokens"}
 _SPECULATIVE = re.compile(
     rf"(?P<method>{'|'.join(_METHODS)}):(?P<k>[1-9]\d?)"

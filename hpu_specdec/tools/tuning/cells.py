@@ -6,7 +6,7 @@ A column is read as a whole, since one cell may not show what 1.000 or 01/02/202
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from functools import lru_cache
 
 import numpy as np
@@ -20,7 +20,7 @@ DATE = re.compile(
 )
 _GROUPING = r"[,.'’_\s]"  # noqa: RUF001
 _AMBIGUOUS = "may have decimals or thousands; write it without either mark"
-_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 class BadCell(ValueError):
