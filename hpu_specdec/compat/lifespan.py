@@ -27,12 +27,23 @@ class Lifespan:
         draining = engine.vllm_config.shutdown_timeout
         state.server.config.timeout_graceful_shutdown = draining + _CLOSING_SECONDS
 
-        # A signal ends the engine too, and that is no failure. The event loop still hears of it.
-        signals: list[Any] = []
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *caught: signals.append(caught[0]))
+        signals = _note_signals()  # A signal ends the engine too, and that is no failure.
         await self.app(scope, receive, send)
         # When its engine dies, vLLM's server ends with status 0, so that nothing restarts it.
         if engine.errored and not signals:
             cause = "The engine has died, so the server stops. The cause is in the log above."
             asyncio.get_running_loop().call_soon(sys.exit, cause)
+
+
+def _note_signals() -> list[int]:
+    """Return a list that gains each signal to stop, which then takes its usual course."""
+    caught: list[int] = []
+    usual: Any = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+
+    def note(number: int, frame: Any) -> None:
+        caught.append(number)
+        usual[number](number, frame)
+
+    for number in filter(lambda number: callable(usual[number]), usual):
+        signal.signal(number, note)
+    return caught

@@ -14,7 +14,6 @@ from tests.support.mxfp4 import save_mxfp4
 MODELS = "entry vllm.model_executor.models.registry.ModelRegistry.models"
 FORMATS = "entry vllm.model_executor.layers.quantization._CUSTOMIZED_METHOD_TO_QUANT_CONFIG"
 LAYERS = "entry vllm.model_executor.custom_op.op_registry_oot"
-SPECULATORS = "entry vllm.transformers_utils.configs.speculators"
 ALTERED = {
     "function torch.accelerator.empty_cache",
     "function torch.accelerator.empty_host_cache",
@@ -23,14 +22,10 @@ ALTERED = {
     f"{MODELS}[Eagle3Qwen2ForCausalLM]",
     f"{MODELS}[EagleLlamaForCausalLMEagle3]",
     f"{MODELS}[Eagle3EagleLlamaForCausalLM]",
-    f"{MODELS}[DFlash2DraftModel]",
     f"{MODELS}[DFlashDSparkDraftModel]",
     f"{MODELS}[DFlashQwen3DSparkModel]",
-    # Two modules hold this one table.
-    *(f"{SPECULATORS}.{name}.SUPPORTED_SPECULATORS_TYPES[dflash2]" for name in ("algos", "base")),
     f"{LAYERS}[QwenGatedDeltaNetAttention]",
     f"{LAYERS}[MultiHeadLatentAttentionWrapper]",
-    "entry vllm.reasoning.abs_reasoning_parsers.ReasoningParserManager.reasoning_parsers[qwen3]",
     *(f"{FORMATS}[{name}]" for name in ("fp8", "compressed-tensors", "modelopt", "inc")),
     f"{FORMATS}[gpt_oss_mxfp4]",
     "entry vllm.envs.environment_variables[VLLM_SKIP_WARMUP]",
@@ -38,6 +33,7 @@ ALTERED = {
     "default middleware",
     "hook excepthook",
     "signal SIGTERM",
+    "signal SIGINT",
     "uvicorn timeout_graceful_shutdown",
     "dynamo recompile_limit",
     "dynamo accumulated_recompile_limit",
@@ -78,7 +74,7 @@ def test_all_that_we_alter(target, head_folder, pairs, tmp_path):
     environment |= {"VLLM_DISABLE_COMPILE_CACHE": "0", "VLLM_CACHE_ROOT": str(tmp_path)}
     script, file = Path(__file__).parents[1] / "support" / "watch_vllm.py", tmp_path / "report.json"
     command = [sys.executable, script, file, *map(json.dumps, engines)]
-    subprocess.run(command, check=True, env=environment)
+    subprocess.run(command, check=True, env=environment, timeout=900)
 
     report = json.loads(file.read_text())
     assert report["altered"] == sorted(ALTERED)

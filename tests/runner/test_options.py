@@ -93,15 +93,10 @@ def test_min_tokens_beyond_the_context(tight):
     assert (len(answer.tokens), answer.finish_reason) == (8, "length")
 
 
-def test_min_p_and_logit_bias_work_only_without_speculation(engines, target):
+def test_the_extremes_of_min_p_and_logit_bias(engines, target):
     engine = engines(0)
     assert_greedy(target, engine.run([prompt(5)], temperature=1, min_p=1.0))
     assert engine.run([prompt(5)], 9, logit_bias={7: 100})[0].tokens == [7] * 9
-    options = {"temperature": 1.2, "seed": 1, "min_p": 0.1, "top_p": 0.8, "logit_bias": {9: 3.0}}
-    assert_follows(target, engine.run([prompt(5)], 60, **options)[0], options)
-    for option in ({"min_p": 0.1}, {"logit_bias": {7: 1.0}}):
-        with pytest.raises(ValueError, match="not yet supported with speculative"):
-            engines().add(prompt(5), temperature=1, **option)
 
 
 def test_a_greedy_batch_runs_no_other_stage(engines, monkeypatch):

@@ -64,6 +64,8 @@ class Engine:
         envs.disable_envs_cache()  # An earlier engine has frozen vLLM's view of the environment.
         with patch.dict(os.environ, VLLM_SKIP_WARMUP=str(not warm)):
             self.llm = LLM(str(target), speculative_config=speculative_config, **defaults | options)
+        # Collected at some later time, it would end the process groups of every other engine.
+        self.llm.llm_engine.engine_core._finalizer.detach()
         self.open.add(self)
         self.target = target
         self.k = (speculative_config or {}).get("num_speculative_tokens", 0)

@@ -34,10 +34,27 @@ def processed(logits, prompt, output, options):
             banned.add(last)
     logits[list(banned)] = -torch.inf
 
+    if (forced := forced_end(prompt + output, options)) is not None:
+        logits[forced] = 1e9
+
     logits /= get("temperature") or 1
     logits[logits.softmax(0) < get("min_p", 0) * logits.softmax(0).max()] = -torch.inf
     top_k, top_p = min(get("top_k", len(logits)), len(logits)), get("top_p")
     return vllms_cut(logits[None], torch.tensor([top_k]), top_p and torch.tensor([top_p]))[0]
+
+
+def forced_end(text, options):
+    """The next token of the end of reasoning, if the thinking budget has been used up."""
+    if (budget := options.get("thinking_token_budget")) is None:
+        return None
+    start, end = options["reasoning_markers"]
+    began, ended = (
+        max((n for n in range(len(text)) if text[n : n + len(marker)] == marker), default=-1)
+        for marker in (start, end)
+    )
+    if began <= ended or len(text) - began - len(start) < budget:
+        return None
+    return end[max(n for n in range(len(end)) if text[len(text) - n :] == end[:n])]
 
 
 def noise(seed, position, tokens):

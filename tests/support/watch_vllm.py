@@ -137,18 +137,22 @@ def generate(options):
 def serve(options):
     """vLLM's own start of a server, but with no socket, and with the engine in this process."""
     import uvicorn
-    from starlette.testclient import TestClient
-    from vllm.entrypoints.openai import api_server
+    from uvicorn.lifespan.on import LifespanOn
+    from vllm.entrypoints.launchers.api_server import entry as api_server
 
     async def run_server_worker(address, sock, args):
         engine = generate(options)
+        engine.errored = False
         app = api_server.build_app(args, ("generate",))
         app.state.engine_client, app.state.log_stats = engine, False
         app.state.openai_serving_models = SimpleNamespace()
         app.state.server = server = uvicorn.Server(uvicorn.Config(app, log_config=None))
+        server.config.load()
         before = dict(vars(server.config))
-        with TestClient(app):
-            altered.update(differences("uvicorn", before, vars(server.config)))
+        lifespan = LifespanOn(server.config)
+        await lifespan.startup()
+        assert not lifespan.should_exit
+        altered.update(differences("uvicorn", before, vars(server.config)))
 
     replaced = {"setup_server": lambda *_, **__: (0, 0), "run_server_worker": run_server_worker}
     with patch.multiple(api_server, **replaced):
