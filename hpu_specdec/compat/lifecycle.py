@@ -23,8 +23,7 @@ class LifecycleScheduler(Scheduler):
         # hangs if an executor's sockets are left to the garbage collector.
         core: Any = nearest_caller(EngineCore)
         self._executor: Any = proxy(core.model_executor)
-        # vLLM has sized the cache before any graph took memory. And in checking that it holds a
-        # whole sequence it forgets the null block, so that a long request could wait for ever.
+        # vLLM has sized the cache before any graph took memory.
         num_blocks = min(self._executor.collective_rpc("hpu_specdec_num_blocks"))
         vllm_config.cache_config.num_gpu_blocks = num_blocks
         super().__init__(vllm_config, replace(kv_cache_config, num_blocks=num_blocks), **kwargs)

@@ -6,13 +6,13 @@ from typing import Any
 
 from msgspec import MsgspecError, msgpack
 from vllm import SamplingParams
-from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine.input_processor import InputProcessor
 
 from hpu_specdec.compat import structured_output
 from hpu_specdec.compat.callers import nearest_caller
 from hpu_specdec.compat.middleware import validating
 from hpu_specdec.compat.opt_out import opt_out_if_in_doubt
+from hpu_specdec.compat.refusals import RequestRefused
 from hpu_specdec.config.settings import settings_of
 from hpu_specdec.config.validation import unsupported_in_request
 
@@ -24,9 +24,9 @@ def validate_request(prompt: Sequence[int], params: SamplingParams) -> None:
     assert processor is not None, "vLLM validates requests only in its InputProcessor"
     with validating():
         for name, complaint in unsupported_in_request(params):
-            raise VLLMValidationError(f"hpu-specdec {complaint}.", parameter=name)
+            raise RequestRefused(f"hpu-specdec {complaint}.", parameter=name)
         check_prompt(prompt, processor.model_config.get_vocab_size())
-        check_transport(params, processor.model_config.max_model_len - len(prompt))
+        check_transport(params)
         structured_output.check_grammar(params, processor.tokenizer)
     opt_out_if_in_doubt(params, settings_of(processor.vllm_config))
 
@@ -34,23 +34,21 @@ def validate_request(prompt: Sequence[int], params: SamplingParams) -> None:
 def check_prompt(tokens: Sequence[int], vocab_size: int) -> None:
     """vLLM passes any id of the tokenizer's, and the embedding may lack some of them."""
     if (token := max(tokens, default=0)) >= vocab_size:
-        raise VLLMValidationError(f"Token id {token} is outside the vocabulary of {vocab_size}.")
+        raise RequestRefused(f"Token id {token} is outside the vocabulary of {vocab_size}.")
 
 
-def check_transport(params: SamplingParams, max_new_tokens: int) -> None:
+def check_transport(params: SamplingParams) -> None:
     """If the engine cannot decode a request, its input thread dies and it serves no other."""
     sent = copy(params)
     sent.extra_args = None
-    if sent.max_tokens is None:  # vLLM is about to fill this in, without checking it.
-        sent.max_tokens = max(max_new_tokens, 1)
     if params.seed is not None and params.seed + params.n > 2**64:
         rule = f"The n answers take the seeds from seed on, and the last is {2**64 - 1}."
-        raise VLLMValidationError(rule, parameter="seed")
+        raise RequestRefused(rule, parameter="seed")
     try:
         options = msgpack.encode(sent)
         msgpack.decode(options, type=type(params))
     except (TypeError, OverflowError, RecursionError, MsgspecError) as error:
-        raise VLLMValidationError(f"The sampling options are not valid: {error}") from None
+        raise RequestRefused(f"The sampling options are not valid: {error}") from None
     _check_nesting(msgpack.decode(options), "The sampling options")
 
     name = "vllm_xargs and other extra_args"
@@ -58,7 +56,7 @@ def check_transport(params: SamplingParams, max_new_tokens: int) -> None:
         # An offline caller may put any object here. Whether that can be sent is for vLLM to say.
         extra_args = msgpack.decode(msgpack.encode(params.extra_args, enc_hook=lambda _: None))
     except (OverflowError, RecursionError, MsgspecError) as error:
-        raise VLLMValidationError(f"{name} are not valid: {error}") from None
+        raise RequestRefused(f"{name} are not valid: {error}") from None
     _check_nesting(extra_args, name)
 
 
@@ -70,4 +68,4 @@ def _check_nesting(value: dict | None, name: str) -> None:
         level = [v for values in containers for v in values if isinstance(v, dict | list)]
         if not level:
             return
-    raise VLLMValidationError(f"{name} are nested more than {MAX_NESTING} levels deep.")
+    raise RequestRefused(f"{name} are nested more than {MAX_NESTING} levels deep.")

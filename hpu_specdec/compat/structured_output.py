@@ -27,6 +27,7 @@ from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend, validate
 from vllm.v1.structured_output.request import get_structured_output_key
 from vllm.v1.structured_output.utils import grammar_is_likely_lark
 
+from hpu_specdec.compat.refusals import RequestRefused
 from hpu_specdec.config.limits import cdiv
 from hpu_specdec.config.validation import BROKEN_GRAMMAR_BACKENDS
 
@@ -113,8 +114,8 @@ def check_grammar(params: SamplingParams, tokenizer: TokenizerLike | None) -> No
             raise _refusal(f"a grammar whose rule {rule} recurses for ever before any text")
 
 
-def _refusal(what: str) -> VLLMValidationError:
-    return VLLMValidationError(f"hpu-specdec cannot serve {what}.", parameter="structured_outputs")
+def _refusal(what: str) -> RequestRefused:
+    return RequestRefused(f"hpu-specdec cannot serve {what}.", parameter="structured_outputs")
 
 
 def _rules_without_a_start(grammar: str) -> list[str]:

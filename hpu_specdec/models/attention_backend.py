@@ -92,13 +92,3 @@ class HPUAttentionBackend(AttentionBackend):
     def get_builder_cls() -> Any:
         # We build the metadata on the device, but chunked attention makes a subclass of this.
         return AttentionMetadataBuilder
-
-    @staticmethod
-    def get_kv_cache_shape(
-        num_blocks: int,
-        block_size: int,
-        num_kv_heads: int,
-        head_size: int,
-        cache_dtype_str: str = "auto",
-    ) -> tuple[int, ...]:
-        return (num_kv_heads * num_blocks * block_size, head_size)

@@ -45,7 +45,11 @@ class LatentAttention(MultiHeadLatentAttentionWrapper):
         cache_config: Any = None,
         quant_config: Any = None,
         prefix: str = "",
-        skip_topk: bool = False,  # Only sparse attention has a use for it.
+        # These choose kernels, or concern sparse attention or vLLM's own drafters.
+        skip_topk: bool = False,
+        non_causal_multi_token_decode: bool = False,
+        allow_short_prefill_indexer_scoring_skip: bool = False,
+        fuse_qkv_rmsnorm: bool = False,
     ) -> None:
         nn.Module.__init__(self)  # vLLM's own would build a layer that needs FlashAttention.
         for option in _unsupported(mla_modules, qk_nope_head_dim + qk_rope_head_dim, v_head_dim):
@@ -151,6 +155,8 @@ def absorb_weights(model: nn.Module, dtype: torch.dtype) -> list[LatentAttention
 def _unsupported(modules: MLAModules, key_size: int, value_size: int) -> Iterator[str]:
     if value_size > key_size:
         yield "a v_head_dim above the size of its keys"
+    if modules.g_proj is not None:
+        yield "a gate on its output"
     if modules.is_sparse:
         yield "an indexer that chooses its keys"
     if type(modules.rotary_emb) not in (RotaryEmbedding, DeepseekScalingRotaryEmbedding):

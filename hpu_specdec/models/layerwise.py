@@ -95,6 +95,7 @@ def _required_names(model: nn.Module) -> set[str]:
         for prefix, module in model.named_modules()
         if getattr(module, "quant_method", None)
         for name, _ in module.named_parameters(prefix)
+        if not name.endswith("correction_bias")  # Models hang this on their router's layer.
     }
     return {name for name, _ in model.named_parameters()} - exempt
 

@@ -1,6 +1,5 @@
 """How many blocks the KV cache has."""
 
-from hpu_specdec import logger
 from hpu_specdec.config.limits import min_cache_blocks
 from hpu_specdec.runner.model_runner import HPUModelRunner
 from hpu_specdec.runner.warmup import measure_working_memory, warm_up_passes
@@ -27,12 +26,6 @@ class CacheSize:
             graphs *= _MARGIN
         tokens = max(device.limits.max_cache_tokens, model.max_model_len)
         return min(self._blocks_in(share - graphs), min_cache_blocks(tokens, runner.block_size))
-
-    def set(self, num_blocks: int) -> None:
-        """vLLM has checked that so many hold a whole sequence, but without the null block."""
-        self.num_blocks = max(num_blocks, self._fewest)
-        if self.num_blocks > num_blocks:
-            logger.info("hpu-specdec adds a block to the KV cache, so that a whole sequence fits.")
 
     def fit_beside_graphs(self) -> None:
         """Give up the blocks that are not yet written, if the graphs took more than we thought."""

@@ -151,7 +151,7 @@ class HPUWorker(LoRAWorker):
         self.runner.choose_buckets()
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
-        self._size.set(kv_cache_config.num_blocks)
+        self._size.num_blocks = kv_cache_config.num_blocks
         self.runner.initialize_kv_cache(self._size.num_blocks)
 
     @torch.inference_mode()
@@ -229,7 +229,8 @@ class HPUWorker(LoRAWorker):
         if self.profiler is None:
             name = "_".join(filter(None, [profile_prefix, get_worker_rank_suffix(self.rank)]))
             self.profiler = TorchProfilerWrapper(config, name, self.local_rank, ["CPU"])
-            self.profiler.profiler.activities.update(self.hardware.profiler_activities)
+            activities = [torch.profiler.ProfilerActivity.CPU, *self.hardware.profiler_activities]
+            self.profiler.set_profiler_kwargs({"activities": activities})
         self.runner.span.is_profiling = is_start
         (self.profiler.start if is_start else self.profiler.stop)()
 

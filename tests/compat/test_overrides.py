@@ -12,6 +12,40 @@ from hpu_specdec.runner.worker import HPUWorker
 
 # For each of vLLM's classes that ours derive from, these are the methods that we override.
 OVERRIDDEN = {
+    "AsyncModelRunnerOutput": "get_kv_connector_output get_output",
+    "AttentionBackend": "get_builder_cls get_impl_cls get_name",
+    "AttentionImpl": "forward",
+    "Fp8Config": "from_config get_config_filenames",
+    "FusedMoEMethodBase": """
+        create_weights get_fused_moe_quant_config process_weights_after_loading
+    """,
+    "GptOssMxfp4Config": "get_quant_method",
+    "LinearMethodBase": "apply create_weights process_weights_after_loading",
+    "MiniMaxM2Attention": "forward",
+    "MixtralModel": "forward",
+    "MultiHeadLatentAttentionWrapper": "forward",
+    "Platform": """
+        apply_config_platform_defaults check_and_update_config get_attn_backend_cls
+        get_device_communicator_cls get_device_name import_kernels is_pin_memory_available
+        manual_seed_all pre_register_and_update set_device supported_dtypes
+        update_block_size_for_backend use_custom_op_collectives validate_request verify_quantization
+    """,
+    "QuantizationConfig": "from_config get_config_filenames get_min_capability get_name",
+    "QwenGatedDeltaNetAttention": "forward",
+    "Scheduler": """
+        _free_request _handle_blocked_waiting_request _handle_stopped_request
+        _mamba_block_aligned_split _preempt_request _update_after_schedule
+        _update_request_as_session _update_request_with_output get_grammar_bitmask
+        make_spec_decoding_stats reset_prefix_cache schedule update_from_output
+    """,
+    "StructuredOutputBackend": "allocate_token_bitmask compile_grammar destroy",
+    "UnquantizedEmbeddingMethod": "apply",
+    "UnquantizedLinearMethod": "apply",
+    "VocabParallelEmbedding": "forward",
+    "WorkerBase": """
+        add_lora compile_or_warm_up_model execute_model get_kv_cache_spec get_model init_device
+        list_loras load_model pin_lora remove_lora sample_tokens shutdown synchronize_device
+    """,
 }
 # Simulating Intel's bridge, which these need, would change this process.
 NEED_THE_BRIDGE = ("hpu_specdec.devices.hpu", "hpu_specdec.devices.sim")

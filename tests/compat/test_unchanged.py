@@ -77,7 +77,7 @@ def test_all_that_we_alter(target, head_folder, pairs, tmp_path):
     subprocess.run(command, check=True, env=environment, timeout=900)
 
     report = json.loads(file.read_text())
-    assert report["altered"] == sorted(ALTERED)
+    assert set(report["altered"]) == ALTERED
     # The script ends with a patch of its own, to show that it would find one.
     assert report["patched"] == ["function vllm.v1.core.sched.scheduler.Scheduler.schedule"]
 

@@ -4,12 +4,15 @@ import pytest
 from transformers import AutoConfig
 from vllm import EngineArgs, envs
 from vllm.config import ECTransferConfig, KVTransferConfig, StructuredOutputsConfig
+from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
 from hpu_specdec.config import validation as refusals
 from tests.support.engine import Engine, prompt, speculation
 from tests.support.learning import settings
 from tests.support.models import SIZES, save_target
+
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
 
 
 def start(model, **options):
@@ -20,11 +23,19 @@ def start(model, **options):
     ("options", "name"),
     [
         ({"enable_lora": True, "lora_dtype": "float16"}, "a --lora-dtype other"),
-        ({"quantization": "bitsandbytes"}, "quantised weights"),
+        ({"quantization": "awq"}, "quantised weights"),
         ({"quantization": "fp8_per_block"}, "quantised weights"),
         ({"quantization": "inc"}, "--quantization inc without QUANT_CONFIG"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "a KV cache in fp8_e5m2"),
-        ({"kv_cache_dtype": "fp8", "calculate_kv_scales": True}, "--calculate-kv-scales"),
+        ({"return_sampling_mask": True}, "--return-sampling-mask"),
+        ({"enable_trace_replay": True}, "--enable-trace-replay"),
+        ({"watermark_config": {"key": 1}}, "watermarks"),
+        ({"speculative_config": {"method": "medusa", "model": "heads"}}, "method 'medusa'"),
+        (
+            {"speculative_config": NGRAM | {"enable_adaptive_verification": True}},
+            "setting adaptive",
+        ),
+        ({"quantization": "fp8", "quantization_config": {"linear": "mxfp8"}}, "another format"),
         ({"kv_cache_dtype_skip_layers": ["0"]}, "--kv-cache-dtype-skip-layers"),
         ({"additional_config": {"hpu_specdec": {"snapshot_mb": 1}}}, "snapshot_mb without"),
         (
@@ -143,10 +154,10 @@ def test_variables(target, monkeypatch, name):
 
 
 def test_vllm_versions(target, monkeypatch):
-    monkeypatch.setattr(refusals, "version", lambda _: "0.26.0+empty")
+    monkeypatch.setattr(refusals, "version", lambda _: "0.33.0+empty")
     assert start(target).model_config.model == str(target)
-    monkeypatch.setattr(refusals, "version", lambda _: "0.27.0")
-    with pytest.raises(ValueError, match=r"needs vLLM 0\.26, but vLLM 0\.27\.0 is installed"):
+    monkeypatch.setattr(refusals, "version", lambda _: "0.26.0")
+    with pytest.raises(ValueError, match=r"needs vLLM 0\.33, but vLLM 0\.26\.0 is installed"):
         start(target)
 
 
@@ -162,12 +173,12 @@ def test_no_silent_fallback_to_the_cpu(target, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        ({"logprob_token_ids": [3]}, "does not support the sampling option logprob_token_ids"),
+        ({"watermarking": True}, "does not support the sampling option watermarking"),
+        ({"prompt_logprob_token_ids": [[3], [4]]}, "the sampling option prompt_logprob_token_ids"),
         ({"seed": 2**64}, "seed from -9223372036854775808 to 18446744073709551615"),
         ({"top_k": 2**63}, "top_k from -1 to"),
         ({"repetition_penalty": 1e-9}, "repetition_penalty from 1e-06 to"),
-        ({"stop_token_ids": [-1]}, "stop_token_ids from 0"),
-        ({"bad_words": ["w3"] * 3000}, "8192 bytes of bad_words"),
+        ({"bad_words": [f"w{n}" for n in range(3000)]}, "8192 bytes of bad_words"),
         ({"bad_words": [" "]}, "only white space"),
         ({"prompt_logprobs": 1, "skip_reading_prefix_cache": False}, "from the prefix cache"),
     ],
@@ -177,9 +188,7 @@ def test_sampling_options(engines, options, complaint):
         engines(0).add(prompt(3), temperature=1, **options)
 
 
-@pytest.mark.parametrize(
-    "options", [{"max_tokens": None, "min_tokens": 10**6}, {"max_tokens": 10.0}, {"seed": 1.5}]
-)
+@pytest.mark.parametrize("options", [{"max_tokens": 10.0}, {"seed": 1.5}])
 def test_what_the_engine_could_not_decode(engines, options):
     with pytest.raises(ValueError, match=f"not valid.*{list(options)[-1]}"):
         engines(0).add(prompt(3), **options)
@@ -196,8 +205,10 @@ def test_grammar_back_ends_that_cannot_take_a_draft_back(target, head_folder):
 
 @pytest.mark.parametrize("token", [-1, 2**31])
 def test_tokens_outside_the_vocabulary(engines, token):
-    with pytest.raises(ValueError, match=f"Token id {token} is outside"):
+    with pytest.raises(VLLMValidationError, match=f"Token id {token} is out"):
         engines(0).add([5, token])
+    with pytest.raises(VLLMValidationError, match="stop_token_ids"):
+        engines(0).add([5], stop_token_ids=[token])
 
 
 def test_each_engine_of_a_process_has_its_own_limits(engines, tmp_path):
@@ -207,7 +218,7 @@ def test_each_engine_of_a_process_has_its_own_limits(engines, tmp_path):
     small = Engine(model, max_model_len=32, enforce_eager=True)
     with pytest.raises(ValueError, match="Token id 80 is outside the vocabulary of 64"):
         small.add([5, 80])
-    with pytest.raises(ValueError, match="min_tokens"):
+    with pytest.raises(VLLMValidationError, match="min_tokens"):
         small.add([5], None, min_tokens=40)
     [answer] = large.run([[80] * 80], None, min_tokens=40)
     assert len(answer.tokens) == 48
@@ -218,13 +229,16 @@ def test_every_sampling_option_is_applied_or_refused():
         *("temperature", "seed", "top_k", "top_p", "min_p", "logprobs", "prompt_logprobs"),
         *("presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens"),
         *("logit_bias", "allowed_token_ids", "bad_words", "structured_outputs"),
+        *("thinking_token_budget", "logprob_token_ids"),
     }
     applied_by_vllm = {
         *("n", "max_tokens", "stop", "stop_token_ids", "ignore_eos", "repetition_detection"),
         *("detokenize", "skip_special_tokens", "spaces_between_special_tokens", "output_kind"),
         *("include_stop_str_in_output", "output_text_buffer_length", "skip_reading_prefix_cache"),
+        "stream_interval",
     }
     no_effect_alone = {"flat_logprobs", "skip_clone", "extra_args", "routed_experts_prompt_start"}
+    no_effect_alone.add("prompt_logprob_start")
     public = {name for name in SamplingParams.__struct_fields__ if not name.startswith("_")}
     assert public - ours - applied_by_vllm - no_effect_alone == set(refusals.NOT_APPLIED)
 

@@ -22,9 +22,9 @@ def with_vllm_gaudi(tmp_path, monkeypatch):
     (tmp_path / "vllm_gaudi.py").write_text(
         "def register(): return 'vllm.platforms.interface.UnspecifiedPlatform'"
     )
-    info = tmp_path / "vllm_gaudi-0.26.0.dist-info"
+    info = tmp_path / "vllm_gaudi-0.33.0.dist-info"
     info.mkdir()
-    (info / "METADATA").write_text("Name: vllm_gaudi\nVersion: 0.26.0\n")
+    (info / "METADATA").write_text("Name: vllm_gaudi\nVersion: 0.33.0\n")
     (info / "entry_points.txt").write_text(
         "[vllm.platform_plugins]\nhpu = vllm_gaudi:register\n"
         "[vllm.general_plugins]\n02.hpu_custom_ops = vllm_gaudi:register\n"
@@ -40,7 +40,8 @@ def test_we_stand_down_unless_selected(with_vllm_gaudi):
         "print(type(platform).__name__); os.environ['VLLM_PLUGINS'] = 'hpu_specdec'; "
         "import vllm.platforms as p; print(p.resolve_current_platform_cls_qualname())"
     )
-    output = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
+    run = subprocess.run([sys.executable, "-c", script], text=True, capture_output=True, check=True)
+    output = (run.stderr + run.stdout).splitlines()
     assert output[-2:] == ["UnspecifiedPlatform", "hpu_specdec.platform.HPUPlatform"]
     assert sum("VLLM_PLUGINS=hpu_specdec" in line for line in output) == 1
 
@@ -69,7 +70,7 @@ def test_our_requirements_leave_intels_builds_in_place():
     lines = config["options"]["install_requires"] + config["options.extras_require"]["dev"]
     required = {r.name: r for r in map(Requirement, lines.split())}
     assert not [name for name in required if name.startswith(("torch", "triton", "nvidia"))]
-    assert required["vllm"].specifier.contains("0.26.0+empty") and not required["vllm"].extras
+    assert required["vllm"].specifier.contains("0.33.0+empty") and not required["vllm"].extras
 
 
 def test_the_recipe_cache(target, tmp_path, monkeypatch):

@@ -126,13 +126,16 @@ def test_either_method_takes_any_head_and_keeps_the_token_budget(target, tmp_pat
     sizes = {"max_num_batched_tokens": 32, "max_num_seqs": 16}
     config = engine_config(target, tmp_path, published(target, name), method=method, **sizes)
     assert config.scheduler_config.max_num_scheduled_tokens == 32
+    assert config.scheduler_config.max_num_active_seqs is None
     assert config.scheduler_config.async_scheduling
 
 
-def test_a_speculators_head_names_its_own_target(target, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(published(target, "speculators dspark")))
-    config = EngineArgs(str(tmp_path)).create_engine_config()
-    assert (config.model_config.model, config.speculative_config.method) == (str(target), "dspark")
+def test_a_heads_own_context_does_not_shorten_the_targets(target, tmp_path):
+    rope = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 16}
+    head = published(target, "dflash", rope_parameters=rope, max_position_embeddings=32)
+    config = engine_config(target, tmp_path, head, max_model_len=100)
+    config.__post_init__()  # vLLM runs it again in the engine's process.
+    assert config.model_config.max_model_len == 100
 
 
 @wide

@@ -114,7 +114,7 @@ def test_broken_checkpoints(pairs, tmp_path, name, lost, k, message):
 
 
 def test_refusals(pairs):
-    qwen, sparse, dense = (pairs(name) for name in ONE_EACH)
+    qwen, sparse, dense = map(pairs, ["qwen3_5+mtp", "qwen3_moe+eagle3", "llama+draft_model"])
     two = {"tensor_parallel_size": 2}
     for target, options, message in [
         (qwen, {"language_model_only": False}, "images, video or audio; set --language-model-only"),

@@ -20,9 +20,8 @@ def ngram(method, k=3):
     scope="module", params=[pytest.param("ngram", marks=[wide, not_on_sim]), "ngram_gpu"]
 )
 def engine(target, request):
-    engine = Engine(target, ngram(request.param), warm=request.param == "ngram_gpu", **TIGHT)
-    assert ("Async" in type(engine.scheduler).__name__) == (request.param == "ngram_gpu")
-    return engine
+    is_async = request.param == "ngram_gpu"
+    return Engine(target, ngram(request.param), warm=is_async, async_scheduling=is_async, **TIGHT)
 
 
 @wide_on_sim

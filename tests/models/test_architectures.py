@@ -62,6 +62,7 @@ def test_a_head_drafts_across_a_window_and_only_its_blocks_are_read(tmp_path):
 
     # The drafts after 27 tokens reach back into block 0, and those after 110 into block 5.
     engine.scheduler.max_num_scheduled_tokens = 200
+    engine.scheduler.scheduler_config.max_num_batched_tokens = 200
     assert gathered_blocks(engine, [110, 27]) == (7, 5)
     assert gathered_blocks(engine, [111]) == (3, 3)
 

@@ -1,6 +1,7 @@
 """Every tensor and key of a target's checkpoint is used, harmless, or refused by name."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -99,7 +100,7 @@ def test_harmless_tensors(tmp_path):
     save_target(tmp_path, num_hidden_layers=2, tie_word_embeddings=True)
     model = load_target(str(tmp_path))
     harmless = {
-        "lm_head.weight": model.lm_head.weight.bfloat16(),
+        "lm_head.weight": model.lm_head.weight.clone(),
         f"{LAYER}.self_attn.rotary_emb.inv_freq": torch.ones(8),
         f"{LAYER}.self_attn.o_proj.bias": torch.zeros(HIDDEN),
         f"{LAYER}.self_attn.o_proj.weight_zero_point": torch.zeros(1),
@@ -109,11 +110,17 @@ def test_harmless_tensors(tmp_path):
 
 
 @not_on_sim
-def test_an_lm_head_that_differs_from_its_tied_embedding_is_refused(tmp_path):
+def test_an_lm_head_that_differs_from_its_tied_embedding_is_used_or_refused(tmp_path):
     save_target(tmp_path, num_hidden_layers=2, tie_word_embeddings=True)
-    change_tensors(tmp_path, {"lm_head.weight": torch.ones(VOCAB, HIDDEN)})
+    change_tensors(tmp_path, {"lm_head.weight": torch.randn(VOCAB, HIDDEN)})
+    assert_equal_to(load_target(str(tmp_path)), serve(tmp_path).run([prompt(9)], 4, logprobs=3))
+
+    # vLLM finds the second table only in safetensors.
+    pickled = shutil.copytree(tmp_path, tmp_path / "pickled")
+    torch.save(load_file(pickled / "model.safetensors"), pickled / "pytorch_model.bin")
+    (pickled / "model.safetensors").unlink()
     with pytest.raises(ValueError, match=r"lm_head\.weight .*set tie_word_embeddings to false"):
-        serve(tmp_path)
+        serve(pickled)
 
 
 @pytest.mark.parametrize(

@@ -38,8 +38,8 @@ def test_an_option_that_no_config_shows_is_refused(target, monkeypatch):
 def test_an_option_of_experts_is_refused_by_name(pairs, monkeypatch, given):
     from vllm.model_executor.models import mixtral
 
-    experts = mixtral.FusedMoE
-    monkeypatch.setattr(mixtral, "FusedMoE", lambda **own: experts(**own | given))
+    experts = mixtral.FusedMoEFactory
+    monkeypatch.setattr(mixtral, "FusedMoEFactory", lambda **own: experts(**own | given))
     with pytest.raises(ValueError, match=f"experts with the (option )?{next(iter(given))}"):
         Engine(pairs("mixtral+eagle3").target)
 

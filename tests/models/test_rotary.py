@@ -1,6 +1,7 @@
 """Scaled rotary embeddings give the text that `transformers` gives."""
 
 import json
+import math
 
 import pytest
 
@@ -18,8 +19,9 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
     [
         (save_qwen3_5, YARN | {"rope_theta": 1000.0}),
         (save_target, YARN | {"attention_factor": 0.6}),
+        (save_target, YARN | {"attn_factor": 0.5}),
     ],
-    ids=["with M-RoPE", "with attention_factor"],
+    ids=["with M-RoPE", "with attention_factor", "with attn_factor"],
 )
 def test_yarn(tmp_path, save, scaling):
     path = save(tmp_path) / "config.json"
@@ -27,4 +29,8 @@ def test_yarn(tmp_path, save, scaling):
     config.get("text_config", config)["rope_parameters"] |= scaling
     path.write_text(json.dumps(config))
     engine = Engine(tmp_path, max_model_len=512, language_model_only=True, enforce_eager=True)
-    assert_greedy(tmp_path, engine.run([prompt(n) for n in range(80, 500, 80)], 24))
+    answers = engine.run([prompt(n) for n in range(80, 500, 80)], 24)
+    if factor := scaling.get("attn_factor"):  # `transformers` takes only the product.
+        config["rope_parameters"]["attention_factor"] = factor * (1 + 0.1 * math.log(4))
+        path.write_text(json.dumps(config))
+    assert_greedy(tmp_path, answers)

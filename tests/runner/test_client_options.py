@@ -40,7 +40,7 @@ def run_and_check(engine, target, tokens, cases, length=40):
 def test_min_p_and_logit_bias(engine, target):
     hot = {"temperature": 1.2, "seed": 1}
     free, hot_free = (engine.run([PROMPT], 40, **each)[0].tokens for each in ({}, hot))
-    bias = {"logit_bias": {token: -3.0 for token in free[2::7]} | {9: 1.0}}
+    bias = {"logit_bias": dict.fromkeys(free[2::7], -3.0) | {9: 1.0}}
     biased, _ = run_and_check(engine, target, PROMPT, [bias])
     assert biased.tokens != free
     for options in ({"min_p": 0.4}, {"min_p": 0.2, "top_k": 9, "top_p": 0.9} | bias):

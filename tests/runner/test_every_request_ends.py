@@ -11,7 +11,7 @@ from tests.support.reference import assert_greedy
 from tests.support.trees import with_trees
 
 BLOCK_BYTES = 9 * BLOCK * 2 * 2 * 16 * 4  # nine layers, keys and values, two heads of 16, float32
-BY_MEMORY = {"num_gpu_blocks_override": None, "kv_cache_memory_bytes": 8 * BLOCK_BYTES}
+BY_MEMORY = {"num_gpu_blocks_override": None, "kv_cache_memory_bytes": 9 * BLOCK_BYTES}
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,7 @@ BY_MEMORY = {"num_gpu_blocks_override": None, "kv_cache_memory_bytes": 8 * BLOCK
     [
         BY_MEMORY | {"max_model_len": -1},
         BY_MEMORY | {"max_model_len": -1} | with_trees(64),
-        {"num_gpu_blocks_override": 8, "async_scheduling": False},
+        {"num_gpu_blocks_override": 9, "async_scheduling": False},
     ],
     ids=["auto", "auto with a tree", "a number of blocks"],
 )

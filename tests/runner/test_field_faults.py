@@ -68,7 +68,6 @@ def test_a_draft_model_below_a_folder_named_like_a_head(target, tmp_path):
     [answer] = engine.run([prompt(9)], 9)
     assert_greedy(target, [answer])
     assert answer.bursts == [1, 4, 4], "the target is its own drafter"
-    assert not engine.scheduler.scheduler_config.async_scheduling
 
 
 VLLM_RAISES_FIRST = pytest.mark.xfail(

@@ -10,6 +10,7 @@ import pytest
 from msgspec.structs import replace
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
+from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import StructuredOutputsParams
 
 from tests.support.devices import marked, wide
@@ -73,6 +74,28 @@ def test_among_plain_rows_that_sit_out_and_are_preempted(engine, expected, targe
     assert_greedy(target, plain)
     assert engine.preemptions > before and engine.stats["captures_after_warmup"] == 0
     assert all(max(answer.bursts) > 1 for answer in answers[1::3] + plain)
+
+
+@pytest.mark.parametrize("is_async", [True, False])
+def test_different_grammars_and_numbers_of_drafts_in_one_batch(spelling, expected, is_async):
+    """Each request has k + 1 masks, even if an earlier one in the batch has fewer drafts."""
+    engine = spelling(3, async_scheduling=is_async, enforce_eager=True)
+    step, counts = engine.runner.step, []
+
+    def watched(masks):
+        counts.append([len(drafts) for drafts in masks.drafts] if masks else [])
+        return step(masks)
+
+    engine.runner.step = watched
+    answers = submit(engine)
+    # The batch's first request gets one draft at most, as it would near the context's end.
+    while engine.busy:
+        for request in engine.scheduler.running[:1]:
+            request.spec_token_ids = request.spec_token_ids[:1]
+        engine.step()
+    engine.drain()
+    assert [answer.tokens for answer in answers] == expected
+    assert sum(each[0] < max(each) for each in counts if each) > 5
 
 
 @pytest.mark.parametrize("sits_out", [False, True])
@@ -204,12 +227,14 @@ def test_the_first_grammar_does_not_choose_the_back_end_of_the_rest(engines, byt
 )
 def test_grammars_that_cannot_run_are_refused(engines, byte_letters, grammar, cause):
     engine = engines(3, tokenizer=byte_letters, enforce_eager=True)
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(VLLMValidationError, match=cause):
         engine.add(prompt(5), structured_outputs=StructuredOutputsParams(**grammar))
 
 
 @pytest.mark.parametrize(
-    "grammar", ['root ::= root "a" | "b"', 'root ::= x{2,3} "b"\nx ::= "" | [a\\]"] x']
+    "grammar",
+    ['root ::= root "a" | "b"', 'root ::= x{2,3} "b"\nx ::= "" | [a\\]"] x', 'start: "b" "a"*'],
+    ids=["left recursion", "repeats", "Lark"],
 )
 def test_recursive_grammars_that_can_run_are_served(engines, byte_letters, grammar):
     engine = engines(3, tokenizer=byte_letters, enforce_eager=True)

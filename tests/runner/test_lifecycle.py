@@ -105,7 +105,8 @@ def test_any_order_of_arrival_abort_and_preemption(tight, head, target, pytestco
 def test_a_reused_slot_keeps_nothing(engines):
     engine = engines()
     engine.run([prompt(20)], 1)
-    answer = engine.add(prompt(20), 40, temperature=0.5, seed=-3, min_tokens=30)
+    options = {"temperature": 0.5, "seed": -3, "min_tokens": 30, "logprob_token_ids": [5]}
+    answer = engine.add(prompt(20), 40, **options)
     engine.step(4)
     [running] = engine.scheduler.running
     request = engine.runner.requests[running.request_id]

@@ -18,9 +18,11 @@ from hpu_specdec.online.spool import read_captured, waiting
 from hpu_specdec.tools.server import serve
 from tests.support.engine import Answer, Engine, prompt, speculation
 from tests.support.learning import until
+from tests.support.options import assert_follows
 from tests.support.reference import assert_greedy, greedy_choices
 
 PROMPTS = [prompt(n) for n in (20, 1, 7, 1, 40)]
+REASONING = {"reasoning_start_str": "w40", "reasoning_end_str": "w50"}
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +36,9 @@ def url(target, head_folder, spool):
     arguments += ["--served-model-name", "tiny", "--distributed-executor-backend", "mp"]
     arguments += ["--speculative-config", json.dumps(speculation(head_folder))]
     arguments += ["--additional-config", json.dumps({"hpu_specdec": {"spool": str(spool)}})]
+    arguments += ["--enable-scale-out", "--per-request-spec-decode-metrics", "detailed"]
+    arguments += ["--reasoning-config", json.dumps(REASONING)]
+    arguments += ["--override-generation-config", '{"min_p": 1.0}']
     with serve(str(target), arguments) as address:
         yield address
 
@@ -50,7 +55,7 @@ def complete(client, tokens, **options):
     return client.completions.create(model="tiny", prompt=tokens, extra_body=extra, **options)
 
 
-def expected_metrics(head, answers):
+def expected_metrics(head, answers, has_every_count=True):
     accepted = []
     for answer in answers:
         # The last step's drafts count even where they run past `max_tokens`.
@@ -62,7 +67,7 @@ def expected_metrics(head, answers):
             if done < len(answer.tokens):
                 accepted.append(burst - 1)
             done += burst
-    assert set(accepted) == {0, 1, 2, 3}
+    assert set(accepted) == {0, 1, 2, 3} or not has_every_count
     return {
         "num_drafts": len(accepted),
         "num_draft_tokens": 3 * len(accepted),
@@ -95,6 +100,40 @@ def test_answers_and_prometheus_metrics(client, url, head, target):
     for name, expected in expected_metrics(head, answers).items():
         change = [new - old for new, old in zip(after[name], before[name], strict=True)]
         assert change == (expected if isinstance(expected, list) else [expected]), name
+
+
+def test_each_response_has_its_own_acceptance(client, head):
+    reply = complete(client, PROMPTS[0])
+    expected = expected_metrics(head, [Answer("", PROMPTS[0], reply.choices[0].token_ids)], False)
+    found = reply.metrics["speculative_decoding"]
+    assert found["num_spec_steps"] == len(found["per_step_accepted"]) == expected["num_drafts"]
+    assert found["num_draft_tokens"] == expected["num_draft_tokens"]
+    assert found["num_accepted_draft_tokens"] == expected["num_accepted_tokens"] > 0
+
+
+def test_options_that_vllm_refuses_under_speculation(url, target):
+    options = {"temperature": 1.0, "seed": 1, "min_p": 0.3, "logit_bias": {9: 4.0}}
+    options |= {"thinking_token_budget": 5, "max_tokens": 24, "ignore_eos": True}
+    messages = [{"role": "user", "content": "w7 w40 w8"}]
+    bodies = {
+        "/v1/completions": {"prompt": [7, 40, 8]} | options,
+        "/v1/chat/completions": {"messages": messages} | options,
+        "/inference/v1/generate": {"token_ids": [7, 40, 8], "sampling_params": options},
+    }
+    for route, body in bodies.items():
+        reply = json.loads(post(url, route, body | {"return_token_ids": True}))
+        tokens, metrics = reply["choices"][0]["token_ids"], reply["metrics"]
+        answer = Answer("", reply.get("prompt_token_ids") or [7, 40, 8], tokens)
+        assert_follows(target, answer, options | {"reasoning_markers": ([40], [50])})
+        assert 50 in tokens and metrics["speculative_decoding"]["num_accepted_draft_tokens"]
+    forced = {"input": "w7", "max_output_tokens": 3, "logit_bias": {9: 100}}
+    assert b"w9 w9 w9" in post(url, "/v1/responses", forced)
+
+
+def test_a_models_default_min_p(client, target):
+    """The server's default is 1, with which only the best token is ever drawn."""
+    reply = complete(client, PROMPTS[0], temperature=1.5)
+    assert_greedy(target, [Answer("", PROMPTS[0], reply.choices[0].token_ids)])
 
 
 @pytest.mark.parametrize("asynchronous", [True, False])
@@ -169,7 +208,7 @@ def test_unsupported_options_get_400(client, option, stream):
     [
         ("responses", {"input": "w5", "repetition_penalty": 1e9}, "repetition_penalty"),
         ("messages", {"messages": [{"role": "user", "content": "w5"}], "top_k": 2**63}, "top_k"),
-        ("completions", {"prompt": "w5", "min_p": 0.5}, "min_p"),
+        ("completions", {"prompt": "w5", "logit_bias": {"999": 1}}, "logit_bias"),
     ],
 )
 def test_other_refused_streams_get_400(client, route, body, name):
@@ -187,7 +226,7 @@ def test_a_stream_with_one_bad_prompt_gets_400(client):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ({"vllm_xargs": {"a": 2**70}}, "vllm_xargs"),
+        ({"vllm_xargs": {"a": 2**70}}, "extra_args"),
         ({"kv_transfer_params": json.loads('{"a":' * 600 + "1" + "}" * 600)}, "nested"),
         ({"structured_outputs": {"regex": "a\0"}}, "NUL"),
         ({"structured_outputs": {"grammar": "root ::= root"}}, "rule root"),

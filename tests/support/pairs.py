@@ -61,7 +61,7 @@ def make_pair(name, root):
         return Pair(target, None, method, reference)
     if method == "eagle3":
         layers = {"eagle_aux_hidden_state_layer_ids": [0, 1, 3]}
-        reference = make_head(save_sparse(target, family), steps=80, **layers)
+        reference = make_head(save_sparse(target, family), steps=200, **layers)
         return Pair(target, save_head(reference, drafter), method, reference)
     # An MLP that no other target has, or Dynamo would reuse their traces and count none.
     save_target(target, num_hidden_layers=3, intermediate_size=112)

@@ -136,7 +136,7 @@ class CPUDevice(Device):
 
     def peak_memory(self, work: Callable[[], None]) -> int:
         # The profiler would otherwise log an error on finding no GPU.
-        os.environ.setdefault("KINETO_LOG_LEVEL", "5")
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
         # A trace would hold on to the caches that are measured with, and it frees no sooner.
         capturing, self.capturing = self.capturing, False
         with torch.autograd.profiler.profile(profile_memory=True) as profile:

@@ -43,16 +43,16 @@ class Event:
     def __init__(self, enable_timing: bool = False) -> None:
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._is_timed = enable_timing
-        self._time: float | None = None
+        self.seconds: float | None = None
 
     def record(self) -> None:
         self._copies, CARD.in_flight = CARD.in_flight, []
-        self._time = time.perf_counter() if self._is_timed else None
+        self.seconds = time.perf_counter() if self._is_timed else None
 
     def elapsed_time(self, end_event: "Event") -> float:
-        if self._time is None or end_event._time is None:
+        if self.seconds is None or end_event.seconds is None:
             raise GaudiError("Both events must have been recorded, with enable_timing.")
-        return (end_event._time - self._time) * 1000
+        return (end_event.seconds - self.seconds) * 1000
 
     def synchronize(self) -> None:
         card.land(self._copies)

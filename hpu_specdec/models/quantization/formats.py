@@ -99,13 +99,26 @@ class HPUFp8Config(FP8Format, Fp8Config):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.is_stored = self.is_checkpoint_fp8_serialized
         if self.store_dtype not in (None, "fp8"):
             refuse(f"FP8 weights with the store_dtype {self.store_dtype}")
         _check_block(self.weight_block_size or ())
 
+    @classmethod
+    def get_config_filenames(cls) -> list[str]:
+        """Without a file to read, vLLM would quantise with a class of its own, and no float32."""
+        return ["/config.json"]
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        if "quant_method" in config:
+            return super().from_config(config)
+        at_load = cls()  # This is the whole config.json of a model that is not stored in FP8.
+        at_load.is_stored = False
+        return at_load
+
     def scheme(self, layer: nn.Module, prefix: str) -> Scheme | None:
-        if is_layer_skipped(prefix, self.ignored_layers, self.packed_modules_mapping):
+        skipped, mode = self.ignored_layers, self.ignored_layers_match_mode
+        if is_layer_skipped(prefix, skipped, self.packed_modules_mapping, match_mode=mode):
             return None
         if block := self.weight_block_size:
             return Scheme("block", False, (block[0], block[1]), "weight_scale_inv")
@@ -210,6 +223,8 @@ class HPUOnlineConfig(FP8Format, OnlineQuantizationConfig):
 
     def __init__(self, args: Any) -> None:
         super().__init__(args)
+        if args.targets is not None:
+            refuse("targets in --quantization-config; name the other layers in its ignore")
         for spec in filter(None, (args.linear, args.moe)):
             if spec.weight not in (None, kFp8StaticChannelSym) or spec.activation is not None:
                 refuse("quantising at load in another way than --quantization fp8_per_channel")
@@ -221,5 +236,7 @@ class HPUOnlineConfig(FP8Format, OnlineQuantizationConfig):
 
 
 def as_ours(quant_config: Any) -> Any:
+    if getattr(quant_config, "online_quantization_config", None) is not None:
+        refuse("--quantization-config with another format than fp8_per_channel")
     is_vllms = type(quant_config) is OnlineQuantizationConfig
     return HPUOnlineConfig(quant_config.args) if is_vllms else quant_config

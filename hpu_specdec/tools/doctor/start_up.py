@@ -20,7 +20,9 @@ from vllm.distributed import (
     init_distributed_environment,
 )
 from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
-from vllm.entrypoints.openai import api_server
+from vllm.entrypoints.launchers.app import build_app
+from vllm.entrypoints.launchers.launcher import setup_server
+from vllm.entrypoints.launchers.render.app_state import init_render_app_state
 from vllm.entrypoints.openai.models.protocol import LoRAModulePath
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -38,7 +40,7 @@ def start_without_weights(words: list[str]) -> Deployment:
     args = _parse(words)
     with tempfile.TemporaryDirectory() as folder:
         args.uds = f"{folder}/socket"  # A server that is still running may have the port.
-        api_server.setup_server(args, reuse_port=False)[1].close()
+        setup_server(args, reuse_port=False)[1].close()
         engine_args = AsyncEngineArgs.from_cli_args(args)
         config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
         with _process_group(config, f"file://{folder}/store"):
@@ -48,8 +50,8 @@ def start_without_weights(words: list[str]) -> Deployment:
             if config.lora_config is not None and config.model_config.multimodal_config is None:
                 _read_adapters(args.lora_modules or [], first, config)
     # vLLM has this form of its server for rendering prompts, which needs no engine.
-    app = api_server.build_app(args, ("generate",), config.model_config)
-    asyncio.run(api_server.init_render_app_state(config, app.state, args))
+    app = build_app(args, ("generate",), config.model_config)
+    asyncio.run(init_render_app_state(config, app.state, args))
     return Deployment(config, first)
 
 
