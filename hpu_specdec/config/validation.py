@@ -84,6 +84,8 @@ def unsupported_in_arguments(args: "EngineArgs") -> Iterator[str]:
         yield "the speculation method 'suffix'; use 'ngram_gpu', which looks in a request's text"
     if "medusa" in (args.spec_method, speculation.get("method")):
         yield "the speculation method 'medusa', which vLLM has dropped; use 'eagle3' or 'ngram_gpu'"
+    if args.return_sampling_mask:
+        yield "--return-sampling-mask"
     if args.watermark_config is not None:
         yield "watermarks (--watermark-config)"
     for key in speculation:
@@ -203,8 +205,6 @@ def unsupported_in_model(model: "ModelConfig") -> Iterator[str]:
             yield "images, video or audio; set --language-model-only"
         elif media.enable_mm_embeds:
             yield "embeddings of images or video (--enable-mm-embeds)"
-    if model.return_sampling_mask:
-        yield "--return-sampling-mask"
     if model.enable_trace_replay:
         yield "--enable-trace-replay"
     if model.is_deepseek_mla and not model.use_mla:

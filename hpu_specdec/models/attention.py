@@ -11,7 +11,6 @@ from vllm.v1.kv_cache_interface import FullAttentionSpec
 
 from hpu_specdec.config.validation import FP8_CACHES
 from hpu_specdec.devices import Device
-from hpu_specdec.models.attention_backend import HPUAttentionBackend
 from hpu_specdec.ops import attention as ops
 from hpu_specdec.ops.attention_metadata import AttentionMetadata
 from hpu_specdec.ops.finite import nan_on_overflow
@@ -70,9 +69,7 @@ class PagedAttention(nn.Module):
 
     def allocate(self, blocks: int) -> None:
         spec = self.spec
-        shape = HPUAttentionBackend.get_kv_cache_shape(
-            blocks, spec.block_size, spec.num_kv_heads, spec.head_size
-        )
+        shape = spec.num_kv_heads * blocks * spec.block_size, spec.head_size
         head_pages = torch.arange(spec.num_kv_heads) * blocks
         # Masking multiplies an unwritten row by zero, which is safe only if the row is finite.
         for name in ("keys",) if self.is_latent else ("keys", "values"):

@@ -23,6 +23,7 @@ CHANGED_BY_VLLM = (
     "vllm.ir.op.IrOp.registry[",
     "vllm.model_executor.custom_op.op_registry[",
     "vllm.reasoning.abs_reasoning_parsers.ReasoningParserManager.lazy_parsers[",
+    "vllm.reasoning.abs_reasoning_parsers.ReasoningParserManager.reasoning_parsers[",
     "vllm.tool_parsers.abstract_tool_parser.ToolParserManager.lazy_parsers[",
 )
 altered = set()
