@@ -29,7 +29,7 @@ from vllm.v1.structured_output.utils import grammar_is_likely_lark
 
 from hpu_specdec.compat.refusals import RequestRefused
 from hpu_specdec.config.limits import cdiv
-from hpu_specdec.config.validation import BROKEN_GRAMMAR_BACKENDS
+from hpu_specdec.config.validation import BROKEN_GRAMMAR_BACKEND
 
 _STRING_OR_CHARACTER_CLASS = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]')
 _FIRST_NAME_OF_ALTERNATIVE = re.compile(r"(?:^|\|)[ (]*([\w.-]*)")
@@ -103,9 +103,11 @@ def check_grammar(params: SamplingParams, tokenizer: TokenizerLike | None) -> No
     if "\0" in get_structured_output_key(constraint)[1]:
         raise _refusal("a regex, choice or grammar that holds a NUL character")
     backend = constraint._backend
-    if backend in BROKEN_GRAMMAR_BACKENDS and not constraint._backend_was_auto:
+    if backend == BROKEN_GRAMMAR_BACKEND:
         raise _refusal(f"the back end {backend}, which fails in this vLLM; use auto")
-    if backend == "outlines":  # `AutoBackend` gives these to guidance.
+    if (
+        backend == "outlines" and constraint._backend_was_auto
+    ):  # `AutoBackend` gives these to guidance.
         if tokenizer is not None and _is_non_tekken_mistral(tokenizer):
             raise _refusal("a grammar that xgrammar does not support, with this Mistral tokenizer")
         validate_guidance_grammar(params)

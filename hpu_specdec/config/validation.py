@@ -24,8 +24,7 @@ MXFP4_FORMAT = "gpt_oss_mxfp4"  # vLLM gives a gpt-oss checkpoint in `mxfp4` thi
 FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_inc")
 BLOCK_METHODS = ("dflash", "dspark")
 MAX_LOOKUP = 32
-# The first rejects the end token that its own mask demands, and the second fails on import.
-BROKEN_GRAMMAR_BACKENDS = ("outlines", "lm-format-enforcer")
+BROKEN_GRAMMAR_BACKEND = "lm-format-enforcer"  # It fails on import.
 NOT_APPLIED = ("prompt_logprob_token_ids", "trace_decode_token_ids", "watermarking")
 _NOT_IN_SPECULATION = {
     "max_model_len": "",
@@ -243,7 +242,7 @@ def unsupported_in_model(model: "ModelConfig") -> Iterator[str]:
 
 
 def unsupported_in_speculation(speculation: "SpeculativeConfig", backend: str) -> Iterator[str]:
-    if backend in BROKEN_GRAMMAR_BACKENDS:  # Nor can these take back a rejected draft.
+    if backend == BROKEN_GRAMMAR_BACKEND:  # Nor can it take back a rejected draft.
         yield f"the structured-output back end {backend} under speculation"
     if speculation.num_speculative_tokens > MAX_DRAFTS:
         yield f"num_speculative_tokens above {MAX_DRAFTS}"

@@ -45,7 +45,7 @@ def draft_quant_config(config: VllmConfig) -> Any:
     current_platform.verify_quantization(draft.quantization)
     # Any way to quantise at load comes to the same for a drafter, whose inputs nobody measured.
     if draft.model_arch_config.quantization_config is None:
-        return get_quantization_config("fp8")()
+        return get_quantization_config("fp8").from_config({})
     return VllmConfig.get_quantization_config(draft, draft_load_config(config))
 
 

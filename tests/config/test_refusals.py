@@ -195,11 +195,11 @@ def test_what_the_engine_could_not_decode(engines, options):
 
 
 def test_grammar_back_ends_that_cannot_take_a_draft_back(target, head_folder):
-    with pytest.raises(ValueError, match="back end outlines under speculation"):
+    with pytest.raises(ValueError, match="back end lm-format-enforcer under speculation"):
         start(
             target,
             speculative_config=speculation(head_folder),
-            structured_outputs_config=StructuredOutputsConfig("outlines"),
+            structured_outputs_config=StructuredOutputsConfig("lm-format-enforcer"),
         )
 
 

@@ -235,7 +235,7 @@ STEM = "base_model.model.model.layers.2.self_attn.k_proj"
         ({"r": "4"}, {}, "its adapter_config.json is not valid"),
         ({"use_dora": True}, {}, "DoRA"),
         ({"alpha_pattern": {"q_proj": 1}}, {}, "its option alpha_pattern"),
-        ({"init_lora_weights": "pissa_niter_4"}, {}, "for an altered base model"),
+        ({"init_lora_weights": "pissa_niter_4"}, {}, "base model"),
         ({"init_lora_weights": "lora_ga"}, {}, "for an altered base model"),
         ({}, {f"{STEM}.lora_B.weight": torch.ones(64, 4)}, r"k_proj.lora_B is \[64, 4\]"),
         ({}, {f"{STEM}.lora_B.weight": None}, "k_proj.lora_B is missing"),

@@ -250,21 +250,27 @@ def test_a_grammar_that_the_tokenizer_cannot_spell_harms_no_other(engines, byte_
     assert stuck.finish_reason == "error"
 
 
-@pytest.mark.parametrize("backend", ["outlines", "lm-format-enforcer"])
-def test_back_ends_that_never_finish_a_request(engines, byte_letters, monkeypatch, backend):
-    options = {"enforce_eager": True, "structured_outputs_config": {"backend": backend}}
-    engine = engines(0, tokenizer=byte_letters, **options)
-    grammar = StructuredOutputsParams(choice=["yes"])
-    with pytest.raises(ValueError, match=f"back end {backend}.*use auto"):
-        engine.add(prompt(5), structured_outputs=grammar)
+def test_the_back_end_outlines(engines, byte_letters):
+    def run(k):
+        options = {"enforce_eager": True, "structured_outputs_config": {"backend": "outlines"}}
+        answers = submit(engine := engines(k, tokenizer=byte_letters, **options))
+        engine.drain()
+        return answers
 
-    # Once vLLM mends them, this fails, and the refusal can go.
-    monkeypatch.setattr("hpu_specdec.compat.structured_output.check_grammar", lambda *_: None)
-    if backend == "outlines":
-        assert engine.run([prompt(5)], structured_outputs=grammar)[0].finish_reason == "error"
-    else:
-        with pytest.raises(ImportError):
-            import_module("lmformatenforcer.integrations.vllm")
+    plain, drafted = run(0), run(3)
+    assert [answer.tokens for answer in drafted] == [answer.tokens for answer in plain]
+    assert {answer.output.outputs[0].text for answer in drafted[2::3]} <= set(CHOICES)
+    assert "error" not in {answer.finish_reason for answer in drafted}
+    assert max(drafted[1].bursts) > 1
+
+
+def test_a_back_end_that_fails_on_import(engines, byte_letters):
+    options = {"structured_outputs_config": {"backend": "lm-format-enforcer"}}
+    engine = engines(0, tokenizer=byte_letters, enforce_eager=True, **options)
+    with pytest.raises(ValueError, match=r"back end lm-format-enforcer.*use auto"):
+        engine.add(prompt(5), structured_outputs=StructuredOutputsParams(choice=["yes"]))
+    with pytest.raises(ImportError):  # Once it is mended, this fails, and the refusal can go.
+        import_module("lmformatenforcer.integrations.vllm")
 
 
 def reasoning_first(engine):

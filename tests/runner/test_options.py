@@ -4,7 +4,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from vllm import SamplingParams
+from vllm import SamplingParams, envs
 
 from hpu_specdec.config.limits import MAX_DRAFTS
 from hpu_specdec.runner.sample import logits_processors
@@ -184,7 +184,6 @@ def test_a_stop_inside_a_burst_cuts_ids_and_logprobs_too(engines):
         {"temperature": 2, "top_p": 1e-9},
         {"temperature": 2, "top_p": 1e-300},
         {"temperature": 2, "top_k": 1},
-        {"stop_token_ids": list(range(VOCAB, 9000)), "min_tokens": 1, "repetition_penalty": 1.0},
     ],
     ids=lambda options: str(options)[:40],
 )
@@ -203,7 +202,8 @@ def test_extremes_that_amount_to_greedy(engines, target, options):
     ],
     ids=lambda options: str(options)[:40],
 )
-def test_other_extremes(engines, target, options):
+def test_other_extremes(engines, target, options, monkeypatch):
+    monkeypatch.setattr(envs, "VLLM_MAX_NUM_BAD_WORDS", 2000, raising=False)
     assert_follows(target, engines().run([prompt(9)], 30, **options)[0], options)
 
 

@@ -25,6 +25,7 @@ CHANGED_BY_VLLM = (
     "vllm.reasoning.abs_reasoning_parsers.ReasoningParserManager.lazy_parsers[",
     "vllm.reasoning.abs_reasoning_parsers.ReasoningParserManager.reasoning_parsers[",
     "vllm.tool_parsers.abstract_tool_parser.ToolParserManager.lazy_parsers[",
+    "vllm.tool_parsers.structural_tag_registry._VLLM_STRUCTURAL_TAG_REGISTRY[",
 )
 altered = set()
 as_imported = {}  # For each module's name, what it held when its import ended.
@@ -163,6 +164,7 @@ def serve(options):
 def main(report, first, *others):
     gc.disable()  # Collecting would take much of the time that the imports do.
     sys.argv[1:] = ["serve"]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     sys.addaudithook(watch_environment)
     signal.signal, importlib._bootstrap._load_unlocked = watched_signal, watched_import
     import torch._dynamo

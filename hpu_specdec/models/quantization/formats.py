@@ -112,7 +112,7 @@ class HPUFp8Config(FP8Format, Fp8Config):
     def from_config(cls, config: dict[str, Any]) -> Any:
         if "quant_method" in config:
             return super().from_config(config)
-        at_load = cls()  # This is the whole config.json of a model that is not stored in FP8.
+        at_load = cls()  # The model is not stored in FP8, and this was its config.json.
         at_load.is_stored = False
         return at_load
 

@@ -113,4 +113,4 @@ def _read_adapters(modules: list[LoRAModulePath], model: nn.Module, config: Vllm
     mapper = getattr(model, "hf_to_vllm_mapper", None)
     for number, each in enumerate(modules, 1):
         request = LoRARequest(each.name, number, each.path)
-        read_adapter(request, targets, mapper and mapper.get_unstacked_mapper(), config)
+        read_adapter(request, targets, mapper and mapper.get_rename_mapper(), config)
