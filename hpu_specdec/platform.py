@@ -52,10 +52,11 @@ class HPUPlatform(Platform):
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode
 
-        from hpu_specdec.compat.gpu_limits import restore_context
+        from hpu_specdec.compat.gpu_limits import restore_context, restore_quantization
         from hpu_specdec.compat.lookup_lengths import restore_lookup_lengths
         from hpu_specdec.compat.speculative_method import restore_draft_model_method
 
+        restore_quantization(vllm_config)
         restore_draft_model_method(vllm_config)
         restore_lookup_lengths(vllm_config)
         restore_context(vllm_config)

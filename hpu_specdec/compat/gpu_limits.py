@@ -1,4 +1,4 @@
-"""Lifting two limits that vLLM sets for the sake of its GPU runner's drafters."""
+"""Undoing what vLLM does to a config for the sake of its GPU runner's drafters."""
 
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
@@ -20,6 +20,14 @@ def restore_context(config: VllmConfig) -> None:
         model.max_model_len = asked
         if not speculation.uses_draft_model():  # That is refused, with the length that would do.
             draft.max_model_len = asked
+
+
+def restore_quantization(config: VllmConfig) -> None:
+    """vLLM takes most DSpark heads to be part of the target's checkpoint, and in its format."""
+    if (speculation := config.speculative_config) is not None and speculation.use_dspark():
+        draft = speculation.draft_model_config
+        stored = getattr(draft.hf_config, "quantization_config", None) or {}
+        draft.quantization = speculation.quantization or stored.get("quant_method")
 
 
 def restore_concurrency(config: VllmConfig) -> None:

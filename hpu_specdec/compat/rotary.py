@@ -1,8 +1,8 @@
 """Faults in vLLM's tables for YaRN, each of which changes a model's text.
 
 `MRotaryEmbedding` multiplies the original context length by 4 to leave room for video, and then
-sets YaRN's ramp from the multiplied length. And no class reads `attn_factor`, by which some
-published configs multiply YaRN's default scale.
+sets YaRN's ramp from the multiplied length. And no class reads `attn_factor` or
+`apply_yarn_scaling`, by which some published configs change YaRN's default scale.
 """
 
 from typing import Any
@@ -23,7 +23,8 @@ def correct_yarn(module: Any, hf_config: Any) -> None:
         if not (
             rope.get("attention_factor") or (rope.get("mscale") and rope.get("mscale_all_dim"))
         ):
-            scale = yarn_get_mscale(module.scaling_factor) * rope.get("attn_factor", 1)
+            factor = module.scaling_factor if rope.get("apply_yarn_scaling", True) else 1
+            scale = yarn_get_mscale(factor) * rope.get("attn_factor", 1)
         wanted = rope.get("original_max_position_embeddings", module.max_position_embeddings), scale
         if wanted != (module.max_position_embeddings, module.mscale):
             module.max_position_embeddings, module.mscale = wanted

@@ -3,6 +3,7 @@
 from itertools import chain
 from typing import Any
 
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus, StreamingUpdate
 
@@ -29,6 +30,13 @@ class StreamedInputScheduler(LifecycleScheduler):
         for stream in self._paused_streams() if reset_running_requests else ():
             self._release_blocks(stream)
         return super().reset_prefix_cache(reset_running_requests, reset_connector)
+
+    def get_num_unfinished_requests(self) -> int:
+        if self.pause_state != PauseState.PAUSED_NEW:
+            return super().get_num_unfinished_requests()
+        # vLLM takes every idle stream to be in this queue, which one without blocks has left.
+        idle = RequestStatus.WAITING_FOR_STREAMING_REQ
+        return len(self.running) + sum(each.status != idle for each in self.kv_holding_waiting)
 
     def _paused_streams(self) -> list[Request]:
         """Those that are between two answers, and hold KV blocks."""

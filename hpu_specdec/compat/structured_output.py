@@ -105,9 +105,7 @@ def check_grammar(params: SamplingParams, tokenizer: TokenizerLike | None) -> No
     backend = constraint._backend
     if backend == BROKEN_GRAMMAR_BACKEND:
         raise _refusal(f"the back end {backend}, which fails in this vLLM; use auto")
-    if (
-        backend == "outlines" and constraint._backend_was_auto
-    ):  # These go to guidance.
+    if backend == "outlines" and constraint._backend_was_auto:  # These go to guidance.
         if tokenizer is not None and _is_non_tekken_mistral(tokenizer):
             raise _refusal("a grammar that xgrammar does not support, with this Mistral tokenizer")
         validate_guidance_grammar(params)

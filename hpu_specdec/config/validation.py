@@ -23,6 +23,14 @@ FP8_FORMATS = ("compressed-tensors", "fp8", "fp8_per_channel", "inc", "modelopt"
 MXFP4_FORMAT = "gpt_oss_mxfp4"  # vLLM gives a gpt-oss checkpoint in `mxfp4` this name.
 FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_inc")
 BLOCK_METHODS = ("dflash", "dspark")
+# vLLM has no classes of its own for these. See `models/transformers_backend.py`.
+THROUGH_TRANSFORMERS = tuple(
+    f"{name}ForCausalLM"
+    for name in (
+        *("Arcee", "Cwm", "GPTNeoX", "Glm", "HunYuanDenseV1", "HunYuanMoEV1", "Jais2", "Mellum"),
+        *("Olmo3", "Phi", "SeedOss", "SmolLM3", "Starcoder2"),
+    )
+)
 MAX_LOOKUP = 32
 BROKEN_GRAMMAR_BACKEND = "lm-format-enforcer"  # It fails on import.
 NOT_APPLIED = ("prompt_logprob_token_ids", "trace_decode_token_ids", "watermarking")
@@ -210,7 +218,7 @@ def unsupported_in_model(model: "ModelConfig") -> Iterator[str]:
         yield "latent attention with VLLM_MLA_DISABLE; unset that variable"
     if hasattr(model.hf_text_config, "index_topk"):
         yield "sparse attention, in which an indexer chooses index_topk keys"
-    if model.using_transformers_backend():
+    if model.using_transformers_backend() and model.architectures[0] not in THROUGH_TRANSFORMERS:
         yield f"vLLM's Transformers back end, which {model.architectures[0]} would run on"
     if model.is_encoder_decoder:
         yield "encoder-decoder models"
@@ -225,6 +233,13 @@ def unsupported_in_model(model: "ModelConfig") -> Iterator[str]:
     if getattr(model.hf_text_config, "dual_chunk_attention_config", None):
         yield "dual chunk attention"
     rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
+    if rope.get("extrapolation_factor", 1) != 1:
+        yield "an extrapolation_factor other than 1, which vLLM would ignore"
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):
+        # vLLM's table has just so many positions, whatever max_position_embeddings says.
+        original = rope.get("original_max_position_embeddings") or model.max_model_len
+        if (positions := int(original * rope["factor"])) < model.max_model_len:
+            yield f"a context beyond that of the model's YaRN; set --max-model-len {positions}"
     unscaled = rope.get("llama_4_scaling_beta") and rope["original_max_position_embeddings"]
     # vLLM applies this scaling only from a config in Mistral's own format.
     if 0 < (unscaled or 0) < model.max_model_len and not hasattr(

@@ -15,7 +15,7 @@ from hpu_specdec.drafters.block_head import BlockHead
 from hpu_specdec.drafters.block_trainers import is_block_head
 from hpu_specdec.drafters.eagle_checkpoint import UNREAD_TENSORS, checked_offsets
 from hpu_specdec.drafters.head_config import exported_by_us, published_config
-from hpu_specdec.drafters.weights import assign_weights
+from hpu_specdec.drafters.weights import assign_weights, is_targets_checkpoint
 from hpu_specdec.models.unused import rename
 
 MASK_FILE = "mask_embedding.pt"
@@ -33,7 +33,7 @@ def check_method(config: VllmConfig) -> None:
     """Without a method, vLLM takes a block head for a draft model unless its path names one."""
     speculation = config.speculative_config
     assert speculation is not None
-    if speculation.method in BLOCK_METHODS or speculation.model == config.model_config.model:
+    if speculation.method in BLOCK_METHODS or is_targets_checkpoint(config):
         return
     if is_block_head(published_config(speculation.draft_model_config)):
         raise ValueError('This is a block head, so set "method" to "dflash" or "dspark".')

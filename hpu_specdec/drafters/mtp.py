@@ -17,7 +17,12 @@ from hpu_specdec.drafters.base import DrafterSize, unsupported_tp_size
 from hpu_specdec.drafters.heads import HeadDrafter
 from hpu_specdec.drafters.mtp_head import MTPHead
 from hpu_specdec.drafters.vocabulary import draft_lm_head
-from hpu_specdec.drafters.weights import draft_config, draft_quant_config, draft_weights
+from hpu_specdec.drafters.weights import (
+    draft_config,
+    draft_quant_config,
+    draft_weights,
+    is_targets_checkpoint,
+)
 from hpu_specdec.models.latent_attention import absorb_weights
 from hpu_specdec.models.portable import make_portable
 from hpu_specdec.models.quantization.scales import CacheScales
@@ -48,11 +53,11 @@ class MTPDrafter(HeadDrafter):
 
     @classmethod
     def unsupported(cls, config: VllmConfig) -> Iterator[str]:
-        text, speculation = config.model_config.hf_text_config, config.speculative_config
+        text = config.model_config.hf_text_config
         if text.model_type not in _HEADS:
             yield "the method mtp for a target other than DeepSeek-V3, GLM-4.5 and Qwen3.5"
         # vLLM also turns the method `draft_model` into `mtp` if the draft model has such a head.
-        if speculation and speculation.model != config.model_config.model:
+        if not is_targets_checkpoint(config):
             yield "a draft model that has an MTP head of its own, or another checkpoint's head"
         if getattr(text, "llama_4_scaling", None):
             yield "an MTP head with llama_4_scaling"

@@ -17,6 +17,12 @@ from hpu_specdec.models.unused import refuse_unused
 SCALES, INPUT_SCALE = "fp8_scales", "fp8_input_scale"
 
 
+def is_targets_checkpoint(config: VllmConfig) -> bool:
+    """A target in object storage has two names: its address, and a local folder for its config."""
+    target, speculation = config.model_config, config.speculative_config
+    return speculation is not None and speculation.model in (target.model, target.model_weights)
+
+
 def draft_load_config(config: VllmConfig) -> LoadConfig:
     assert config.speculative_config is not None
     # The target's load format says nothing of how the drafter is stored.

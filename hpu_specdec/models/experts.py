@@ -5,6 +5,7 @@ way every rank routes every token, and one all-reduce adds up their parts.
 """
 
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from hpu_specdec.ops.experts import ACTIVATIONS, Routing, route
 
 # All that these do is told by the options on their `RoutedExperts`.
 _ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter", "CustomRoutingRouter")
+# These differ only in how they load. Others may number or compute their experts in another way.
+_EXPERTS = ("RoutedExperts", "GptOssRoutedExperts", "DbrxExperts", "TransformersRoutedExperts")
 
 
 def unsupported_in_experts(runner: Any) -> Iterator[str]:
@@ -24,6 +27,10 @@ def unsupported_in_experts(runner: Any) -> Iterator[str]:
     routed, activation = runner.routed_experts, runner.activation.value
     if (router := type(runner.router).__name__) not in _ROUTERS or has_hash_routing(runner):
         yield f"experts that are chosen by {router}, or by a table of tokens"
+    if type(runner).__name__ == "TransformersMoERunner":
+        yield "experts whose router vLLM's Transformers back end could not take over"
+    if (kind := type(routed).__name__) not in _EXPERTS:
+        yield f"experts of the class {kind}"
     if routed.scoring_func not in ("softmax", "sigmoid"):
         yield f"experts with the scoring_func {routed.scoring_func}"
     if activation not in ACTIVATIONS:
@@ -44,6 +51,7 @@ class SparseMoE(nn.Module):
     """It is called like vLLM's runner, which finds its layer by name and needs Triton."""
 
     score_bias: Tensor | None  # [E]
+    moe_config = SimpleNamespace(is_sequence_parallel=False)  # The Transformers back end asks.
 
     def __init__(self, runner: Any) -> None:
         super().__init__()
@@ -56,7 +64,6 @@ class SparseMoE(nn.Module):
         self.factor = routed.routed_scaling_factor * runner.routed_scaling_factor
         self.weights_input = routed.apply_router_weight_on_input
         self.gate, self.shared_experts = runner.gate, shared_experts(runner)
-        self.is_internal_router = runner.gate is not None
         gate_ups, downs = _take_projections(routed)
         moe = runner.moe_config
         first_expert = moe.ep_rank * routed.local_num_experts

@@ -5,14 +5,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from vllm.model_executor.models.interfaces import EagleModelMixin
+
+from hpu_specdec.models.transformers_backend import TransformersForward
 
 
 class ModelForward(nn.Module):
     def __init__(self, model: nn.Module, aux_layer_ids: Sequence[int]) -> None:
         super().__init__()
         self.model = model
-        if aux_layer_ids:
+        if isinstance(getattr(model, "model", None), PreTrainedModel):
+            self.model = TransformersForward(model, tuple(aux_layer_ids))
+        elif aux_layer_ids:
             body = _body_with_aux_layers(model)
             if 0 in aux_layer_ids and not isinstance(body, EagleModelMixin):
                 raise ValueError(f"vLLM's {type(body).__name__} cannot return layer 0's input.")

@@ -17,6 +17,7 @@ from hpu_specdec.compat.rotary import correct_yarn
 from hpu_specdec.devices.layers import Float32Norm, PartialRotary, RMSNorm, Rotary, swap_modules
 from hpu_specdec.models.experts import SparseMoE, unsupported_in_experts
 from hpu_specdec.models.latent_attention import LatentAttention
+from hpu_specdec.models.transformers_backend import portable_in_transformers
 
 
 def make_portable(model: nn.Module, config: VllmConfig) -> None:
@@ -30,6 +31,8 @@ def make_portable(model: nn.Module, config: VllmConfig) -> None:
         if type(module).__name__ == "DeepseekV2DecoderLayer":
             # It reads this only in float16, and would seem to differ from every other layer.
             module.layer_idx = None
+        if (ours := portable_in_transformers(module, config.model_config)) is not None:
+            return ours
         if isinstance(module, GemmaRMSNorm):
             # It stores its weight minus one. In bfloat16, the sum would lose most of its digits.
             norm = RMSNorm(len(module.weight), module.variance_epsilon)

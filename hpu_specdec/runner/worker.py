@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from vllm import envs
 from vllm.config import set_current_vllm_config
+from vllm.config.profiler import validate_profile_prefix
 from vllm.distributed import (
     destroy_model_parallel,
     ensure_model_parallel_initialized,
@@ -223,16 +224,26 @@ class HPUWorker(LoRAWorker):
         with self._fatal():
             return self.runner.take_draft_token_ids()
 
-    def profile(self, is_start: bool = True, profile_prefix: str | None = None) -> None:
+    def profile(
+        self,
+        is_start: bool = True,
+        profile_prefix: str | None = None,
+        profiler_kwargs: dict[str, Any] | None = None,
+        **iterations: Any,
+    ) -> None:
         if (config := self.vllm_config.profiler_config).profiler is None:
             raise ValueError("To profile, start with --profiler-config and the profiler torch.")
+        validate_profile_prefix(profile_prefix)
+        name = "_".join(filter(None, [profile_prefix, get_worker_rank_suffix(self.rank)]))
         if self.profiler is None:
-            name = "_".join(filter(None, [profile_prefix, get_worker_rank_suffix(self.rank)]))
             self.profiler = TorchProfilerWrapper(config, name, self.local_rank, ["CPU"])
-            activities = [torch.profiler.ProfilerActivity.CPU, *self.hardware.profiler_activities]
-            self.profiler.set_profiler_kwargs({"activities": activities})
         self.runner.span.is_profiling = is_start
-        (self.profiler.start if is_start else self.profiler.stop)()
+        if not is_start:
+            return self.profiler.stop()
+        activities = [torch.profiler.ProfilerActivity.CPU, *self.hardware.profiler_activities]
+        self.profiler.set_output_name(name)
+        self.profiler.set_profiler_kwargs({"activities": activities} | (profiler_kwargs or {}))
+        self.profiler.start(**iterations)
 
     def sleep(self, level: int = 1) -> None:
         raise ValueError(

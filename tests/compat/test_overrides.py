@@ -35,6 +35,7 @@ OVERRIDDEN = {
     "Scheduler": """
         _free_request _handle_blocked_waiting_request _handle_stopped_request
         _mamba_block_aligned_split _preempt_request _update_after_schedule
+        get_num_unfinished_requests
         _update_request_as_session _update_request_with_output get_grammar_bitmask
         make_spec_decoding_stats reset_prefix_cache schedule update_from_output
     """,

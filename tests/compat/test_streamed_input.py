@@ -1,6 +1,7 @@
 """Streamed input, whose prompt grows after each answer, among other requests in a small cache."""
 
 import pytest
+from vllm.v1.core.sched.interface import PauseState
 
 from tests.support.engine import MAX_LEN, prompt
 from tests.support.streams import Client
@@ -30,6 +31,20 @@ def test_streams_that_fill_the_cache_both_finish(client, pause):
             client.run()
     client.run()
     client.assert_answered()
+
+
+def test_a_pause_waits_for_running_requests_beside_a_stream_without_blocks(client):
+    client.send("stream", prompt(20), 2)
+    client.run()
+    engine = client.engine
+    engine.llm.reset_prefix_cache(reset_running_requests=True)
+    answer = engine.add(prompt(5), 30)
+    engine.step(3)
+    engine.scheduler.set_pause_state(PauseState.PAUSED_NEW)
+    unfinished = engine.scheduler.get_num_unfinished_requests()
+    engine.scheduler.set_pause_state(PauseState.UNPAUSED)
+    engine.abort(answer)
+    assert unfinished == 1
 
 
 @pytest.mark.parametrize("pause", [False, True])

@@ -124,7 +124,7 @@ def test_speculation_options(target, head_folder, options, name):
             {"architectures": ["PaliGemmaForConditionalGeneration"]},
             "--language-model-only",
         ),
-        ("smollm3", {"architectures": ["SmolLM3ForCausalLM"]}, "Transformers back end"),
+        ("olmo2", {"architectures": ["Olmo2ForCausalLM"]}, "Transformers back end"),
     ],
 )
 def test_models(tmp_path, model_type, options, name):

@@ -81,7 +81,7 @@ def runs(request):
         runs[k] = measure(llm, prompts)
         for run in () if k else runs.values():
             run.shortfalls = shortfalls(llm, run.answers)
-        llm.collective_rpc("shutdown")
+        llm.llm_engine.engine_core.shutdown()
     return runs
 
 

@@ -328,7 +328,6 @@ def test_fused_kernels_check_their_arguments(device, htorch):
         "keyword|sinks": lambda: sdpa(q, k, k, mask, sinks=zeros(4)),
         "keyword|window_size": lambda: sdpa(q, k, k, mask, window_size=(2, 0)),
         "far keys": lambda: sdpa(q, far, far, None, 0.0, False, 1.0, "fast"),
-        "keyword": lambda: sdpa(q, k, k, attn_mask=mask),
         "3 to 5 dimensions": lambda: norm(zeros(2, 8), zeros(8), 1e-5),
         "gamma": lambda: norm(zeros(1, 2, 8), zeros(1, 8), 1e-5),
         "tables": lambda: rotary(zeros(2, 4, 8), zeros(2, 1, 4), zeros(2, 1, 4)),

@@ -130,6 +130,14 @@ def test_either_method_takes_any_head_and_keeps_the_token_budget(target, tmp_pat
     assert config.scheduler_config.async_scheduling
 
 
+@pytest.mark.parametrize(("of_target", "of_head"), [("fp8", None), (None, "fp8")])
+def test_a_head_does_not_take_its_targets_format(target, tmp_path, of_target, of_head):
+    (tmp_path / "config.json").write_text(json.dumps(published(target, "dflash")))
+    asked = speculation(tmp_path, 3, "dspark", quantization=of_head)
+    args = EngineArgs(str(target), speculative_config=asked, quantization=of_target)
+    assert args.create_engine_config().speculative_config.draft_model_config.quantization == of_head
+
+
 def test_a_heads_own_context_does_not_shorten_the_targets(target, tmp_path):
     rope = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 16}
     head = published(target, "dflash", rope_parameters=rope, max_position_embeddings=32)

@@ -249,10 +249,13 @@ def test_what_our_trainer_writes_means_what_its_draft_did(target, tmp_path, layo
     assert swap(engine, draft) == swap(engine, tmp_path / "out") == {"loaded": True, "error": None}
 
 
-def test_a_head_that_the_first_release_trained_further_keeps_its_drafts(target, tmp_path):
-    """That release copied another trainer's config, and read it as vLLM's Llama head does."""
-    head = exact_in_bfloat16(make_head(target, steps=0, rope_parameters=YARN, **{IDS: [1, 3, 4]}))
-    keys = nested(1, 3, 4) | WINDOW | {"rope_scaling": YARN | {"attention_factor": 0.5}}
+@pytest.mark.parametrize("mrope", [{}, {"mrope_section": [2, 3, 3]}])
+def test_a_head_that_the_first_release_trained_further_keeps_its_drafts(target, tmp_path, mrope):
+    """That release copied another trainer's config, and read it as vLLM's Llama head did."""
+    length = "original_max_position_embeddings"
+    rope = YARN | {length: YARN[length] * (4 if mrope else 1)}
+    head = exact_in_bfloat16(make_head(target, steps=0, rope_parameters=rope, **{IDS: [1, 3, 4]}))
+    keys = nested(1, 3, 4) | WINDOW | {"rope_scaling": YARN | {"attention_factor": 0.5} | mrope}
     theirs, ours = (publish(head, tmp_path / name, **keys) for name in ("theirs", "ours"))
     write_tensors(ours / "model.safetensors", load_file(theirs / "model.safetensors"))
     engine = serve(target, ours)

@@ -46,6 +46,12 @@ _NO_AUX = _LATENT | {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_
 # These turn on what is particular to a model, where its defaults would hide that at this size, or
 # are keys of its published configs that vLLM reads and `transformers` does not.
 OPTIONS = {
+    "AfmoeForCausalLM": {
+        "score_func": "sigmoid",
+        "route_norm": True,
+        "n_group": 1,
+        "topk_group": 1,
+    },
     "AXK1ForCausalLM": _NO_AUX | {"first_k_dense_replace": 0},
     "DeepseekV2ForCausalLM": _LATENT | {"topk_method": "group_limited_greedy"},
     "DeepseekV3ForCausalLM": _NO_AUX,
@@ -59,12 +65,12 @@ OPTIONS = {
     "GraniteMoeForCausalLM": {"attention_multiplier": 0.4, "logits_scaling": 0.5},
     "Glm4MoeForCausalLM": {"head_dim": 16, "routed_scaling_factor": 2.5},
     "HunYuanDenseV1ForCausalLM": _HUNYUAN,
-    "HunYuanMoEV1ForCausalLM": _HUNYUAN
-    | {"use_mixed_mlp_moe": True, "num_shared_expert": 1, "moe_intermediate_size": None},
+    "HunYuanMoEV1ForCausalLM": _HUNYUAN | {"use_mixed_mlp_moe": True, "num_shared_expert": 1},
     "MiniMaxM2ForCausalLM": {"rotary_dim": 8, "scoring_func": "sigmoid", "use_routing_bias": True},
     "PhiForCausalLM": {"intermediate_size": 256, "num_key_value_heads": 4},
     "ExaoneMoEForCausalLM": {"is_moe_layer": [False, True, True, True]},
-    "HYV3ForCausalLM": {"expert_hidden_dim": 32},
+    "HYV3ForCausalLM": {"expert_hidden_dim": 32, "first_k_dense_replace": 1, "route_norm": True}
+    | {"qk_norm": True},
     "Llama4ForCausalLM": {"num_experts_per_tok": 1, "floor_scale": 16},
 }
 
@@ -99,6 +105,7 @@ def save_tiny(architecture, folder, **options):
     model.generation_config.attn_temperature_tuning = True
     model.generation_config._from_model_config = False
     model.save_pretrained(folder)
+    model.base_model.do_not_compile = True  # vLLM's Transformers back end has its class ask this.
     change_config(folder, architectures=[architecture])
     save_words(folder)
     return model

@@ -1,0 +1,60 @@
+"""Architectures that vLLM has only through its Transformers back end."""
+
+from contextlib import nullcontext
+
+import pytest
+
+from hpu_specdec.config.validation import THROUGH_TRANSFORMERS
+from tests.support.architectures import answer_prompts, assert_equal_to, save_tiny, small_engine
+from tests.support.devices import not_on_sim, wide, wide_on_sim, without_dynamo, worker_start
+from tests.support.engine import assert_drafts, prompt, speculation
+from tests.support.fp8 import fp8_layers
+from tests.support.lora import merged, save_adapter
+from tests.support.models import make_head, save_head
+from tests.support.reference import assert_greedy, load_target
+
+pytestmark = wide_on_sim
+ONE = "HunYuanMoEV1ForCausalLM"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[wide] * (name != ONE)) for name in THROUGH_TRANSFORMERS]
+)
+def test_tokens_and_logprobs_equal_transformers(name, tmp_path):
+    model = save_tiny(name, tmp_path)
+    with nullcontext() if name == ONE else without_dynamo():
+        engine = small_engine(tmp_path, max_num_seqs=3)
+        assert_equal_to(model, answer_prompts(engine))
+
+
+@wide
+@not_on_sim
+def test_a_norm_over_all_heads_on_two_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", worker_start())
+    model = save_tiny("Olmo3ForCausalLM", tmp_path)
+    engine = small_engine(tmp_path, tensor_parallel_size=2, enforce_eager=True)
+    assert_equal_to(model, answer_prompts(engine))
+
+
+@wide
+@not_on_sim
+def test_with_a_head_an_adapter_and_fp8(tmp_path):
+    save_tiny("SeedOssForCausalLM", target := tmp_path / "target")
+    head = make_head(target, steps=40, eagle_aux_hidden_state_layer_ids=[0, 1, 3])
+    adapter = save_adapter(target, tmp_path / "lora", 1)
+    adapted = merged(adapter)
+    for each in (target, adapted):  # vLLM has their class ask this.
+        load_target(str(each)).model.do_not_compile = True
+    config = speculation(save_head(head, tmp_path / "head"))
+
+    engine = small_engine(target, config, enable_lora=True)
+    with_adapter = engine.add(prompt(9), 20, lora=adapter)
+    [plain] = engine.run([prompt(9)], 20)
+    assert_greedy(target, [plain])
+    assert_drafts(head, [plain])
+    assert_greedy(adapted, [with_adapter])
+    assert with_adapter.tokens != plain.tokens
+
+    engine = small_engine(target, config, quantization="fp8")
+    assert fp8_layers(engine.runner.target.model)
+    assert_greedy(target, engine.run([prompt(9)], 40), share=0.6)
