@@ -11,10 +11,17 @@ from tests.support.engine import assert_drafts, prompt, speculation
 from tests.support.fp8 import fp8_layers
 from tests.support.lora import merged, save_adapter
 from tests.support.models import make_head, save_head
-from tests.support.reference import assert_greedy, load_target
+from tests.support.reference import assert_greedy
 
 pytestmark = wide_on_sim
 ONE = "HunYuanMoEV1ForCausalLM"
+
+
+@pytest.fixture(autouse=True)
+def _leave_transformers_as_it_is(monkeypatch):
+    """vLLM would alter the classes that the references need. `scripts/sweep` lets it."""
+    base = "vllm.model_executor.models.transformers.base.Base"
+    monkeypatch.setattr(f"{base}._decorate_for_torch_compile", lambda _: None)
 
 
 @pytest.mark.parametrize(
@@ -43,8 +50,6 @@ def test_with_a_head_an_adapter_and_fp8(tmp_path):
     head = make_head(target, steps=40, eagle_aux_hidden_state_layer_ids=[0, 1, 3])
     adapter = save_adapter(target, tmp_path / "lora", 1)
     adapted = merged(adapter)
-    for each in (target, adapted):  # vLLM has their class ask this.
-        load_target(str(each)).model.do_not_compile = True
     config = speculation(save_head(head, tmp_path / "head"))
 
     engine = small_engine(target, config, enable_lora=True)

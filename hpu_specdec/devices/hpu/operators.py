@@ -33,7 +33,7 @@ OPERATORS: dict[str, frozenset[torch.dtype]] = {
         (_NUMBERS, "amax amin argmax clamp clamp_max clamp_min eq floor_divide ge le lt minimum"),
         (_NUMBERS, "constant_pad_nd div new_full remainder stack sub"),
         (_FLOATS, "embedding exp index_reduce linear log log1p matmul mean nan_to_num neg"),
-        (_FLOATS, "_log_softmax cumsum gather gt rsqrt sigmoid silu softplus topk"),
+        (_FLOATS, "_log_softmax _softmax cumsum gather gt rsqrt sigmoid silu softplus topk"),
         (_FLOATS, "abs floor gelu max native_layer_norm pow reciprocal relu tanh"),
         (_FLOATS, "addmm bmm mm"),  # Compile mode makes these of `linear` and `matmul`.
         (_BITS, "bitwise_and bitwise_or bitwise_right_shift bitwise_xor"),

@@ -333,7 +333,8 @@ def _(model: TinyModel, hidden: Tensor, logits: Tensor) -> Tensor:
 @_check("other models' layers", lambda: [torch.randn(5, _SIZE)], _BOTH)
 def _(model: TinyModel, values: Tensor) -> tuple[Tensor, ...]:
     activations = F.gelu(values, approximate="tanh"), values.relu().pow(2), values.floor()
-    return model.layer_norm(values), *activations, values.max(1)[0], values.int() / 4
+    routing = values.softmax(1), values.max(1)[0], values.int() / 4
+    return model.layer_norm(values), *activations, *routing
 
 
 @_check("the blocks within a window", lambda: _pass(3, 6))
