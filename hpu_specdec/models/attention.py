@@ -165,8 +165,9 @@ class PagedAttention(nn.Module):
             by_page = cache.view(-1, self.spec.block_size, self.spec.head_size)
             return self.decode(ops.gather_blocks(by_page, pages), is_keys, dtype)
 
-        if self.is_latent:
-            yield from [read(self.keys, True)] * 2
+        if self.is_latent:  # Dynamo cannot close a generator that has stopped in a `yield from`.
+            yield (rows := read(self.keys, True))
+            yield rows
         else:
             yield read(self.keys, True)
             yield read(self.values, False)

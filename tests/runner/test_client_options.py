@@ -4,11 +4,13 @@ import pytest
 import torch
 
 from hpu_specdec import allow_all_options
-from tests.support.devices import marked, not_on_sim, wide
+from tests.support.devices import marked, not_on_sim, wide_on_sim
 from tests.support.engine import prompt
 from tests.support.options import assert_follows
 from tests.support.reference import load_target
 from tests.support.trees import with_trees
+
+pytestmark = wide_on_sim
 
 START, END = [40, 41], [50, 51, 50, 52]
 REASONING = {"reasoning_start_str": "w40 w41", "reasoning_end_str": "w50 w51 w50 w52"}
@@ -17,7 +19,7 @@ PROMPT = [*prompt(9), *START, 7, 8]
 SAMPLING = [{}, {"temperature": 0.5, "seed": 3}]
 
 
-@pytest.fixture(params=["chains", "trees", *marked(wide, "plain")])
+@pytest.fixture(params=["chains", *marked(not_on_sim, "trees", "plain")])
 def engine(engines, request):
     options = with_trees(8) if request.param == "trees" else {}
     k = 0 if request.param == "plain" else 3

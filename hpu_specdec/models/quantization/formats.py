@@ -81,7 +81,8 @@ class FP8Format:
                 self.kv_scales(prefix)  # Any refusal then comes before a weight is read.
             return None
         if isinstance(layer, LinearBase):
-            if (scheme := self.scheme(layer, prefix)) is None:
+            # HunYuan's router is never stored in FP8, although its configs do not list it.
+            if prefix.endswith(".gate.wg") or (scheme := self.scheme(layer, prefix)) is None:
                 return UnquantizedLinearMethod()
             return FP8LinearMethod(scheme, prefix, self.input_scale(prefix))
         if isinstance(layer, RoutedExperts) and (scheme := self.scheme(layer, prefix)):
