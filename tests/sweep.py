@@ -25,6 +25,7 @@ import vllm.model_executor.models.llama  # noqa: F401  # Each child would import
 from vllm.model_executor.models.registry import _TEXT_GENERATION_MODELS
 
 import hpu_specdec.runner.worker  # noqa: F401
+from hpu_specdec.config.validation import THROUGH_TRANSFORMERS
 from tests.support import architectures
 from tests.support.reference import load_target
 
@@ -111,4 +112,4 @@ def main(names):
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:] or sorted(_TEXT_GENERATION_MODELS)))
+    sys.exit(main(sys.argv[1:] or sorted({*_TEXT_GENERATION_MODELS, *THROUGH_TRANSFORMERS})))

@@ -114,6 +114,8 @@ def _parts(whole: Any, config: VllmConfig) -> LoadedModel:
         raise ValueError(
             "hpu-specdec does not support a multimodal model whose language model has no lm_head."
         )
+    if ".nvidia." in type(model).__module__:
+        raise ValueError("hpu-specdec does not support a model that needs NVIDIA's kernels.")
     _check_layers(model, config.model_config)
     _check_windows(model, config.model_config)
     return LoadedModel(whole, model, _decoder_layers(model))
