@@ -2,9 +2,15 @@
 
 import json
 import math
+from copy import deepcopy
+from types import SimpleNamespace
 
 import pytest
+import torch
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers.rotary_embedding import get_rope
 
+from hpu_specdec.compat.rotary import correct_yarn
 from tests.support.engine import Engine, prompt
 from tests.support.families import save_qwen3_5
 from tests.support.models import save_target
@@ -34,3 +40,14 @@ def test_yarn(tmp_path, save, scaling):
         config["rope_parameters"]["attention_factor"] = factor * (1 + 0.1 * math.log(4))
         path.write_text(json.dumps(config))
     assert_greedy(tmp_path, answers)
+
+
+def test_yarn_under_the_m_rope_of_models_that_leave_room_for_video():
+    """vLLM has mended this only for Qwen3's families. On text, M-RoPE is plain RoPE."""
+    rope = YARN | {"rope_theta": 1000.0}
+    with set_current_vllm_config(VllmConfig()):
+        plain = get_rope(16, 512, rope_parameters=rope).cos_sin_cache
+        module = deepcopy(get_rope(16, 512, rope_parameters=rope | {"mrope_section": [2, 3, 3]}))
+    assert not torch.allclose(module.cos_sin_cache[:512], plain)
+    correct_yarn(module, SimpleNamespace(rope_parameters=rope))
+    assert torch.allclose(module.cos_sin_cache, plain)

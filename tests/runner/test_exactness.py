@@ -1,6 +1,7 @@
 """Greedy tokens equal those of `transformers`. test_acceptance has the edges with drafts."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -160,7 +161,8 @@ def test_a_chunk_that_is_scheduled_and_then_preempted_is_not_cached(engines, tar
     )
     for length in range(29, 33):
         answers = [engine.add(prompt(100, length), 24, priority=1)]
-        engine.step()
+        with patch.object(engine.scheduler, "max_num_scheduled_tokens", 32):
+            engine.step()  # The threshold does not hold for a request that is alone.
         answers.append(engine.add(prompt(length), 12))
         engine.drain()
         assert_greedy(target, answers)
