@@ -90,7 +90,8 @@ def _adapt_kernels(module: nn.Module) -> None:
         if (home := type(child).__module__).startswith(("transformers.", "torch.")):
             _adapt_kernels(child)
         elif home != __name__ and not isinstance(child, TargetAttention):
-            child.__class__ = _for_any_shape(type(child))
+            kind: Any = type(child)
+            child.__class__ = _for_any_shape(kind)
 
 
 class TransformersForward(nn.Module):

@@ -14,7 +14,7 @@ from hpu_specdec.devices.sim.card import CARD, GaudiError, aten, mapped
 from hpu_specdec.devices.sim.graphs import Tape
 
 # Of the operators that we use, the bridge breaks these into others.
-_DECOMPOSITIONS = get_decompositions(
+_DECOMPOSITIONS: Any = get_decompositions(
     [
         *(aten.arange.default, aten.arange.start, aten.clamp_max.default, aten.clamp_min.default),
         *(aten.detach.default, aten.new_full.default, aten.new_zeros.default, aten.zeros.default),
