@@ -267,4 +267,4 @@ def test_the_compared_architectures_are_those_in_the_docs():
     page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
     listed = re.search(r"^\| Right \| \d+ \| (.*) \|$", page, re.MULTILINE)[1].split(", ")
     names = {re.sub("ForCausalLM|LMHeadModel", "", name) for name in COMPARED}
-    assert {name for name in names if "Qwen3_5" not in name} == set(listed)
+    assert {name for name in names if "ForConditional" not in name} == set(listed)

@@ -25,7 +25,8 @@ def _leave_transformers_as_it_is(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[wide] * (name != ONE)) for name in THROUGH_TRANSFORMERS]
+    "name",
+    [pytest.param(name, marks=[wide, not_on_sim] * (name != ONE)) for name in THROUGH_TRANSFORMERS],
 )
 def test_tokens_and_logprobs_equal_transformers(name, tmp_path):
     model = save_tiny(name, tmp_path)
