@@ -18,12 +18,12 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from hpu_specdec.config.limits import Limits
 from hpu_specdec.devices import Device
 from hpu_specdec.devices.layers import Experts
-from hpu_specdec.drafters.block_checkpoint import read_shape
-from hpu_specdec.drafters.block_head import BlockHead
-from hpu_specdec.drafters.block_serving import ContextProjection
-from hpu_specdec.drafters.eagle_config import read_config
-from hpu_specdec.drafters.eagle_head import EagleHead
-from hpu_specdec.drafters.mtp_deepseek import DeepSeekHead
+from hpu_specdec.drafters.dflash.checkpoint import read_shape
+from hpu_specdec.drafters.dflash.model import BlockHead
+from hpu_specdec.drafters.dflash.serving import ContextProjection
+from hpu_specdec.drafters.eagle.config import read_config
+from hpu_specdec.drafters.eagle.model import EagleHead
+from hpu_specdec.drafters.mtp.deepseek import DeepSeekHead
 from hpu_specdec.drafters.weights import draft_config
 from hpu_specdec.models.experts import SparseMoE
 from hpu_specdec.ops.experts import Routing, route
@@ -211,7 +211,7 @@ def traced_runner(
     with (
         set_current_vllm_config(config),
         patch("hpu_specdec.drafters.eagle.EagleDrafter._load", empty_eagle_head),
-        patch("hpu_specdec.drafters.block.BlockDrafter._load", empty_block_head),
+        patch("hpu_specdec.drafters.dflash.drafter.BlockDrafter._load", empty_block_head),
         patch("hpu_specdec.drafters.mtp._load", empty_mtp_head),
         patch.object(parallel_state, "_EP", parallel_state.get_tp_group()),  # Both have one rank.
         patch.dict(rotary_embedding._ROPE_DICT, clear=True),  # vLLM shares these between models.

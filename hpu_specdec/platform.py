@@ -161,7 +161,7 @@ def _unsupported(config: "VllmConfig") -> Iterator[str]:
     yield from validation.unsupported_in_model(config.model_config)
     if (speculation := config.speculative_config) is not None:
         from hpu_specdec.drafters import METHODS, drafter_class
-        from hpu_specdec.drafters.block_checkpoint import check_method
+        from hpu_specdec.drafters.dflash.checkpoint import check_method
 
         if speculation.method not in METHODS:
             yield f"the speculation method {speculation.method!r}, only {', '.join(METHODS)}"

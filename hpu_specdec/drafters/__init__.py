@@ -22,11 +22,11 @@ __all__ = [
 
 # The classes are given by name, since some take seconds to import.
 METHODS = {
-    "eagle": "eagle:EagleDrafter",
-    "eagle3": "eagle:EagleDrafter",
-    "dflash": "block:BlockDrafter",
-    "dspark": "block:BlockDrafter",
-    "mtp": "mtp:MTPDrafter",
+    "eagle": "eagle.drafter:EagleDrafter",
+    "eagle3": "eagle.drafter:EagleDrafter",
+    "dflash": "dflash.drafter:BlockDrafter",
+    "dspark": "dflash.drafter:BlockDrafter",
+    "mtp": "mtp.drafter:MTPDrafter",
     "draft_model": "draft_model:ModelDrafter",
     "ngram": "lookup:LookupDrafter",
     "ngram_gpu": "lookup:LookupDrafter",

@@ -9,7 +9,7 @@ from vllm.config import ModelConfig, VllmConfig
 from hpu_specdec.config.settings import settings_of
 from hpu_specdec.devices import Device
 from hpu_specdec.devices.layers import linear_of
-from hpu_specdec.drafters.fp8 import cast_head
+from hpu_specdec.drafters.heads.fp8 import cast_head
 from hpu_specdec.drafters.weights import draft_weights
 from hpu_specdec.models.quantization.scales import is_fp8, take_weight_scales
 from hpu_specdec.models.vocabulary import LMHead, table_of

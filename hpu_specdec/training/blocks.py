@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hpu_specdec.drafters.block_head import BlockHead, block_mask, context_reach
+from hpu_specdec.drafters.dflash.model import BlockHead, block_mask, context_reach
 from hpu_specdec.training.samples import MicroBatch
 from hpu_specdec.training.unrolling import MASKED
 

@@ -10,16 +10,16 @@ from torch import Tensor
 from vllm.config import VllmConfig, set_current_vllm_config
 
 from hpu_specdec.devices import Device
-from hpu_specdec.drafters.block_checkpoint import (
+from hpu_specdec.drafters.dflash.checkpoint import (
     MASK_FILE,
     build_head,
     read_mask_embedding,
     read_shape,
     renamed,
 )
-from hpu_specdec.drafters.block_config import BlockConfig
-from hpu_specdec.drafters.eagle_checkpoint import shared_names
-from hpu_specdec.drafters.head_config import published_config
+from hpu_specdec.drafters.dflash.config import BlockConfig
+from hpu_specdec.drafters.eagle.checkpoint import shared_names
+from hpu_specdec.drafters.heads.config import published_config
 from hpu_specdec.drafters.weights import draft_weights
 from hpu_specdec.training.blocks import Blocks, Drafts, draft_blocks
 from hpu_specdec.training.config import BLOCK_SETTINGS, TrainConfig

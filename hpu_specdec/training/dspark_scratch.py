@@ -9,8 +9,8 @@ import torch
 from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
 
 from hpu_specdec.config.limits import cdiv
-from hpu_specdec.drafters.block_config import read_config
-from hpu_specdec.drafters.block_head import BlockHead
+from hpu_specdec.drafters.dflash.config import read_config
+from hpu_specdec.drafters.dflash.model import BlockHead
 from hpu_specdec.training.config import TrainConfig
 from hpu_specdec.training.head import TargetWeights
 from hpu_specdec.training.samples import MAX_ROWS

@@ -9,8 +9,8 @@ from torch import Tensor
 from vllm.config import VllmConfig, set_current_vllm_config
 
 from hpu_specdec.devices import Device
-from hpu_specdec.drafters.eagle_checkpoint import build_head, read_checkpoint, shared_names
-from hpu_specdec.drafters.eagle_head import EagleHead
+from hpu_specdec.drafters.eagle.checkpoint import build_head, read_checkpoint, shared_names
+from hpu_specdec.drafters.eagle.model import EagleHead
 from hpu_specdec.drafters.weights import draft_weights
 from hpu_specdec.training.config import BLOCK_SETTINGS, TrainConfig
 from hpu_specdec.training.eagle_scratch import COPY_HEADS, calibrate, head_config, new_head

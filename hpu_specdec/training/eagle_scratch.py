@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
 
-from hpu_specdec.drafters.eagle_config import VERSION, read_config
-from hpu_specdec.drafters.eagle_head import EagleHead
+from hpu_specdec.drafters.eagle.config import VERSION, read_config
+from hpu_specdec.drafters.eagle.model import EagleHead
 from hpu_specdec.ops.layers import rms_norm
 from hpu_specdec.training.head import TargetWeights
 from hpu_specdec.training.samples import MAX_ROWS, Sample

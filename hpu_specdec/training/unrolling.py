@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hpu_specdec.drafters.eagle_head import Attend, EagleHead
+from hpu_specdec.drafters.eagle.model import Attend, EagleHead
 from hpu_specdec.training.samples import MicroBatch
 
 MASKED = -1e9  # Finite, since a row of padding may see no key at all.

@@ -8,9 +8,9 @@ import torch
 from vllm import EngineArgs
 from vllm.config import VllmConfig, set_current_vllm_config
 
-from hpu_specdec.drafters import block_checkpoint
-from hpu_specdec.drafters.block_config import read_config
-from hpu_specdec.drafters.eagle_checkpoint import shared_names
+from hpu_specdec.drafters.dflash import checkpoint as block_checkpoint
+from hpu_specdec.drafters.dflash.config import read_config
+from hpu_specdec.drafters.eagle.checkpoint import shared_names
 from tests.support.block_heads import HEADS, MASK, BlockHead, make_block_head
 from tests.support.devices import wide
 from tests.support.engine import speculation

@@ -11,7 +11,7 @@ from vllm import EngineArgs
 from vllm.config import set_current_vllm_config
 
 from hpu_specdec.devices.layers import FP8Linear
-from hpu_specdec.drafters import eagle_checkpoint
+from hpu_specdec.drafters.eagle import checkpoint as eagle_checkpoint
 from hpu_specdec.online.tensorfiles import write_tensors
 from hpu_specdec.training.config import TrainConfig
 from hpu_specdec.training.decode_setup import open_run

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hpu_specdec.drafters import mtp_deepseek  # noqa: F401  # So that forked ranks need not import it.
+from hpu_specdec.drafters.mtp import deepseek as mtp_deepseek  # noqa: F401  # So that forked ranks need not import it.
 from tests.support import edges
 from tests.support.architectures import assert_equal_to, save_tiny, small_engine
 from tests.support.devices import (

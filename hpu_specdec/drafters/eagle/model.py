@@ -14,7 +14,7 @@ from vllm.model_executor.layers.rotary_embedding import get_rope
 from vllm.model_executor.layers.rotary_embedding.common import yarn_get_mscale
 
 from hpu_specdec.devices.layers import RMSNorm, Rotary
-from hpu_specdec.drafters.eagle_config import EagleConfig, LayersConfig
+from hpu_specdec.drafters.eagle.config import EagleConfig, LayersConfig
 from hpu_specdec.ops.layers import rms_norm
 
 # Queries [T, Hq * D], keys and values [T, Hkv * D] -> [T, Hq * D]

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from vllm.model_executor.layers.rotary_embedding.common import yarn_get_mscale
 
-from hpu_specdec.drafters.eagle_config import (
+from hpu_specdec.drafters.eagle.config import (
     AUX_LAYER_IDS,
     FINAL_NORM,
     VERSION,
@@ -18,8 +18,8 @@ from hpu_specdec.drafters.eagle_config import (
     flattened,
     is_signed,
 )
-from hpu_specdec.drafters.head_config import without_nulls
-from hpu_specdec.drafters.head_keys import check_keys
+from hpu_specdec.drafters.heads.config import without_nulls
+from hpu_specdec.drafters.heads.keys import check_keys
 
 _SPECULATORS_LAYER = "transformer_layer_config"
 _HARMLESS_KEYS = (

@@ -11,12 +11,12 @@ from vllm.distributed import get_tp_group
 from vllm.transformers_utils.config import get_config
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from hpu_specdec.drafters.eagle_config import EagleConfig, LayersConfig, read_config
-from hpu_specdec.drafters.eagle_head import EagleHead
-from hpu_specdec.drafters.eagle_migration import migrate
-from hpu_specdec.drafters.eagle_trainers import Translation, check_method, is_untrained
-from hpu_specdec.drafters.fp8 import keep_input_scales
-from hpu_specdec.drafters.head_config import exported_by_us, published_config
+from hpu_specdec.drafters.eagle.config import EagleConfig, LayersConfig, read_config
+from hpu_specdec.drafters.eagle.formats import Translation, check_method, is_untrained
+from hpu_specdec.drafters.eagle.migration import migrate
+from hpu_specdec.drafters.eagle.model import EagleHead
+from hpu_specdec.drafters.heads.config import exported_by_us, published_config
+from hpu_specdec.drafters.heads.fp8 import keep_input_scales
 from hpu_specdec.drafters.weights import assign_weights
 from hpu_specdec.models.parallel import Gathered, keep_inputs, keep_outputs
 from hpu_specdec.models.unused import ROTARY_TABLES, rename

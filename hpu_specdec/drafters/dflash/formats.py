@@ -6,9 +6,9 @@ layout. docs/heads.md has the conventions, and where each is in its trainer's so
 
 from typing import Any
 
-from hpu_specdec.drafters.eagle_config import MAX_LAYERS, RopeConfig
-from hpu_specdec.drafters.eagle_trainers import yarn_as_transformers
-from hpu_specdec.drafters.head_config import without_nulls
+from hpu_specdec.drafters.eagle.config import MAX_LAYERS, RopeConfig
+from hpu_specdec.drafters.eagle.formats import yarn_as_transformers
+from hpu_specdec.drafters.heads.config import without_nulls
 
 Keys = dict[str, Any]
 

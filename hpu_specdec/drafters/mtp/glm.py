@@ -6,7 +6,7 @@ from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor.models.glm4_moe_mtp import Glm4MoeMTP
 
-from hpu_specdec.drafters.mtp_head import MTPHead
+from hpu_specdec.drafters.mtp.model import MTPHead
 from hpu_specdec.models.weights import LoadWeights
 
 

@@ -9,7 +9,7 @@ from vllm.model_executor.models.qwen3_5 import Qwen3_5DecoderLayer, Qwen3_5Model
 from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
 
 from hpu_specdec.compat.qwen3_5 import project_qkv_gate
-from hpu_specdec.drafters.mtp_head import MTPHead
+from hpu_specdec.drafters.mtp.model import MTPHead
 from hpu_specdec.models.weights import LoadWeights
 
 _NAMES = WeightsMapper(

@@ -1,14 +1,14 @@
 """The config of a block head (DFlash, DSpark or DFlash 2), checked against its target.
 
-`block_trainers` restates each publisher's `config.json` in the keys that are read here.
+`formats` restates each publisher's `config.json` in the keys that are read here.
 """
 
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from hpu_specdec.drafters.block_trainers import TRANSLATED_KEYS, translate
-from hpu_specdec.drafters.eagle_config import (
+from hpu_specdec.drafters.dflash.formats import TRANSLATED_KEYS, translate
+from hpu_specdec.drafters.eagle.config import (
     AUX_LAYER_IDS,
     MAX_WIDTH,
     LayerIds,
@@ -18,8 +18,8 @@ from hpu_specdec.drafters.eagle_config import (
     check_sizes,
     check_target,
 )
-from hpu_specdec.drafters.head_config import StrictConfig
-from hpu_specdec.drafters.head_keys import check_keys
+from hpu_specdec.drafters.heads.config import StrictConfig
+from hpu_specdec.drafters.heads.keys import check_keys
 
 MAX_BLOCK_SIZE = 64
 MAX_CANDIDATES = 128

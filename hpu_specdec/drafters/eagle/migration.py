@@ -6,7 +6,7 @@ That release copied the other trainer's config unchanged, but read it as vLLM's 
 from copy import deepcopy
 from typing import Any
 
-from hpu_specdec.drafters.eagle_config import AUX_LAYER_IDS, VERSION, flattened, is_signed
+from hpu_specdec.drafters.eagle.config import AUX_LAYER_IDS, VERSION, flattened, is_signed
 
 
 def migrate(

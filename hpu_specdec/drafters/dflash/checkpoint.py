@@ -10,11 +10,11 @@ from vllm.config import VllmConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes, get_hf_file_to_dict
 
 from hpu_specdec.config.validation import BLOCK_METHODS
-from hpu_specdec.drafters.block_config import BlockConfig, read_config
-from hpu_specdec.drafters.block_head import BlockHead
-from hpu_specdec.drafters.block_trainers import is_block_head
-from hpu_specdec.drafters.eagle_checkpoint import UNREAD_TENSORS, checked_offsets
-from hpu_specdec.drafters.head_config import exported_by_us, published_config
+from hpu_specdec.drafters.dflash.config import BlockConfig, read_config
+from hpu_specdec.drafters.dflash.formats import is_block_head
+from hpu_specdec.drafters.dflash.model import BlockHead
+from hpu_specdec.drafters.eagle.checkpoint import UNREAD_TENSORS, checked_offsets
+from hpu_specdec.drafters.heads.config import exported_by_us, published_config
 from hpu_specdec.drafters.weights import assign_weights, is_targets_checkpoint
 from hpu_specdec.models.unused import rename
 

@@ -14,8 +14,8 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from hpu_specdec.devices import Device
 from hpu_specdec.drafters.base import DrafterSize, unsupported_tp_size
-from hpu_specdec.drafters.heads import HeadDrafter
-from hpu_specdec.drafters.mtp_head import MTPHead
+from hpu_specdec.drafters.heads.autoregressive import HeadDrafter
+from hpu_specdec.drafters.mtp.model import MTPHead
 from hpu_specdec.drafters.vocabulary import draft_lm_head
 from hpu_specdec.drafters.weights import (
     draft_config,
@@ -32,10 +32,10 @@ from hpu_specdec.ops.fp8 import FP8
 
 # By the target's `model_type`. The classes are given by name, since each takes seconds to import.
 _HEADS = {
-    "deepseek_v3": "mtp_deepseek:DeepSeekHead",
-    "glm4_moe": "mtp_glm:GLMHead",
-    "qwen3_5_text": "mtp_qwen:NextNHead",
-    "qwen3_5_moe_text": "mtp_qwen:NextNHead",
+    "deepseek_v3": "deepseek:DeepSeekHead",
+    "glm4_moe": "glm:GLMHead",
+    "qwen3_5_text": "qwen:NextNHead",
+    "qwen3_5_moe_text": "qwen:NextNHead",
 }
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 
-from hpu_specdec.drafters.eagle_head import Attend
+from hpu_specdec.drafters.eagle.model import Attend
 from hpu_specdec.models.attention import AttentionOptions
 from hpu_specdec.models.weights import LoadWeights
 

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
 from hpu_specdec.devices.layers import linear_of
-from hpu_specdec.drafters.block_head import BlockHead
-from hpu_specdec.drafters.fp8 import join_scales
+from hpu_specdec.drafters.dflash.model import BlockHead
+from hpu_specdec.drafters.heads.fp8 import join_scales
 from hpu_specdec.models.vocabulary import LMHead
 from hpu_specdec.ops.layers import rms_norm
 

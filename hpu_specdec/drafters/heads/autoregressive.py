@@ -23,7 +23,7 @@ from hpu_specdec.drafters.base import (
     draft_steps,
     put_drafts,
 )
-from hpu_specdec.drafters.eagle_head import Attend
+from hpu_specdec.drafters.eagle.model import Attend
 from hpu_specdec.models.attention import AttentionOptions
 from hpu_specdec.ops.attention import DraftKeys
 from hpu_specdec.ops.attention_metadata import Window, build_attention_metadata, context_metadata

@@ -9,10 +9,10 @@ from vllm.config import VllmConfig
 
 from hpu_specdec import logger
 from hpu_specdec.devices import Device
-from hpu_specdec.drafters import eagle_checkpoint as checkpoint
-from hpu_specdec.drafters.eagle_head import EagleHead
-from hpu_specdec.drafters.fp8 import cast_head, check_same_form, dequantised, fp8_form
-from hpu_specdec.drafters.heads import HeadDrafter
+from hpu_specdec.drafters.eagle import checkpoint
+from hpu_specdec.drafters.eagle.model import EagleHead
+from hpu_specdec.drafters.heads.autoregressive import HeadDrafter
+from hpu_specdec.drafters.heads.fp8 import cast_head, check_same_form, dequantised, fp8_form
 from hpu_specdec.drafters.weights import draft_weights
 from hpu_specdec.models.attention import AttentionOptions
 from hpu_specdec.models.vocabulary import LMHead, input_embedding

@@ -16,7 +16,6 @@ from vllm.config import VllmConfig
 
 from hpu_specdec import logger
 from hpu_specdec.devices import Device
-from hpu_specdec.drafters import block_checkpoint as checkpoint
 from hpu_specdec.drafters.base import (
     Drafter,
     DraftInputs,
@@ -25,10 +24,11 @@ from hpu_specdec.drafters.base import (
     draft_caches,
     put_drafts,
 )
-from hpu_specdec.drafters.block_head import BlockHead, block_mask, context_reach
-from hpu_specdec.drafters.block_serving import ContextProjection, UnscaledLMHead
-from hpu_specdec.drafters.eagle_checkpoint import shard_head, shared_names
-from hpu_specdec.drafters.fp8 import cast_head, check_same_form, dequantised, fp8_form
+from hpu_specdec.drafters.dflash import checkpoint
+from hpu_specdec.drafters.dflash.model import BlockHead, block_mask, context_reach
+from hpu_specdec.drafters.dflash.serving import ContextProjection, UnscaledLMHead
+from hpu_specdec.drafters.eagle.checkpoint import shard_head, shared_names
+from hpu_specdec.drafters.heads.fp8 import cast_head, check_same_form, dequantised, fp8_form
 from hpu_specdec.drafters.weights import draft_weights
 from hpu_specdec.models.attention import AttentionOptions
 from hpu_specdec.models.vocabulary import input_embedding

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpu_specdec.devices.layers import RMSNorm, Rotary
-from hpu_specdec.drafters.block_config import BlockConfig
-from hpu_specdec.drafters.eagle_head import Attend, DraftAttention, DraftMLP, build_rotary
+from hpu_specdec.drafters.dflash.config import BlockConfig
+from hpu_specdec.drafters.eagle.model import Attend, DraftAttention, DraftMLP, build_rotary
 
 
 class BlockConv(nn.Module):

@@ -6,7 +6,7 @@ from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor.models.deepseek_mtp import DeepSeekMTP
 
-from hpu_specdec.drafters.mtp_head import MTPHead
+from hpu_specdec.drafters.mtp.model import MTPHead
 from hpu_specdec.models.attention import AttentionOptions
 from hpu_specdec.models.latent_attention import LatentAttention
 from hpu_specdec.models.weights import LoadWeights

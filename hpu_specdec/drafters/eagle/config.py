@@ -1,6 +1,6 @@
 """The config of an EAGLE or EAGLE-3 head, checked against its target.
 
-Here a key means what it means to vLLM. `eagle_trainers` translates what other trainers wrote.
+Here a key means what it means to vLLM. `formats` translates what other trainers wrote.
 """
 
 from collections.abc import Collection
@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, Strict, StrictInt
 
-from hpu_specdec.drafters.head_config import (
+from hpu_specdec.drafters.heads.config import (
     USE_THE_RIGHT_HEAD,
     HeadConfig,
     One,

@@ -1,0 +1,1 @@
+"""Block heads: DFlash, DSpark and DFlash 2."""

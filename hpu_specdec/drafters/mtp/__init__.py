@@ -1,0 +1,1 @@
+"""The MTP heads that come with a target."""
