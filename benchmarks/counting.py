@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import cache
 from typing import NamedTuple
 from unittest.mock import patch
@@ -16,7 +15,9 @@ from vllm.model_executor.layers import rotary_embedding
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from hpu_specdec.config.limits import Limits
+from hpu_specdec.config.widths import proposers_of
 from hpu_specdec.devices import Device
+from hpu_specdec.devices.graphs import Graphs
 from hpu_specdec.devices.layers import Experts
 from hpu_specdec.drafters.dflash.checkpoint import read_shape
 from hpu_specdec.drafters.dflash.model import BlockHead
@@ -29,7 +30,7 @@ from hpu_specdec.models.experts import SparseMoE
 from hpu_specdec.ops.experts import Routing, route
 from hpu_specdec.runner.model_runner import HPUModelRunner
 from hpu_specdec.runner.spec_decode_runner import HPUSpecDecodeModelRunner
-from hpu_specdec.runner.states import RequestState
+from hpu_specdec.runner.states.requests import RequestState
 
 
 class Chip(NamedTuple):
@@ -126,20 +127,32 @@ class BusiestRank(torch.nn.Module):
         return experts.float().mean().item(), by_rank[range(200), rank].sum(1).mean().item()
 
 
+class CountingGraphs(Graphs):
+    compile_only = clear = None
+
+    def _wrap(self, family, function, state):
+        def run(*args):
+            self.device.step.launches[family] += 1
+            with Products(self.device.step.work, family):
+                return function(*args)
+
+        return run
+
+
 class Counting(Device):
     """A device without data, which notes the products and the launches of a step."""
 
-    describe = peak_memory = read = stage = None
+    describe = peak_memory = read = stage_weights = None
 
     def __init__(self, limits: Limits, ranks: int) -> None:
         super().__init__()
-        self.limits, self.ranks = limits, ranks
+        self.limits, self.ranks, self.graphs = limits, ranks, CountingGraphs(self)
         self.step = Step([], Counter())
 
     def free_memory(self):
         return 2**40
 
-    def adopt(self, model):
+    def load_module(self, model):
         for moe in [each for each in model.modules() if isinstance(each, SparseMoE)]:
             moe.experts = BusiestRank(moe.experts, moe.routing, self.ranks)
         model.to("meta")
@@ -149,17 +162,6 @@ class Counting(Device):
 
     def upload(self, tensor):
         return tensor.to("meta")
-
-    def compile_only(self, written):
-        return nullcontext()
-
-    def _graph(self, family, function, *_):
-        def run(*args):
-            self.step.launches[family] += 1
-            with Products(self.step.work, family):
-                return function(*args)
-
-        return run
 
 
 def empty_eagle_head(drafter, target):
@@ -227,9 +229,9 @@ def step(runner: HPUModelRunner, rows: int, end: int) -> Step:
     """Count a decode whose rows end at position `end`."""
     request = RequestState("", SamplingParams(temperature=0), block_ids=[0] * end)
     runner.device.step = Step([], Counter())
-    row = runner.decode_row(
-        request, end - runner.widths[-1], 1 + runner.config.num_speculative_tokens
+    row = runner.scheduled_decode(
+        request, end - runner.widths[-1].num_nodes, 1 + runner.config.num_speculative_tokens
     )
     for batch in runner.batcher.decodes([row] * rows):
-        runner.decode(batch)
+        runner.decode(batch, proposers_of(runner.config))
     return runner.device.step

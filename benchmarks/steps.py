@@ -8,10 +8,13 @@ The two sides of a ratio take turns, and each is the median of its times.
 import os
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from statistics import median
 from unittest.mock import patch
+
+from hpu_specdec.config.widths import proposers_of
+from hpu_specdec.ops.input_batch import BlockList, block_list
+from hpu_specdec.runner.batch import ScheduledRequest
 
 os.environ.setdefault("HPU_SPECDEC_DEVICE", "cpu")
 os.environ.update(VLLM_TARGET_DEVICE="hpu", VLLM_ENABLE_V1_MULTIPROCESSING="0")
@@ -24,13 +27,12 @@ from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
 from hpu_specdec import DEMO_HEAD, DEMO_TARGET
 from hpu_specdec.buckets.shapes import Shape
-from hpu_specdec.models.attention import PagedAttention
+from hpu_specdec.models.attention.paged import PagedAttention
 from hpu_specdec.ops.attention_metadata import build_attention_metadata
 from hpu_specdec.ops.layout import TokenLayout
-from hpu_specdec.ops.truncation import SMALL_TOP_K, cutoff, truncate, truncate_small
-from hpu_specdec.runner.batches import Batch, ModelInput, Row
-from hpu_specdec.runner.sample.slices import SamplerInput
-from hpu_specdec.runner.states import RequestState
+from hpu_specdec.ops.sample.truncation import SMALL_TOP_K, cutoff, truncate, truncate_small
+from hpu_specdec.runner.batch import Batch, ModelInput
+from hpu_specdec.runner.states.requests import RequestState
 
 BLOCKS = 1400
 
@@ -64,7 +66,7 @@ class Engine:
         for cache in self.runner.state():  # Untouched pages would all be one page of zeros.
             cache.zero_()
 
-    def rows(self, count: int, context: int, width: int) -> list[Row]:
+    def rows(self, count: int, context: int, width: int) -> list[ScheduledRequest]:
         """Each with blocks of its own, all in the null slot, which is put at `context`."""
         blocks = -(-(context + width) // self.runner.block_size)
         assert count * blocks < self.num_blocks
@@ -75,31 +77,34 @@ class Engine:
             for first in range(1, count * blocks + 1, blocks)
         ]
         self.runner.tables.num_computed_tokens[0] = context
-        return [Row(request, context, width) for request in requests]
+        return [ScheduledRequest(request, context, width) for request in requests]
 
     def step(self, count: int, context: int) -> None:
-        for batch in self.runner.batcher.decodes(self.rows(count, context, self.runner.widths[-1])):
-            self.runner.decode(batch)
+        for batch in self.runner.batcher.decodes(
+            self.rows(count, context, self.runner.widths[-1].num_nodes)
+        ):
+            self.runner.decode(batch, proposers_of(self.runner.config))
 
     def verify(self, context: int) -> None:
         """A step without its drafter: the target, its head and the choice of tokens."""
         runner = self.runner
-        [batch] = runner.batcher.decodes(self.rows(1, context, runner.widths[-1]))
-        input_ids, layout, blocks, rows, _, tree, _ = self.inputs(batch)
-        hidden_states = runner.target.forward(input_ids, layout, blocks).hidden_states
-        runner.sampler(batch, SamplerInput(hidden_states, input_ids, layout.positions, rows, tree))
+        [batch] = runner.batcher.decodes(self.rows(1, context, runner.widths[-1].num_nodes))
+        inputs = self.inputs(batch)
+        runner.sampler(batch, inputs, runner.forward(inputs))
 
     def inputs(self, batch: Batch) -> ModelInput:
-        """With no drafts made, so that every token of a row is its last one."""
-        rows = [row._replace(num_tokens=1, num_nodes=None) for row in batch.rows]
-        return self.runner.prepare_decode(replace(batch, rows=rows))
+        """With no drafts made, so that every token of a request is its last one."""
+        if batch.shape.query_len == 1:
+            return self.runner.inputs.for_decode(batch)
+        return self.runner.propose(batch, proposers=())
 
-    def attention(self, rows: list[Row]) -> Callable[[], object]:
+    def attention(self, rows: list[ScheduledRequest]) -> Callable[[], object]:
         """Through every layer's cache, as a step goes."""
         runner, width = self.runner, rows[0].num_tokens
         needed = sum(map(runner.batcher.num_blocks, rows))
         batch = runner.batcher.build_decode(Shape(len(rows), width, needed), rows)
-        _, layout, blocks, *_ = self.inputs(batch)
+        inputs = self.inputs(batch)
+        layout, blocks = inputs.layout, inputs.blocks
         attn_metadata = build_attention_metadata(
             layout, blocks, len(rows), runner.block_size, torch.float32
         )
@@ -115,8 +120,8 @@ def first_step_reduce(engine: Engine, length: int) -> None:
     head, tokens = drafter.head, torch.randint(49152, (1, length), dtype=torch.int32)
     aux_hidden_states = torch.randn(length, drafter.aux_hidden_size)
     listed = torch.arange(length // size, dtype=torch.int32)
-    blocks = torch.stack([listed + 1, listed * 0, listed * size])
-    chunk = engine.runner.batcher.prefill_buckets.largest.width
+    blocks = block_list(listed + 1, listed * 0, listed * size)
+    chunk = engine.runner.batcher.prefill_buckets.largest.query_len
 
     def layout(start: int, width: int) -> TokenLayout:
         positions = torch.arange(start, start + width, dtype=torch.int32)
@@ -124,7 +129,7 @@ def first_step_reduce(engine: Engine, length: int) -> None:
 
     def through(start: int, width: int) -> torch.Tensor:
         places, own = layout(start, width), slice(start, start + width)
-        listed, [cache] = blocks[:, : own.stop // size], drafter.attention.values()
+        listed, [cache] = BlockList(blocks.data[:, : own.stop // size]), drafter.attention.values()
         metadata = build_attention_metadata(places, listed, 1, size, torch.float32, None, True)
         attends = [partial(cache.attend, attn_metadata=metadata)]
         return head(tokens[0, own], head.fuse(aux_hidden_states[own]), places.positions, attends)[0]
@@ -162,16 +167,16 @@ def truncation(rows: int, top_k: int, kind: str, search: Callable) -> None:
     compare(title, sort, ours, rounds=5)
 
 
-def first_tokens(engine: Engine) -> None:
+def query_start_loc(engine: Engine) -> None:
     """The yardstick gives each request a pass of its own."""
     params, batcher = SamplingParams(temperature=0, max_tokens=1), engine.runner.batcher
 
-    def generate(prefill_rows: list[int]) -> None:
+    def generate(prefill_batch_sizes: list[int]) -> None:
         prompts = [{"prompt_token_ids": ids} for ids in torch.randint(49152, (32, 20)).tolist()]
-        with patch.object(batcher, "prefill_rows", prefill_rows):
+        with patch.object(batcher, "prefill_batch_sizes", prefill_batch_sizes):
             engine.llm.generate(prompts, params, use_tqdm=False)
 
-    sides = partial(generate, [1]), partial(generate, batcher.prefill_rows)
+    sides = partial(generate, [1]), partial(generate, batcher.prefill_batch_sizes)
     compare("First tokens of 32 prompts of 20, a pass each against packed", *sides, rounds=7)
 
 
@@ -214,8 +219,8 @@ def main() -> None:
     for rows in (4, 64):
         truncation(rows, 20, "portable operators", cutoff)
         truncation(rows, 500, "portable operators", cutoff)
-        truncation(rows, 500, "the CPU's kernel", fast.runner.device.cutoff)
-    first_tokens(fast)
+        truncation(rows, 500, "the CPU's kernel", fast.runner.device.kernels.cutoff)
+    query_start_loc(fast)
 
 
 if __name__ == "__main__":

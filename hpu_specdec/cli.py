@@ -60,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             _train(options, own_words if unknown else None)
     except (ValueError, OSError) as error:
-        from hpu_specdec.compat.mistakes import explain
+        from hpu_specdec.compat.server.mistakes import explain
 
         print(f"hpu-specdec {command}: {explain(error)}", file=sys.stderr)
         return 2 if command == "compare" else 1  # There, 1 means a real difference.

@@ -8,7 +8,7 @@ from typing import Any
 import prometheus_client as prometheus
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from hpu_specdec.compat.replicas import ask_replicas
+from hpu_specdec.compat.server.replicas import ask_replicas
 from hpu_specdec.runner.metrics import COUNTERS, GAUGES, PAYOFF_COUNTERS, break_even, speed_up
 
 _ESTIMATES = {

@@ -12,7 +12,7 @@ from vllm.platforms.interface import Platform, PlatformEnum
 from hpu_specdec import logger
 from hpu_specdec.compat.callers import nearest_caller
 from hpu_specdec.compat.shutdown import heed_sigterm_while_starting
-from hpu_specdec.compat.startup import prepare_vllm
+from hpu_specdec.compat.startup import prepare_server, prepare_vllm
 from hpu_specdec.config import validation
 from hpu_specdec.config.environment import check_flags
 from hpu_specdec.config.ignored import ignored_arguments, ignored_settings
@@ -24,6 +24,14 @@ from hpu_specdec.devices import device_class
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+
+_MIDDLEWARE = [
+    "hpu_specdec.compat.server.middleware.StreamRefusals",
+    "hpu_specdec.compat.server.middleware.AdapterRefusals",
+    "hpu_specdec.compat.server.lifespan.Lifespan",
+    "hpu_specdec.online.opt_out.RememberRequest",
+    "hpu_specdec.endpoint.RefreshMetrics",
+]
 
 
 class HPUPlatform(Platform):
@@ -46,23 +54,17 @@ class HPUPlatform(Platform):
         if (args := nearest_caller(EngineArgs)) is not None:  # It is about to make a config.
             _refuse(validation.unsupported_in_arguments(args))
             _warn_of(ignored_arguments(args))
-        prepare_vllm(parser)
+        prepare_vllm()
+        if parser is not None:
+            prepare_server(parser, _MIDDLEWARE)
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode
 
-        from hpu_specdec.compat.gpu_limits import restore_context, restore_quantization
-        from hpu_specdec.compat.lookup_lengths import restore_lookup_lengths
-        from hpu_specdec.compat.speculative_method import restore_draft_model_method
+        from hpu_specdec.compat.speculative_config import restore_speculative_config
 
-        restore_quantization(vllm_config)
-        restore_draft_model_method(vllm_config)
-        restore_lookup_lengths(vllm_config)
-        restore_context(vllm_config)
-        if (speculation := vllm_config.speculative_config) is not None:
-            # A block's hash would cover the token after it, on which our draft KV does not depend.
-            speculation.disable_lookahead_block_hashes = True
+        restore_speculative_config(vllm_config)
         # The device captures graphs itself.
         vllm_config.compilation_config.mode = CompilationMode.NONE
 
@@ -80,12 +82,12 @@ class HPUPlatform(Platform):
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from hpu_specdec.buckets.choice import ignored_bucket_options
-        from hpu_specdec.compat.gpu_limits import restore_concurrency
+        from hpu_specdec.compat.speculative_config import restore_concurrency
 
         if vllm_config.model_config is None:  # vLLM also builds placeholder configs.
             return
         validation.check_vllm_version()
-        prepare_vllm(None)
+        prepare_vllm()
         device = device_class()
         _choose_block_size(vllm_config, device.limits.block_size)
         _refuse(_unsupported(vllm_config))
@@ -97,11 +99,7 @@ class HPUPlatform(Platform):
         _check_for_workers(vllm_config, device.limits)
         _warn_of([*ignored_settings(vllm_config), *ignored_bucket_options(vllm_config)])
         device.configure(vllm_config)
-        if vllm_config.parallel_config.worker_cls == "auto":
-            vllm_config.parallel_config.worker_cls = "hpu_specdec.runner.worker.HPUWorker"
-        scheduling = vllm_config.scheduler_config
-        name = "AsyncHPUScheduler" if scheduling.async_scheduling else "HPUScheduler"
-        scheduling.scheduler_cls = f"hpu_specdec.scheduler.{name}"
+        _choose_classes(vllm_config)
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
@@ -109,13 +107,15 @@ class HPUPlatform(Platform):
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        from hpu_specdec.compat.requests import validate_request
+        from hpu_specdec.compat.server.requests import validate_request
+        from hpu_specdec.online.opt_out import opt_out_if_in_doubt
 
-        validate_request(processed_inputs.get("prompt_token_ids", ()), params)
+        config = validate_request(processed_inputs.get("prompt_token_ids", ()), params)
+        opt_out_if_in_doubt(params, settings_of(config))
 
     @classmethod
     def get_attn_backend_cls(cls, *_: Any, **__: Any) -> str:
-        return "hpu_specdec.models.attention_backend.HPUAttentionBackend"
+        return "hpu_specdec.models.attention.backend.HPUAttentionBackend"
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
@@ -191,6 +191,16 @@ def _check_for_workers(config: "VllmConfig", limits: Limits) -> None:
         check_trace(Path(settings.trace).expanduser())
     if settings.spool is not None:
         check_spool(Path(settings.spool).expanduser(), model_name(config.model_config.model))
+
+
+def _choose_classes(config: "VllmConfig") -> None:
+    parallel, scheduling = config.parallel_config, config.scheduler_config
+    if parallel.worker_cls == "auto":
+        parallel.worker_cls = "hpu_specdec.runner.worker.HPUWorker"
+    executor = str(parallel.distributed_executor_backend)
+    parallel.distributed_executor_backend = validation.EXECUTORS.get(executor, executor)
+    name = "AsyncHPUScheduler" if scheduling.async_scheduling else "HPUScheduler"
+    scheduling.scheduler_cls = f"hpu_specdec.scheduler.scheduler.{name}"
 
 
 def _choose_block_size(config: "VllmConfig", default: int) -> None:

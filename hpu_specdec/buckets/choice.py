@@ -30,7 +30,10 @@ def ignored_bucket_options(config: VllmConfig) -> Iterator[tuple[str, str]]:
     if settings_of(config).buckets is not None and os.environ.get("VLLM_BUCKETING_FROM_FILE"):
         yield "VLLM_BUCKETING_FROM_FILE", "the setting buckets names a file"
     if isinstance(file, VllmGaudisFile) and file.has_prompt_batches:
-        yield "the batch sizes of the file's prompt buckets", "it packs prompts into one row"
+        yield (
+            "the batch sizes of the file's prompt buckets",
+            "it flattens a batch of prompts into one",
+        )
     outranked = []
     if file and file.prefill:
         outranked.append(("PROMPT_(QUERY|SEQ|CTX)", "the bucket file has buckets for prefill"))
@@ -43,19 +46,19 @@ def ignored_bucket_options(config: VllmConfig) -> Iterator[tuple[str, str]]:
             yield ", ".join(names), reason
 
 
-def prefill_row_counts(config: VllmConfig, limits: Limits) -> list[int]:
+def prefill_batch_sizes(config: VllmConfig, limits: Limits) -> list[int]:
     """The requests of a prefill are padded to one of these."""
-    # A recurrent layer would carry its state from one packed chunk into the next.
+    # A recurrent layer would carry its state from one request's chunk into the next.
     most = 1 if config.model_config.is_hybrid else config.scheduler_config.max_num_seqs
-    return sorted({min(size, most) for size in limits.prefill_rows})
+    return sorted({min(size, most) for size in limits.prefill_batch_sizes})
 
 
 def buckets_for(config: VllmConfig, limits: Limits) -> tuple[Buckets, Buckets]:
     """Return the buckets for prefill, and those for decode."""
     block_size, max_len = config.cache_config.block_size, config.model_config.max_model_len
     max_tokens = config.scheduler_config.max_num_batched_tokens
-    max_rows = min(config.scheduler_config.max_num_seqs, max_tokens)
-    prefill_rows = prefill_row_counts(config, limits)[-1]
+    max_num_reqs = min(config.scheduler_config.max_num_seqs, max_tokens)
+    max_prefills = prefill_batch_sizes(config, limits)[-1]
     widths = [width.num_nodes for width in verify_widths(config)]
 
     file, per_request = read_bucket_file(config), cdiv(max_len, block_size)
@@ -63,8 +66,8 @@ def buckets_for(config: VllmConfig, limits: Limits) -> tuple[Buckets, Buckets]:
         prefill = listed_buckets(file.prefill, min(max_tokens, max_len), per_request, None)
     else:
         prefill = prefill_buckets(
-            limits, prefill_rows, max_tokens, max_len, block_size, Ranges.read()
+            limits, max_prefills, max_tokens, max_len, block_size, Ranges.read()
         )
     if file and file.decode:
-        return prefill, listed_buckets(file.decode, max_rows, per_request, widths)
-    return prefill, decode_buckets(limits, max_rows, widths, max_len, block_size, Ranges.read())
+        return prefill, listed_buckets(file.decode, max_num_reqs, per_request, widths)
+    return prefill, decode_buckets(limits, max_num_reqs, widths, max_len, block_size, Ranges.read())

@@ -9,9 +9,9 @@ from hpu_specdec.config.limits import Limits, cdiv
 
 
 class Shape(NamedTuple):
-    rows: int  # B
-    width: int  # W
-    blocks: int  # N, over all the rows
+    batch_size: int  # B, or 1 in a prefill, whose requests are flattened into one
+    query_len: int  # W
+    blocks: int  # N, of all the requests
 
 
 class Buckets:
@@ -26,12 +26,16 @@ class Buckets:
                 "or shorten the bucket file."
             )
         # A long run meets millions of sizes of batch, but only a few widths.
-        self.fit, self.of_width = lru_cache(4096)(self._fit), cache(self._of_width)
+        self.fit, self.of_query_len = lru_cache(4096)(self._fit), cache(self._of_query_len)
 
-    def _fit(self, rows: int, width: int, blocks: int) -> Shape | None:
+    def _fit(self, batch_size: int, query_len: int, blocks: int) -> Shape | None:
         """Return the smallest shape that holds a pass, if any does."""
         for shape in self.shapes:
-            if shape.rows >= rows and shape.width >= width and shape.blocks >= blocks:
+            if (
+                shape.batch_size >= batch_size
+                and shape.query_len >= query_len
+                and shape.blocks >= blocks
+            ):
                 return shape
         return None
 
@@ -39,16 +43,21 @@ class Buckets:
     def largest(self) -> Shape:
         return self.shapes[-1]
 
-    def _of_width(self, width: int) -> "Buckets":
-        """Keep the shapes of the narrowest width that holds so many tokens."""
-        narrowest = min(shape.width for shape in self.shapes if shape.width >= width)
-        return Buckets(shape for shape in self.shapes if shape.width == narrowest)
+    def _of_query_len(self, query_len: int) -> "Buckets":
+        """Keep the shapes of the shortest query length that holds so many tokens."""
+        narrowest = min(shape.query_len for shape in self.shapes if shape.query_len >= query_len)
+        return Buckets(shape for shape in self.shapes if shape.query_len == narrowest)
 
 
 def prefill_buckets(
-    limits: Limits, max_rows: int, max_tokens: int, max_len: int, block_size: int, ranges: Ranges
+    limits: Limits,
+    max_num_reqs: int,
+    max_tokens: int,
+    max_len: int,
+    block_size: int,
+    ranges: Ranges,
 ) -> Buckets:
-    """A pass is one row of tokens, into which the chunks of up to `max_rows` requests are packed.
+    """A pass flattens the chunks of up to `max_num_reqs` requests into one list of tokens.
 
     A chunk longer than the widest shape takes several passes.
     """
@@ -56,42 +65,42 @@ def prefill_buckets(
     widest = min(queries.most or limits.max_prefill_tokens, max_tokens, max_len)
     most = cdiv(max_len, block_size)
     shapes, fewest = [], 1
-    for width in queries.sizes(limits.min_prefill_tokens, widest, limits.fine_buckets):
+    for query_len in queries.sizes(limits.min_prefill_tokens, widest, limits.fine_buckets):
         if contexts.given:  # These count only the blocks before the chunk.
-            own = cdiv(width, block_size)
+            own = cdiv(query_len, block_size)
             sizes = [own + before for before in contexts.sizes(0, most - own)]
         else:  # Beside a prefill's matrix products, padded context costs little.
             least = cdiv(max(fewest, limits.min_context), block_size)
             # Each of many short prompts has a block of its own.
             sizes = contexts.sizes(least, most)
-            sizes += [n for n in contexts.sizes(least, max_rows) if n > most]
-        shapes += [Shape(1, width, n) for n in sizes]
-        fewest = width + 1
+            sizes += [n for n in contexts.sizes(least, max_num_reqs) if n > most]
+        shapes += [Shape(1, query_len, n) for n in sizes]
+        fewest = query_len + 1
     return Buckets(shapes)
 
 
 def decode_buckets(
     limits: Limits,
-    max_rows: int,
+    max_num_reqs: int,
     widths: Sequence[int],
     max_len: int,
     block_size: int,
     ranges: Ranges,
 ) -> Buckets:
-    """A pass has many requests, all of one width."""
+    """A pass has many requests, all of one query length."""
     batches, blocks = ranges.batches, ranges.blocks
     per_request, least = cdiv(max_len, block_size), cdiv(limits.min_context, block_size)
     shapes = []
-    for width in widths:
-        own, fewest = limits.for_width(width), 1
-        most_rows = min(batches.most or own.max_decode_rows, max_rows)
-        # Shared prefixes are listed once for each row, so the size of the cache bounds nothing.
+    for query_len in widths:
+        own, fewest = limits.for_width(query_len), 1
+        largest = min(batches.most or own.max_decode_batch, max_num_reqs)
+        # Shared prefixes are listed once for each request, so the size of the cache bounds nothing.
         most = max(per_request, blocks.most or own.max_decode_context // block_size)
-        for rows in batches.sizes(1, most_rows, limits.fine_buckets):
-            *sizes, top = blocks.sizes(least, min(rows * per_request, most))
-            shapes += [Shape(rows, width, n) for n in sizes if n >= fewest]
-            shapes.append(Shape(rows, width, top))
-            fewest = rows + 1
+        for batch_size in batches.sizes(1, largest, limits.fine_buckets):
+            *sizes, top = blocks.sizes(least, min(batch_size * per_request, most))
+            shapes += [Shape(batch_size, query_len, n) for n in sizes if n >= fewest]
+            shapes.append(Shape(batch_size, query_len, top))
+            fewest = batch_size + 1
     return Buckets(shapes)
 
 
@@ -111,4 +120,4 @@ def listed_buckets(
     sizes.add((max(sizes)[0], max(request_blocks, *(blocks for _, blocks in sizes))))
     if widths is None:
         return Buckets(Shape(1, size, blocks) for size, blocks in sizes)
-    return Buckets(Shape(size, width, blocks) for size, blocks in sizes for width in widths)
+    return Buckets(Shape(size, query_len, blocks) for size, blocks in sizes for query_len in widths)

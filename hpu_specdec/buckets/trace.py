@@ -31,10 +31,10 @@ class TraceWriter:
         block_size: int,
         drafts: int,
         widths: Sequence[int],  # of a decode's rows
-        packed_widths: Sequence[int] = (),  # those that have packed verify
+        pruned_widths: Sequence[int] = (),  # those that have packed verify
     ) -> None:
         header = {"format": FORMAT, "version": VERSION, "block_size": block_size, "drafts": drafts}
-        self._header = json.dumps(header | {"widths": widths, "packed_widths": packed_widths})
+        self._header = json.dumps(header | {"widths": widths, "packed_widths": pruned_widths})
         self._path = path
         self._open()
 

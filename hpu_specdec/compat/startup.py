@@ -7,13 +7,6 @@ from functools import partial
 
 from hpu_specdec.config.environment import known_variables
 
-_MIDDLEWARE = [
-    "hpu_specdec.compat.middleware.StreamRefusals",
-    "hpu_specdec.compat.middleware.AdapterRefusals",
-    "hpu_specdec.compat.lifespan.Lifespan",
-    "hpu_specdec.compat.opt_out.RememberRequest",
-    "hpu_specdec.endpoint.RefreshMetrics",
-]
 # vLLM refuses a head whose architecture it does not know, although it is we who load the head.
 _HEAD_ARCHITECTURES = {
     "EagleQwen2ForCausalLM": "llama_eagle:EagleLlamaForCausalLM",
@@ -28,18 +21,21 @@ _HEAD_ARCHITECTURES = {
 }
 
 
-def prepare_vllm(parser: ArgumentParser | None) -> None:
+def prepare_server(parser: ArgumentParser, middleware: list[str]) -> None:
+    from hpu_specdec.compat.server.mistakes import end_mistakes_with_their_cause
+
+    if (others := parser.get_default("middleware")) is not None:
+        parser.set_defaults(middleware=[*others, *middleware])
+        if sys.argv[1:2] == ["serve"]:  # vLLM builds this parser for its other commands too.
+            end_mistakes_with_their_cause()
+
+
+def prepare_vllm() -> None:
     from vllm import envs
     from vllm.model_executor.models import ModelRegistry
 
-    from hpu_specdec.compat.mistakes import end_mistakes_with_their_cause
-
     # The runner reads the V2 form of the scheduler's output, whether or not Triton works.
     os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "1"
-    if parser is not None and (middleware := parser.get_default("middleware")) is not None:
-        parser.set_defaults(middleware=[*middleware, *_MIDDLEWARE])
-        if sys.argv[1:2] == ["serve"]:  # vLLM builds this parser for its other commands too.
-            end_mistakes_with_their_cause()
     for name in known_variables():  # vLLM would call them unknown.
         envs.environment_variables.setdefault(name, partial(os.getenv, name))
     for name in _HEAD_ARCHITECTURES.keys() - ModelRegistry.get_supported_archs():

@@ -27,7 +27,7 @@ from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend, validate
 from vllm.v1.structured_output.request import get_structured_output_key
 from vllm.v1.structured_output.utils import grammar_is_likely_lark
 
-from hpu_specdec.compat.refusals import RequestRefused
+from hpu_specdec.compat.server.refusals import RequestRefused
 from hpu_specdec.config.limits import cdiv
 from hpu_specdec.config.validation import BROKEN_GRAMMAR_BACKEND
 

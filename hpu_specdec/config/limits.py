@@ -20,12 +20,16 @@ class Limits:
     min_context: int  # attention over fewer tokens costs too little to be worth another graph
     min_prefill_tokens: int
     max_prefill_tokens: int
-    prefill_rows: tuple[int, ...]  # The requests of a prefill pass are padded to one of these.
+    prefill_batch_sizes: tuple[
+        int, ...
+    ]  # The requests of a prefill pass are padded to one of these.
     keys_per_token: int  # A query scores this many keys for the cost of its matrix products.
     free_tokens: int  # A decode of so many tokens takes little longer than one of a single token.
-    max_decode_rows: int
-    max_timed_rows: int  # Start-up times no larger batch, since its time follows from smaller ones.
-    max_sampled_rows: int  # requests whose logits are held at once
+    max_decode_batch: int
+    max_timed_batch: (
+        int  # Start-up times no larger batch, since its time follows from smaller ones.
+    )
+    max_sampled_batch: int  # requests whose logits are held at once
     max_decode_context: int  # tokens that one pass gathers, or one full sequence if that is more
     max_cache_tokens: int  # in the KV cache, or one full sequence if that is more
     max_region_layers: int  # decoder layers in one graph
@@ -36,8 +40,8 @@ class Limits:
         factor = 1 << (cdiv(width, _USUAL_WIDTH) - 1).bit_length()
         return replace(
             self,
-            max_decode_rows=max(self.max_decode_rows // factor, 1),
-            max_sampled_rows=max(self.max_sampled_rows // factor, 1),
+            max_decode_batch=max(self.max_decode_batch // factor, 1),
+            max_sampled_batch=max(self.max_sampled_batch // factor, 1),
             max_decode_context=self.max_decode_context // factor,
         )
 
@@ -48,12 +52,12 @@ GAUDI = Limits(
     min_context=1024,
     min_prefill_tokens=128,
     max_prefill_tokens=2048,
-    prefill_rows=(1, 32),
+    prefill_batch_sizes=(1, 32),
     keys_per_token=26_000,  # for Llama-3.1-8B
     free_tokens=128,
-    max_decode_rows=256,
-    max_timed_rows=256,
-    max_sampled_rows=64,
+    max_decode_batch=256,
+    max_timed_batch=256,
+    max_sampled_batch=64,
     max_decode_context=2**19,
     max_cache_tokens=2**24,  # This keeps the rows of a cache within int32.
     max_region_layers=8,
@@ -66,12 +70,12 @@ CPU = Limits(
     min_context=128,
     min_prefill_tokens=16,
     max_prefill_tokens=256,
-    prefill_rows=(1, 16),
+    prefill_batch_sizes=(1, 16),
     keys_per_token=3_000,  # for SmolLM2-135M
     free_tokens=8,
-    max_decode_rows=128,
-    max_timed_rows=16,
-    max_sampled_rows=32,
+    max_decode_batch=128,
+    max_timed_batch=16,
+    max_sampled_batch=32,
     max_decode_context=2**15,
     max_cache_tokens=2**16,
     max_region_layers=1,  # A replay costs next to nothing, and a larger trace takes longer.

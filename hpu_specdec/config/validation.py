@@ -18,6 +18,11 @@ if TYPE_CHECKING:
     from vllm import EngineArgs, SamplingParams
     from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
 
+# These are the executors that we serve, each with our subclass of it.
+EXECUTORS = {
+    "uni": "hpu_specdec.compat.executors.HPUUniProcExecutor",
+    "mp": "hpu_specdec.compat.executors.HPUMultiprocExecutor",
+}
 VLLM_SERIES = "0.33"
 FP8_FORMATS = ("compressed-tensors", "fp8", "fp8_per_channel", "inc", "modelopt", "online")
 MXFP4_FORMAT = "gpt_oss_mxfp4"  # vLLM gives a gpt-oss checkpoint in `mxfp4` this name.
@@ -148,7 +153,7 @@ def unsupported_in_engine(config: "VllmConfig") -> Iterator[str]:
         yield "expert load balancing (--enable-eplb)"
     if parallel.pipeline_parallel_size > 1:
         yield "pipeline parallelism"
-    if parallel.distributed_executor_backend not in ("uni", "mp"):
+    if parallel.distributed_executor_backend not in (*EXECUTORS, *EXECUTORS.values()):
         yield f"the executor {parallel.distributed_executor_backend!r}, only 'uni' and 'mp'"
     cards = os.environ.get("HABANA_VISIBLE_MODULES", "").replace(",", " ").split()
     if 0 < len(cards) < parallel.local_world_size:

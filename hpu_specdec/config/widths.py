@@ -1,4 +1,4 @@
-"""The widths of a decode's rows that get graphs, and the drafts that fill each."""
+"""What a step can draft: the query lengths that get graphs, and the proposers that fill them."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -9,6 +9,9 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 MAX_WIDTHS = 4  # Each multiplies the target's decode graphs.
+LOOKUP = "ngram"
+
+Proposers = tuple[str, ...]  # by vLLM's names for their methods, in the order in which they run
 
 
 class VerifyWidth(NamedTuple):
@@ -24,7 +27,7 @@ def verify_widths(config: "VllmConfig") -> list[VerifyWidth]:
     def width(num_drafts: int) -> VerifyWidth:
         if max_nodes is None or num_drafts == 0:
             return VerifyWidth(num_drafts, 1 + num_drafts, 1)
-        # Fewer drafts are asked for where rows are dear, so a tree shrinks faster than its depth.
+        # Fewer drafts are asked for under load, so a tree shrinks faster than its depth.
         num_nodes = max(round(max_nodes ** (num_drafts / max_drafts)), 1 + num_drafts)
         # The best nodes crowd the first depths, at up to 2.5 times their even share.
         beam_width = max(cdiv(5 * (num_nodes - 1), 2 * num_drafts), 3)
@@ -33,7 +36,7 @@ def verify_widths(config: "VllmConfig") -> list[VerifyWidth]:
     return [width(num_drafts) for num_drafts in _draft_counts(config)]
 
 
-def packed_widths(config: "VllmConfig") -> list[int]:
+def pruned_widths(config: "VllmConfig") -> list[int]:
     """A large batch of these widths verifies only its likeliest drafts.
 
     The widest is left whole, so that adaptive k has a choice for when nearly all are right.
@@ -41,6 +44,15 @@ def packed_widths(config: "VllmConfig") -> list[int]:
     if not settings_of(config).adaptive or config.model_config.is_hybrid:
         return []
     return [width.num_nodes for width in verify_widths(config)[1:-1]]
+
+
+def proposers_of(config: "VllmConfig") -> Proposers:
+    """The method of the speculative config comes first, and then any that adds to its drafts."""
+    if config.speculative_config is None:
+        return ()
+    method = str(config.speculative_config.method)
+    has_lookup = settings_of(config).lookup and not method.startswith(LOOKUP)
+    return (method, LOOKUP) if has_lookup else (method,)
 
 
 def tree_nodes(config: "VllmConfig") -> int | None:

@@ -5,20 +5,9 @@ from pkgutil import resolve_name
 from torch import nn
 from vllm.config import VllmConfig
 
-from hpu_specdec.config.settings import settings_of
+from hpu_specdec.config.widths import proposers_of
 from hpu_specdec.devices import Device
-from hpu_specdec.drafters.base import Drafter, DraftInputs, Noise, TargetPass
-from hpu_specdec.drafters.lookup import HeadWithLookup, LookupDrafter
-
-__all__ = [
-    "METHODS",
-    "DraftInputs",
-    "Drafter",
-    "Noise",
-    "TargetPass",
-    "drafter_class",
-    "load_drafter",
-]
+from hpu_specdec.drafters.base import Drafter
 
 # The classes are given by name, since some take seconds to import.
 METHODS = {
@@ -34,12 +23,13 @@ METHODS = {
 
 
 def drafter_class(config: VllmConfig) -> type[Drafter]:
-    assert config.speculative_config is not None
-    return resolve_name(f"{__name__}.{METHODS[str(config.speculative_config.method)]}")
+    """That of the speculative config's method."""
+    return _class_of(proposers_of(config)[0])
 
 
-def load_drafter(config: VllmConfig, target: nn.Module, device: Device) -> Drafter:
-    drafter = drafter_class(config)(config, target, device)
-    if settings_of(config).lookup and not isinstance(drafter, LookupDrafter):
-        return HeadWithLookup(drafter, LookupDrafter(config, target, device))
-    return drafter
+def load_proposers(config: VllmConfig, target: nn.Module, device: Device) -> dict[str, Drafter]:
+    return {method: _class_of(method)(config, target, device) for method in proposers_of(config)}
+
+
+def _class_of(method: str) -> type[Drafter]:
+    return resolve_name(f"{__name__}.{METHODS[method]}")

@@ -11,10 +11,11 @@ from vllm.config import VllmConfig
 
 from hpu_specdec.devices import Device
 from hpu_specdec.drafters.weights import draft_config
-from hpu_specdec.models.attention import AttentionOptions, PagedAttention, paged_attention
+from hpu_specdec.models.attention.paged import AttentionOptions, PagedAttention, paged_attention
 from hpu_specdec.ops.beams import Beams, extend_beams
-from hpu_specdec.ops.layout import RowTable, TokenLayout
-from hpu_specdec.ops.sampling import scaled_noise
+from hpu_specdec.ops.input_batch import BlockList, InputBatch
+from hpu_specdec.ops.layout import TokenLayout
+from hpu_specdec.ops.sample.sampling import scaled_noise
 
 
 class DraftInputs(NamedTuple):
@@ -23,15 +24,15 @@ class DraftInputs(NamedTuple):
     beams: Beams  # Every node is still the last token, which the target has sampled but not read.
     hidden_states: Any  # what `prepare` made of the states from which that token was sampled
     positions: Tensor  # [B] the position of that token
-    rows: RowTable
+    input_batch: InputBatch
 
 
 class TargetPass(NamedTuple):
     """A pass of the target, as a chain of tokens in each row. Some of them may be rejected."""
 
-    input_ids: Tensor  # [B, W], or [1, T] if the rows are packed
+    input_ids: Tensor  # [B, W], or [1, T] in a prefill
     layout: TokenLayout
-    blocks: Tensor | None  # [3, N] as in `build_attention_metadata`
+    blocks: BlockList | None
     aux_hidden_states: Tensor  # [T, F] of each token
     previous_hidden_states: Tensor  # [T, F] of the token before each; meaningless at position 0
     is_as_drafted: bool = False  # whether its drafts are those of the latest `propose`, unchanged
@@ -46,21 +47,27 @@ class Noise(NamedTuple):
 
 class DrafterSize(NamedTuple):
     parameters: int = 0
-    caches: tuple[
-        tuple[int, int], ...
-    ] = ()  # each layer's KV heads, and a head's numbers for a token
+    # For each layer, these are its KV heads and the numbers that one of them has for a token.
+    caches: tuple[tuple[int, int], ...] = ()
 
 
 class Drafter(ABC):
+    """One proposer of drafts. Several may run in turn, each on the beams that the last has left.
+
+    Only the first can read the target's hidden states, so the runner asks no other for
+    `aux_layer_ids`, `states_of` or `prepare`.
+    """
+
     # The drafter reads the inputs of these layers of the target, or without any, its final state.
     aux_layer_ids: tuple[int, ...] = ()
-    learns = False  # whether it has `stage`, and a trainer
+    bytes_per_block = 0  # of what `allocate` makes
+    learns = False  # whether it has `stage_weights`, and a trainer
     makes_trees = False  # whether it can fill beams that are wider than 1
     # The cause to name if almost no draft is accepted. By default, the checkpoint is blamed.
     why_rejected: str | None = None
 
     def __init__(self, config: VllmConfig, target: nn.Module, device: Device) -> None:
-        """A subclass loads its weights, has the device adopt them, and makes its graphs."""
+        """A subclass loads its weights, loads them to the device, and makes its graphs."""
         self.aux_hidden_size = config.model_config.get_hidden_size()  # F
         self.aux_dtype = cast(torch.dtype, config.model_config.dtype)
         self.attention: dict[str, PagedAttention] = {}  # These caches use the target's block ids.
@@ -94,12 +101,12 @@ class Drafter(ABC):
         """Yield the tensors that a pass may write, beside the caches in `attention`."""
         return iter(())
 
-    def stage(self, folder: Path, tensors: dict[str, Tensor]) -> Callable[[], None]:
+    def stage_weights(self, folder: Path, tensors: dict[str, Tensor]) -> Callable[[], None]:
         """Check new weights, in any thread. Calling the result swaps them in."""
         raise ValueError("This drafter cannot take new weights.")
 
     def states_of(self, input_ids: Tensor, aux_hidden_states: Tensor) -> Tensor:  # [B, W], [T, F]
-        """What the runner is to hand over from each token to the next: [T, F] in `aux_dtype`."""
+        """What the runner is to keep of each token for the next: [T, F] in `aux_dtype`."""
         return aux_hidden_states
 
     def prepare(self, aux_hidden_states: Tensor, beam_width: int) -> Any:  # [B, F]
@@ -110,7 +117,7 @@ class Drafter(ABC):
     def propose(
         self,
         inputs: DraftInputs,
-        blocks: Tensor,  # [3, N] as in `build_attention_metadata`
+        blocks: BlockList,
         count: int,
         noise: Noise | None,
     ) -> Beams:

@@ -1,6 +1,7 @@
 """Drafting with a smaller language model that has the target's vocabulary."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,14 +22,15 @@ from hpu_specdec.drafters.vocabulary import draft_lm_head
 from hpu_specdec.drafters.weights import draft_config, draft_quant_config
 from hpu_specdec.models.decoder import Decoder
 from hpu_specdec.ops.beams import Beams, at_depth
-from hpu_specdec.ops.layout import RowTable, TokenLayout, arange, place_tokens
+from hpu_specdec.ops.input_batch import BlockList, InputBatch
+from hpu_specdec.ops.layout import TokenLayout, arange, place_tokens
 
 
 class ModelDrafter(Drafter):
     """It caches each token at the place of the next, as a head does.
 
     The last draft, which drafting never reads, then belongs to the next step, so drafting leaves
-    nothing to ingest. In place of hidden states, the runner hands over the id of the token before.
+    nothing to ingest. In place of hidden states, the runner keeps the id of the token before.
     """
 
     def __init__(self, config: VllmConfig, target: nn.Module, device: Device) -> None:
@@ -47,11 +49,11 @@ class ModelDrafter(Drafter):
         self.attention = self.decoder.attention
         self._lm_head = draft_lm_head(config, self.decoder.model, own.model_config, device)
         self._steps = draft_steps(config, device)
-        self._as_states = device.graph("draft_input", _as_states)
-        self._first_inputs = device.graph("draft_input", self._gather_first_inputs)
-        self._next_inputs = device.graph("draft_input", self._gather_next_inputs)
-        self._ingest_inputs = device.graph("draft_input", _gather_ingest_inputs)
-        self._choose = device.graph("draft", self._put_draft, self._lm_head)
+        self._as_states = device.graphs.wrap("draft_input", _as_states)
+        self._first_inputs = device.graphs.wrap("draft_input", self._gather_first_inputs)
+        self._next_inputs = device.graphs.wrap("draft_input", self._gather_next_inputs)
+        self._ingest_inputs = device.graphs.wrap("draft_input", _gather_ingest_inputs)
+        self._choose = device.graphs.wrap("draft", self._put_draft, self._lm_head)
 
     @classmethod
     def unsupported(cls, config: VllmConfig) -> Iterator[str]:
@@ -77,14 +79,17 @@ class ModelDrafter(Drafter):
         return aux_hidden_states
 
     def propose(
-        self, inputs: DraftInputs, blocks: Tensor, count: int, noise: Noise | None
-    ) -> Beams:  # [3, N]
-        beams, previous_ids, positions, rows = inputs
+        self, inputs: DraftInputs, blocks: BlockList, count: int, noise: Noise | None
+    ) -> Beams:
+        beams, positions, input_batch = inputs.beams, inputs.positions, inputs.input_batch
+        previous_ids = inputs.hidden_states
         for index, step in enumerate(self._steps[:count]):
             gather, own = (self._next_inputs, step) if index else (self._first_inputs, previous_ids)
-            tokens, layout = gather(beams.token_ids, positions, rows, blocks, own)
+            tokens, layout = gather(beams.token_ids, positions, input_batch, blocks, own)
             hidden = self.decoder.forward(tokens, layout, blocks, None, len(tokens)).hidden_states
-            beams = self.device.keep_all(self._choose(hidden, beams, step, positions, noise))
+            beams = self.device.graphs.clone_output(
+                self._choose(hidden, beams, step, positions, noise)
+            )
         return beams
 
     def ingest(self, target: TargetPass) -> None:
@@ -98,27 +103,32 @@ class ModelDrafter(Drafter):
         self,
         token_ids: Tensor,  # [B, K, 1]
         positions: Tensor,  # [B] of each row's last token
-        rows: RowTable,
-        blocks: Tensor,  # [3, N]
+        input_batch: InputBatch,
+        blocks: BlockList,
         previous_ids: Tensor,  # [B, 1] the token before that
     ) -> tuple[Tensor, TokenLayout]:  # [B, 2]
-        layout = self._lay_out(positions, rows, blocks, arange(2, blocks))
+        layout = self._lay_out(positions, input_batch, blocks, arange(2, positions))
         return torch.cat([previous_ids, at_depth(token_ids, 0)], 1), layout
 
     def _gather_next_inputs(
-        self, token_ids: Tensor, positions: Tensor, rows: RowTable, blocks: Tensor, step: Tensor
+        self,
+        token_ids: Tensor,
+        positions: Tensor,
+        input_batch: InputBatch,
+        blocks: BlockList,
+        step: Tensor,
     ) -> tuple[Tensor, TokenLayout]:  # as above, with a step of [1] -> [B, 1]
-        return at_depth(token_ids, step), self._lay_out(positions, rows, blocks, step + 1)
+        return at_depth(token_ids, step), self._lay_out(positions, input_batch, blocks, step + 1)
 
     def _lay_out(
-        self, positions: Tensor, rows: RowTable, blocks: Tensor, steps: Tensor
+        self, positions: Tensor, input_batch: InputBatch, blocks: BlockList, steps: Tensor
     ) -> TokenLayout:  # as above, with the steps [W] from each row's position to its places
         places = positions.unsqueeze(1) + steps
-        owners = arange(rows.size, blocks).unsqueeze(1) + steps * 0
+        req_indices = arange(input_batch.num_reqs, positions).unsqueeze(1) + steps * 0
         # The cache has room for no more drafts than the row wants.
-        is_real = steps < rows.num_tokens.unsqueeze(1)
-        tokens = owners.flatten(), places.flatten(), is_real.flatten()
-        return _shifted(place_tokens(*tokens, rows.first_blocks, blocks[0], self.block_size))
+        is_real = steps < input_batch.query_lens.unsqueeze(1)
+        tokens = req_indices.flatten(), places.flatten(), is_real.flatten()
+        return _shifted(place_tokens(*tokens, input_batch, blocks, self.block_size))
 
     def _put_draft(
         self,
@@ -139,10 +149,10 @@ def _as_states(input_ids: Tensor) -> Tensor:  # [B, W] -> [T, 1]
 def _gather_ingest_inputs(
     input_ids: Tensor, previous_ids: Tensor, layout: TokenLayout
 ) -> tuple[Tensor, TokenLayout]:  # [B, W], [T, 1] -> [B, W]
-    copies = (each.clone() for each in layout[:4])
+    copies: Any = (None if each is None else each.clone() for each in layout)
     return previous_ids.view_as(input_ids).clone(), _shifted(TokenLayout(*copies))
 
 
 def _shifted(layout: TokenLayout) -> TokenLayout:
     positions = (layout.positions - 1).clamp_min(0)
-    return TokenLayout(layout.rows, positions, layout.cache_positions, layout.slot_mapping)
+    return TokenLayout(layout.req_indices, positions, layout.cache_positions, layout.slot_mapping)

@@ -1,7 +1,6 @@
 """Drafting by looking the end of the text up in the text itself, alone or over a learned head."""
 
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,8 +9,8 @@ from vllm.config import VllmConfig
 
 from hpu_specdec.devices import Device
 from hpu_specdec.drafters.base import Drafter, DrafterSize, DraftInputs, Noise, TargetPass
-from hpu_specdec.ops.beams import Beams, add_branch
-from hpu_specdec.ops.layout import RowTable
+from hpu_specdec.ops.beams import Beams, add_branch, has_drafts
+from hpu_specdec.ops.input_batch import BlockList, InputBatch
 from hpu_specdec.ops.lookup import continue_match, match_scores
 
 # These defaults suit lookup over a head: a match of 3 tokens predicts better than a small head.
@@ -29,14 +28,13 @@ class LookupDrafter(Drafter):
         assert speculation is not None
         shortest = speculation.prompt_lookup_min or 0
         self._longest = speculation.prompt_lookup_max or max(shortest, _LONGEST_MATCH)
-        # The shortest match that counts, [1] each: where no head has drafted, and where one has.
-        self._shortest = [
-            device.upload(torch.tensor([shortest or default], dtype=torch.int32))
-            for default in (1, min(_LONG_MATCH, self._longest))
-        ]
+        # The shortest match that counts: where nothing is drafted yet, and against other drafts.
+        self._shortest = shortest or 1
+        self._shortest_rival = shortest or min(_LONG_MATCH, self._longest)
+        self.bytes_per_block = torch.int32.itemsize * self.block_size
         self._pages: Any = nn.Module()  # It holds `tokens` [P * S].
-        self._look_up = device.graph("lookup", self._continue, self._pages)
-        self._write = device.graph("ingest", self._write_tokens, self._pages)
+        self._look_up = device.graphs.wrap("lookup", self._continue, self._pages)
+        self._write = device.graphs.wrap("ingest", self._write_tokens, self._pages)
 
     @classmethod
     def estimate_size(cls, config: VllmConfig) -> DrafterSize:
@@ -50,12 +48,11 @@ class LookupDrafter(Drafter):
         return self._pages.buffers()
 
     def propose(
-        self, inputs: DraftInputs, blocks: Tensor, count: int, noise: Noise | None
-    ) -> Beams:  # [3, N]
-        """A row without a match keeps the drafts that are already in its beams."""
+        self, inputs: DraftInputs, blocks: BlockList, count: int, noise: Noise | None
+    ) -> Beams:
+        """A match replaces an earlier proposer's chain, or joins its tree."""
         # This runs even if `count` is 0, since later graphs expect the beams that it widens.
-        shortest = self._shortest[count > 0]
-        return self._look_up(inputs.beams, inputs.positions, inputs.rows, blocks, shortest)
+        return self._look_up(inputs.beams, inputs.positions, inputs.input_batch, blocks)
 
     def ingest(self, target: TargetPass) -> None:
         self._write(target.input_ids, target.layout.slot_mapping)
@@ -66,55 +63,22 @@ class LookupDrafter(Drafter):
         self,
         beams: Beams,
         positions: Tensor,  # [B]
-        rows: RowTable,
-        blocks: Tensor,  # [3, N]
-        shortest: Tensor,  # [1]
+        input_batch: InputBatch,
+        blocks: BlockList,
     ) -> Beams:
-        texts = self._pages.tokens.view(-1, self.block_size).index_select(0, blocks[0])
+        texts = self._pages.tokens.view(-1, self.block_size).index_select(0, blocks.block_ids)
         last_tokens, count = beams.token_ids[:, 0, 0], self.config.num_speculative_tokens
         drafts, matched = continue_match(
-            texts, blocks, rows.first_blocks, positions, last_tokens, self._longest, count
+            texts, blocks, input_batch.block_start_loc, positions, last_tokens, self._longest, count
         )
         found = torch.cat([last_tokens.unsqueeze(1), drafts], dim=1)
-        num_drafts = torch.where(matched >= shortest, rows.num_drafts, 0)
-        return add_branch(beams, found, match_scores(matched, count), num_drafts, rows.is_chain)
+        is_long = torch.where(
+            has_drafts(beams), matched >= self._shortest_rival, matched >= self._shortest
+        )
+        num_drafts = torch.where(is_long, input_batch.num_drafts, 0)
+        return add_branch(
+            beams, found, match_scores(matched, count), num_drafts, input_batch.is_chain
+        )
 
     def _write_tokens(self, tokens: Tensor, slot_mapping: Tensor) -> None:  # [B, W], [T]
         self._pages.tokens.index_copy_(0, slot_mapping.long(), tokens.flatten())
-
-
-class HeadWithLookup(Drafter):
-    """The continuation of a long match replaces the head's chain, or joins its tree."""
-
-    def __init__(self, head: Drafter, lookup: LookupDrafter) -> None:
-        self.aux_layer_ids, self.aux_hidden_size = head.aux_layer_ids, head.aux_hidden_size
-        self.aux_dtype = head.aux_dtype
-        self.attention, self.modules, self._drafters = head.attention, head.modules, (head, lookup)
-
-    def allocate(self, blocks: int) -> None:
-        for drafter in self._drafters:
-            drafter.allocate(blocks)
-
-    def state(self) -> Iterator[Tensor]:
-        for drafter in self._drafters:
-            yield from drafter.state()
-
-    def stage(self, folder: Path, tensors: dict[str, Tensor]) -> Callable[[], None]:
-        return self._drafters[0].stage(folder, tensors)
-
-    def states_of(self, input_ids: Tensor, aux_hidden_states: Tensor) -> Tensor:  # [B, W], [T, F]
-        return self._drafters[0].states_of(input_ids, aux_hidden_states)
-
-    def prepare(self, aux_hidden_states: Tensor, beam_width: int) -> Any:  # [B, F]
-        return self._drafters[0].prepare(aux_hidden_states, beam_width)
-
-    def propose(
-        self, inputs: DraftInputs, blocks: Tensor, count: int, noise: Noise | None
-    ) -> Beams:  # [3, N]
-        for drafter in self._drafters:
-            inputs = inputs._replace(beams=drafter.propose(inputs, blocks, count, noise))
-        return inputs.beams
-
-    def ingest(self, target: TargetPass) -> None:
-        for drafter in self._drafters:
-            drafter.ingest(target._replace(is_as_drafted=False))

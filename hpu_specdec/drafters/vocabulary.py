@@ -39,5 +39,5 @@ def draft_lm_head(config: VllmConfig, model: Any, holder: ModelConfig, device: D
     scale = getattr(getattr(model, "logits_processor", None), "scale", 1.0)
     head = nn.Sequential(linear_of(weight.float() * scale))
     cast_head(config, head)
-    device.adopt(head)
+    device.load_module(head)
     return head

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.platforms import current_platform
 
-from hpu_specdec.models.unused import refuse_unused
+from hpu_specdec.models.loading.unused import refuse_unused
 
 # What `fp8.dequantised` leaves beside a weight, for `assign_weights` to hand to its module.
 SCALES, INPUT_SCALE = "fp8_scales", "fp8_input_scale"

@@ -12,19 +12,18 @@ from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
 from hpu_specdec.config.validation import FP8_CACHES
 from hpu_specdec.devices import Device
 from hpu_specdec.devices.layers import swap_modules
-from hpu_specdec.models.attention import (
+from hpu_specdec.models.attention.backend import unsupported_in_attention, window_of
+from hpu_specdec.models.attention.latent import absorb_weights
+from hpu_specdec.models.attention.paged import (
     AttentionOptions,
     CurrentPass,
     PagedAttention,
     TargetAttention,
     paged_attention,
 )
-from hpu_specdec.models.attention_backend import unsupported_in_attention, window_of
 from hpu_specdec.models.compared import warn_unless_compared
 from hpu_specdec.models.forward import ModelForward
-from hpu_specdec.models.latent_attention import absorb_weights
-from hpu_specdec.models.loading import load_model
-from hpu_specdec.models.parallel import shard_embeddings
+from hpu_specdec.models.loading.loader import load_model
 from hpu_specdec.models.portable import make_portable
 from hpu_specdec.models.quantization.scales import CacheScales
 from hpu_specdec.models.regions import cut_into_regions
@@ -35,8 +34,9 @@ from hpu_specdec.ops.attention_metadata import (
     blocks_in_window,
     build_attention_metadata,
 )
-from hpu_specdec.ops.layout import RowTable, TokenLayout
-from hpu_specdec.ops.packing import Packing, pack, spread
+from hpu_specdec.ops.input_batch import BlockList, InputBatch
+from hpu_specdec.ops.layout import TokenLayout
+from hpu_specdec.ops.pruning import Pruning, gather_kept, scatter_kept
 
 if TYPE_CHECKING:
     from hpu_specdec.models.lora.layers import LoRA
@@ -73,15 +73,13 @@ class Decoder:
 
         self._cache_scales = CacheScales()
         prefix = "" if family == "target" else family
-        loaded = load_model(config, prefix, self._cache_scales, self._adopt)
+        loaded = load_model(config, prefix, self._cache_scales, self._load_to_device)
         if family == "target":
             warn_unless_compared(config.model_config)
         self.model: Any = loaded.language_model
         self._layers = loaded.layers
         if self.recurrence is not None:
             self.recurrence.allocate()
-        if config.parallel_config.tensor_parallel_size > 1:
-            shard_embeddings(self.model)
         self.lm_head = LMHead(self.model)
         self.lora: LoRA | None = None
         if config.lora_config is not None:
@@ -90,11 +88,11 @@ class Decoder:
             self.lora = layers.LoRA(loaded, config, device, self._current)
 
         self.set_aux_layer_ids(())
-        self._pack = device.graph("inputs", _pack_inputs)
-        self._first_region = device.graph(family, self._run_first_region)
-        self._inner_region = device.graph(family, self._run_region)
-        self._last_region = device.graph(family, _run_last_region)
-        self._all_regions = device.join_graphs(family, self._run_regions)
+        self._gather_kept = device.graphs.wrap("inputs", _gather_kept_inputs)
+        self._first_region = device.graphs.wrap(family, self._run_first_region)
+        self._inner_region = device.graphs.wrap(family, self._run_region)
+        self._last_region = device.graphs.wrap(family, _run_last_region)
+        self._all_regions = device.graphs.join(family, self._run_regions)
 
     def set_aux_layer_ids(self, aux_layer_ids: Sequence[int]) -> None:
         """From now on, return the residual stream as it enters each of these layers."""
@@ -104,24 +102,30 @@ class Decoder:
 
     def forward(
         self,
-        input_ids: Tensor,  # [B, W], or [1, T] if the rows are packed
+        input_ids: Tensor,  # [B, W], or [1, T] in a prefill
         layout: TokenLayout,
-        blocks: Tensor | None,  # [3, N] as in `build_attention_metadata`
-        rows: RowTable | None = None,  # Recurrent layers and LoRA need it.
-        num_rows: int | None = None,  # Without it or `rows`, a window saves no reads.
-        packing: Packing | None = None,  # The tokens that it leaves out must be padding.
+        blocks: BlockList | None,
+        input_batch: InputBatch | None = None,  # Recurrent layers and LoRA need it.
+        num_reqs: int | None = None,  # Without it or `input_batch`, a window saves no reads.
+        pruning: Pruning | None = None,  # The tokens that it leaves out must be padding.
     ) -> ModelOutput:
         # What no layer needs is left out, so that the graphs do not vary with it.
-        num_rows = num_rows if rows is None else rows.size
-        needed = rows if self.recurrence else None, num_rows if any(self._windows) else None
-        lora_mask = self.lora.mask(rows, layout.rows, packing) if self.lora and rows else None
-        outputs = self._all_regions(input_ids, layout, blocks, *needed, packing, lora_mask)
+        num_reqs = num_reqs if input_batch is None else input_batch.num_reqs
+        needed = input_batch if self.recurrence else None, num_reqs if any(self._windows) else None
+        lora_mask = (
+            self.lora.mask(input_batch, layout.req_indices, pruning)
+            if self.lora and input_batch
+            else None
+        )
+        outputs = self._all_regions(input_ids, layout, blocks, *needed, pruning, lora_mask)
         return ModelOutput(outputs[0], outputs[-1])
 
-    def commit_state(self, rows: RowTable, num_accepted: Tensor, width: int) -> None:  # [B]
+    def commit_state(
+        self, input_batch: InputBatch, num_committed: Tensor, query_len: int
+    ) -> None:  # [B]
         """Tell recurrent layers what was accepted. This runs in a graph that has `tables`."""
         if self.recurrence is not None:
-            self.recurrence.commit_state(rows, num_accepted, width)
+            self.recurrence.commit_state(input_batch, num_committed, query_len)
 
     @property
     def tables(self) -> list[nn.Module]:
@@ -142,7 +146,7 @@ class Decoder:
                 for name, _ in own:
                     delattr(module, name)
 
-    def _adopt(self, part: nn.Module) -> None:
+    def _load_to_device(self, part: nn.Module) -> None:
         """Make a loaded part of the model ours, and move it. What is ours already is left alone."""
         if self.recurrence is not None:
             self.recurrence.take_over(part)
@@ -150,7 +154,7 @@ class Decoder:
             layer.attn = self._attention_for(layer, layer.cache_options, None)
         swap_modules(part, self._target_attention)
         make_portable(part, self._config)
-        self._device.adopt(part)
+        self._device.load_module(part)
 
     def _target_attention(self, layer: Any) -> nn.Module | None:
         # `Recurrence` has given a `rule` to each layer that it runs.
@@ -180,31 +184,35 @@ class Decoder:
         self,
         input_ids: Tensor,
         layout: TokenLayout,
-        blocks: Tensor | None,
-        rows: RowTable | None,
-        num_rows: int | None,
-        packing: Packing | None,
+        blocks: BlockList | None,
+        input_batch: InputBatch | None,
+        num_reqs: int | None,
+        pruning: Pruning | None,
         lora_mask: Tensor | None,
     ) -> tuple[Tensor, ...]:  # as in `forward` and in `ModelForward`
         values, attn_metadata = {"input_ids": input_ids, "positions": layout.positions}, None
-        if packing is not None:
+        if pruning is not None:
             values = dict(
-                zip(values, self._pack(input_ids, layout.positions, packing), strict=True)
+                zip(values, self._gather_kept(input_ids, layout.positions, pruning), strict=True)
             )
         *with_layers, last = self.regions
         for function, modules, input_names, output_names in with_layers:
-            states = self.recurrence.gather_states(modules, rows, layout) if self.recurrence else ()
+            states = (
+                self.recurrence.gather_states(modules, input_batch, layout)
+                if self.recurrence
+                else ()
+            )
             inputs = tuple(values[name] for name in input_names)
-            call = function, modules, inputs, rows, states, packing, lora_mask
+            call = function, modules, inputs, input_batch, states, pruning, lora_mask
             if attn_metadata is None:
                 outputs, attn_metadata = self._first_region(
-                    input_ids, layout, blocks, num_rows, *call
+                    input_ids, layout, blocks, num_reqs, *call
                 )
             else:
                 outputs = self._inner_region(attn_metadata, *call)
             values.update(zip(output_names, outputs, strict=True))
         inputs = tuple(values[name] for name in last.inputs)
-        return self._last_region(last.function, last.modules, packing, *inputs)
+        return self._last_region(last.function, last.modules, pruning, *inputs)
 
     # What follows runs inside graphs.
 
@@ -212,16 +220,16 @@ class Decoder:
         self,
         input_ids: Tensor,
         layout: TokenLayout,
-        blocks: Tensor | None,
-        num_rows: int | None,
+        blocks: BlockList | None,
+        num_reqs: int | None,
         *call: Any,
     ) -> tuple[tuple[Tensor, ...], tuple[AttentionMetadata, ...]]:  # shapes as in `forward`
         """Build what all the regions share, and go on as `_run_region` does with `call`."""
 
         def build(window: Window | None) -> AttentionMetadata:
             listed, size = blocks, self._block_size
-            if window is not None and blocks is not None and num_rows is not None:
-                listed = blocks_in_window(layout, blocks, num_rows, size, window)
+            if window is not None and blocks is not None and num_reqs is not None:
+                listed = blocks_in_window(layout, blocks, num_reqs, size, window)
             return build_attention_metadata(
                 layout, listed, input_ids.shape[0], size, self._dtype, window, self._is_shifted
             )
@@ -235,17 +243,17 @@ class Decoder:
         function: Callable[..., tuple[Tensor, ...]],
         modules: nn.ModuleList,
         inputs: tuple[Tensor, ...],
-        rows: RowTable | None,
+        input_batch: InputBatch | None,
         states: tuple[tuple[Tensor, ...], ...],
-        packing: Packing | None,
+        pruning: Pruning | None,
         lora_mask: Tensor | None,  # [T, L * R]
     ) -> tuple[Tensor, ...]:
         current = self._current
-        current.attn_metadata, current.packing = attn_metadata, packing
-        current.rows, current.states, current.lora_mask = rows, states, lora_mask
+        current.attn_metadata, current.pruning = attn_metadata, pruning
+        current.input_batch, current.states, current.lora_mask = input_batch, states, lora_mask
         outputs = function(modules, *inputs)
-        current.attn_metadata, current.packing = (), None
-        current.rows, current.states, current.lora_mask = None, (), None
+        current.attn_metadata, current.pruning = (), None
+        current.input_batch, current.states, current.lora_mask = None, (), None
         return outputs
 
 
@@ -260,16 +268,16 @@ def _kv_scales(layer_name: str, config: VllmConfig) -> tuple[float, float]:
     return scales or (1.0, 1.0)
 
 
-def _pack_inputs(
-    input_ids: Tensor, positions: Tensor, packing: Packing
+def _gather_kept_inputs(
+    input_ids: Tensor, positions: Tensor, pruning: Pruning
 ) -> tuple[Tensor, Tensor]:  # [B, W], [B * W] -> [1, T], [T]
-    return pack(input_ids.flatten(), packing).unsqueeze(0), pack(positions, packing)
+    return gather_kept(input_ids.flatten(), pruning).unsqueeze(0), gather_kept(positions, pruning)
 
 
 def _run_last_region(
-    function: Callable, modules: nn.ModuleList, packing: Packing | None, *inputs: Tensor
+    function: Callable, modules: nn.ModuleList, pruning: Pruning | None, *inputs: Tensor
 ) -> tuple[Tensor, ...]:
     # While `forward` was recorded, whatever a layer returned seemed to be a tensor.
     if any(value is None for value in inputs):
         raise ValueError("hpu-specdec does not support layers that return None for a residual.")
-    return tuple(spread(each, packing) for each in function(modules, *inputs))
+    return tuple(scatter_kept(each, pruning) for each in function(modules, *inputs))

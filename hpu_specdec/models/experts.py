@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from vllm.distributed import get_tp_group
 
-from hpu_specdec.compat.experts import has_hash_routing, shared_experts
+from hpu_specdec.compat.models.experts import has_hash_routing, shared_experts
 from hpu_specdec.devices.layers import Experts, linear_of
 from hpu_specdec.ops.experts import ACTIVATIONS, Routing, route
 

@@ -31,10 +31,6 @@ class ModelForward(nn.Module):
 
 def _body_with_aux_layers(model: nn.Module) -> Any:
     for module in model.modules():
-        if type(module).__name__ == "MixtralModel":
-            from hpu_specdec.compat.mixtral import MixtralModelWithAux
-
-            module.__class__ = MixtralModelWithAux
         if hasattr(module, "aux_hidden_state_layers"):
             return module
     raise ValueError(

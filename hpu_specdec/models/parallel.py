@@ -1,28 +1,8 @@
 """What tensor parallelism needs beyond vLLM's own layers."""
 
-from typing import cast
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from vllm.distributed import get_tp_group
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
-
-
-class ShardedEmbedding(VocabParallelEmbedding):
-    """vLLM's own `forward` compiles a function with dynamic shapes as it runs."""
-
-    def forward(self, tokens: Tensor) -> Tensor:  # [T] -> [T, H]
-        start = self.shard_indices.org_vocab_start_index
-        mine = (tokens >= start) & (tokens < self.shard_indices.org_vocab_end_index)
-        embeds = F.embedding(torch.where(mine, tokens - start, 0), cast(Tensor, self.weight))
-        return get_tp_group().all_reduce(torch.where(mine.unsqueeze(1), embeds, 0))
-
-
-def shard_embeddings(model: nn.Module) -> None:
-    for module in model.modules():
-        if type(module) is VocabParallelEmbedding:  # It stays in place, since logits may use it.
-            module.__class__ = ShardedEmbedding
 
 
 class Summed(nn.Module):

@@ -6,17 +6,16 @@ from typing import Any
 import torch
 from torch import nn
 from vllm.config import VllmConfig
-from vllm.model_executor.layers.activation import XIELU
 from vllm.model_executor.layers.fused_moe import MoERunner
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from hpu_specdec.compat.rotary import correct_yarn
+from hpu_specdec.compat.models.patches import patch_module
 from hpu_specdec.devices.layers import Float32Norm, PartialRotary, RMSNorm, Rotary, swap_modules
+from hpu_specdec.models.attention.latent import LatentAttention
 from hpu_specdec.models.experts import SparseMoE, unsupported_in_experts
-from hpu_specdec.models.latent_attention import LatentAttention
 from hpu_specdec.models.transformers_backend import portable_in_transformers
 
 
@@ -28,9 +27,7 @@ def make_portable(model: nn.Module, config: VllmConfig) -> None:
     def portable(module: Any) -> nn.Module | None:
         if module in tables and isinstance(module, RotaryEmbeddingBase):
             return Rotary(module.cos_sin_cache[:max_model_len])
-        if type(module).__name__ == "DeepseekV2DecoderLayer":
-            # It reads this only in float16, and would seem to differ from every other layer.
-            module.layer_idx = None
+        patch_module(module, config)
         if (ours := portable_in_transformers(module, config.model_config)) is not None:
             return ours
         if isinstance(module, GemmaRMSNorm):
@@ -38,13 +35,6 @@ def make_portable(model: nn.Module, config: VllmConfig) -> None:
             norm = RMSNorm(len(module.weight), module.variance_epsilon)
             norm.weight = nn.Parameter(module.weight.data.float() + 1, requires_grad=False)
             return norm if module.weight.dtype == torch.float32 else Float32Norm(norm)
-        if isinstance(module, XIELU):  # vLLM computes it in bfloat16, whatever the model's dtype.
-            module.to(config.model_config.dtype)
-        if type(module).__name__ == "MiniMaxM2Attention":
-            from hpu_specdec.compat.minimax import MiniMaxM2PlainAttention
-
-            module.__class__ = MiniMaxM2PlainAttention
-        correct_yarn(module, config.model_config.hf_text_config)
         if _is_qwen_rotary(module):
             # For text, M-RoPE's three positions are equal. Its table is far longer than any text.
             rotary = Rotary(module.cos_sin_cache[:max_model_len])

@@ -17,11 +17,12 @@ from vllm.model_executor.custom_op import PluggableLayer
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 
 from hpu_specdec.devices import Device
-from hpu_specdec.models.attention import CurrentPass
+from hpu_specdec.models.attention.paged import CurrentPass
 from hpu_specdec.ops import recurrence as ops
 from hpu_specdec.ops.finite import nan_on_overflow, zero_overflow
+from hpu_specdec.ops.input_batch import InputBatch
 from hpu_specdec.ops.layers import rms_norm
-from hpu_specdec.ops.layout import RowTable, TokenLayout
+from hpu_specdec.ops.layout import TokenLayout, arange
 
 _MAX_SHARE = 0.75  # of the memory that the weights leave
 
@@ -73,8 +74,8 @@ class DeltaRule(nn.Module):
         gate: Tensor,  # [T, Hv * Dv]
         strengths: Tensor,  # [T, 2 * Hv] of each token's update, then of its decay
     ) -> Tensor:  # [T, Hv * Dv]
-        assert self.current.rows is not None
-        slots, num_tokens = self.current.rows.slots, self.current.rows.num_tokens
+        assert self.current.input_batch is not None
+        slots, num_tokens = self.current.input_batch.slots, self.current.input_batch.query_lens
         given = inputs, strengths
         inputs, strengths = (
             zero_overflow(part.float()).unflatten(0, (slots.shape[0], -1)) for part in given
@@ -99,15 +100,15 @@ class DeltaRule(nn.Module):
     def gather_state(
         self,
         slots: Tensor,  # [B]
-        num_accepted: Tensor,  # [B] in the slot's latest pass
+        num_committed: Tensor,  # [B] in the slot's latest pass
         is_fresh: Tensor,  # [B, 1, 1] whether the row starts at position 0
     ) -> tuple[Tensor, Tensor]:  # [B, Hv, Dk, Dv], [B, K - 1, C]
         """Return each row's state and convolution inputs as of its last accepted token."""
         tables = self.states, self.updates, self.inputs
         state, updates, inputs = (table.index_select(0, slots) for table in tables)
         pending = ops.StateUpdates(*updates.split([self.key_size, len(self.norm_weight), 1], 3))
-        history = ops.slice_rows(inputs, num_accepted, len(self.conv_weight) - 1)
-        state = ops.apply_updates(state, pending, num_accepted)
+        history = ops.slice_rows(inputs, num_committed, len(self.conv_weight) - 1)
+        state = ops.apply_updates(state, pending, num_committed)
         # At position 0, what the slot holds is another request's.
         return torch.where(is_fresh.unsqueeze(3), 0.0, state), torch.where(is_fresh, 0.0, history)
 
@@ -126,7 +127,7 @@ class DeltaRule(nn.Module):
             return vectors.expand(-1, -1, -1, heads // self.key_heads, -1).flatten(2, 3)
 
         betas, times = strengths.chunk(2, dim=2)
-        steps = torch.arange(mixed.shape[1], dtype=torch.int32, device=mixed.device)
+        steps = arange(mixed.shape[1], mixed)
         real = (steps < num_tokens.unsqueeze(1)).unsqueeze(2)
         parts = (
             unit(queries) * self.key_size**-0.5,
@@ -138,14 +139,14 @@ class DeltaRule(nn.Module):
         return ops.DeltaRuleInputs(*(part.transpose(1, 2) for part in parts))
 
 
-def _padded(rows: Tensor, table: Tensor) -> Tensor:  # [B, ..., w, n], [slots, ..., widest, n]
-    return F.pad(rows, (0, 0, 0, table.shape[-2] - rows.shape[-2]))
+def _padded(values: Tensor, table: Tensor) -> Tensor:  # [B, ..., w, n], [slots, ..., widest, n]
+    return F.pad(values, (0, 0, 0, table.shape[-2] - values.shape[-2]))
 
 
 class Recurrence(nn.Module):
     """All of a model's recurrent layers."""
 
-    num_accepted: Tensor  # [slots] how many of the slot's stored updates are to be applied
+    num_committed: Tensor  # [slots] how many of the slot's stored updates are to be applied
 
     def __init__(self, config: VllmConfig, device: Device, current: CurrentPass) -> None:
         super().__init__()
@@ -153,9 +154,9 @@ class Recurrence(nn.Module):
         self._max_width = 1 + config.num_speculative_tokens
         self.delta_rules: list[DeltaRule] = []
         slots = 1 + config.scheduler_config.max_num_seqs
-        self.register_buffer("num_accepted", device.zeros((slots,), torch.int32))
+        self.register_buffer("num_committed", device.zeros((slots,), torch.int32))
         self._rules_by_region: dict[nn.Module, nn.ModuleList] = {}
-        self._gather = device.graph("recall", self._gather_states, self)
+        self._gather = device.graphs.wrap("recall", self._gather_states, self)
 
     def take_over(self, model: nn.Module) -> None:
         for layer in [module for module in model.modules() if isinstance(module, GatedDeltaNet)]:
@@ -170,7 +171,7 @@ class Recurrence(nn.Module):
 
     def allocate(self) -> None:
         """This runs before the KV cache is sized, so the cache gets the memory that is left."""
-        slots, shapes = len(self.num_accepted), self.delta_rules[0].slot_shapes(self._max_width)
+        slots, shapes = len(self.num_committed), self.delta_rules[0].slot_shapes(self._max_width)
         size = 4 * sum(map(math.prod, shapes.values())) * len(self.delta_rules)
         if slots > (most := int(self._device.free_memory() * _MAX_SHARE) // size):
             raise ValueError(
@@ -185,7 +186,7 @@ class Recurrence(nn.Module):
         self._device.launch()
 
     def gather_states(
-        self, region: nn.Module, rows: RowTable | None, layout: TokenLayout
+        self, region: nn.Module, input_batch: InputBatch | None, layout: TokenLayout
     ) -> tuple[tuple[Tensor, ...], ...]:
         """Gather the pass's rows for each recurrent layer of a region, in a graph of its own.
 
@@ -194,20 +195,26 @@ class Recurrence(nn.Module):
         if (rules := self._rules_by_region.get(region)) is None:
             found = (module for module in region.modules() if isinstance(module, DeltaRule))
             rules = self._rules_by_region[region] = nn.ModuleList(found)
-        return self._gather(rules, rows, layout.positions) if rules else ()
+        return self._gather(rules, input_batch, layout.positions) if rules else ()
 
     def state(self) -> Iterator[Tensor]:
-        yield self.num_accepted
+        yield self.num_committed
         for rule in self.delta_rules:
             yield from (rule.states, rule.updates, rule.inputs)
 
     # What follows runs inside graphs.
 
-    def commit_state(self, rows: RowTable, num_accepted: Tensor, width: int) -> None:  # [B]
-        pending = num_accepted if width <= self._max_width else num_accepted * 0
-        self.num_accepted.index_copy_(0, rows.slots.long(), pending)
+    def commit_state(
+        self, input_batch: InputBatch, num_committed: Tensor, query_len: int
+    ) -> None:  # [B]
+        pending = num_committed if query_len <= self._max_width else num_committed * 0
+        self.num_committed.index_copy_(0, input_batch.slots.long(), pending)
 
-    def _gather_states(self, rules: Any, rows: Any, positions: Tensor) -> tuple[Any, ...]:  # [T]
-        num_accepted = self.num_accepted.index_select(0, rows.slots)
-        is_fresh = positions.view(rows.size, -1, 1)[:, :1] == 0
-        return tuple(rule.gather_state(rows.slots, num_accepted, is_fresh) for rule in rules)
+    def _gather_states(
+        self, rules: Any, input_batch: Any, positions: Tensor
+    ) -> tuple[Any, ...]:  # [T]
+        num_committed = self.num_committed.index_select(0, input_batch.slots)
+        is_fresh = positions.view(input_batch.num_reqs, -1, 1)[:, :1] == 0
+        return tuple(
+            rule.gather_state(input_batch.slots, num_committed, is_fresh) for rule in rules
+        )

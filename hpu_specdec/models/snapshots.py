@@ -34,8 +34,8 @@ class Snapshots(nn.Module):
                 # The table is written now, since the CPU would count untouched pages as free.
                 tables.register_buffer(name, device.zeros((count, *shape), torch.float32).zero_())
         device.launch()
-        self._save = device.graph("slots", self._copy_out, self)
-        self._restore = device.graph("slots", self._copy_in, self)
+        self._save = device.graphs.wrap("slots", self._copy_out, self)
+        self._restore = device.graphs.wrap("slots", self._copy_in, self)
 
     def save(self, slot: int, snapshot: int) -> None:
         self._save(self._device.upload(torch.tensor([slot, snapshot], dtype=torch.int32)))
@@ -47,16 +47,16 @@ class Snapshots(nn.Module):
 
     def _copy_out(self, indices: Tensor) -> None:
         slot, snapshot = indices.split(1)
-        num_accepted = self._recurrence.num_accepted.index_select(0, slot)
+        num_committed = self._recurrence.num_committed.index_select(0, slot)
         is_fresh = slot.view(1, 1, 1) < 0  # No state that is saved is at position 0.
         for rule, tables in zip(self._rules, self._tables, strict=True):
-            state, history = rule.gather_state(slot, num_accepted, is_fresh)
+            state, history = rule.gather_state(slot, num_committed, is_fresh)
             tables.states.index_copy_(0, snapshot.long(), state)
             tables.histories.index_copy_(0, snapshot.long(), history)
 
     def _copy_in(self, indices: Tensor) -> None:
         slot, snapshot = indices.split(1)
-        self._recurrence.num_accepted.index_copy_(0, slot.long(), slot * 0)
+        self._recurrence.num_committed.index_copy_(0, slot.long(), slot * 0)
         for rule, tables in zip(self._rules, self._tables, strict=True):
             history = tables.histories.index_select(0, snapshot)
             missing = rule.inputs.shape[1] - history.shape[1]

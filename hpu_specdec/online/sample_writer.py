@@ -20,7 +20,7 @@ MAX_HELD_BYTES = 2**32  # of unfinished requests, or the size of the spool if th
 _CLOSE_SECONDS = 5
 
 
-class RecordedRow(NamedTuple):
+class RecordedTokens(NamedTuple):
     tokens: slice  # of those in its pass
     req_id: str
     start: int | None  # None in a decode, which goes on from the request's last recorded token
@@ -53,23 +53,23 @@ class SampleWriter:
         self._thread = threading.Thread(target=self._work, name="spool", daemon=True)
         self._thread.start()
 
-    def admit(self, rows: Sequence[RecordedRow]) -> list[RecordedRow]:
-        """The rows that are worth copying. If the thread has fallen behind, a server drops all."""
-        rows = [row for row in rows if row.req_id not in self._lost]
+    def admit(self, parts: Sequence[RecordedTokens]) -> list[RecordedTokens]:
+        """Those that are worth copying. If the thread has fallen behind, a server drops all."""
+        parts = [part for part in parts if part.req_id not in self._lost]
         if self._queued_bytes - self._copied_bytes <= MAX_QUEUED_BYTES:
-            return rows
+            return parts
         if self._keep_all:
             self.flush()
-            return rows
-        for row in rows:
-            self._lost.add(row.req_id)
-            self._jobs.put(partial(self._give_up, row.req_id, "writing has fallen behind"))
+            return parts
+        for part in parts:
+            self._lost.add(part.req_id)
+            self._jobs.put(partial(self._give_up, part.req_id, "writing has fallen behind"))
         return []
 
-    def add(self, read: Callable[[], Tensor], nbytes: int, rows: list[RecordedRow]) -> None:
-        """`read` waits for a pass's packed states, [T, 1 + F + H]."""
+    def add(self, read: Callable[[], Tensor], nbytes: int, parts: list[RecordedTokens]) -> None:
+        """`read` waits for a pass's states, [T, 1 + F + H]."""
         self._queued_bytes += nbytes
-        self._jobs.put(partial(self._record, read, rows))
+        self._jobs.put(partial(self._record, read, parts))
 
     def finish(self, requests: dict[str, FinishedRequest]) -> None:
         self._lost -= requests.keys()
@@ -96,11 +96,11 @@ class SampleWriter:
                 for req_id in list(self._recordings):
                     self._give_up(req_id, "of that failure")
 
-    def _record(self, read: Callable[[], Tensor], rows: list[RecordedRow]) -> None:
-        packed = read()
-        self._copied_bytes += packed.nbytes
-        bits = as_bits(packed)
-        for tokens, req_id, start, has_drafts in rows:
+    def _record(self, read: Callable[[], Tensor], parts: list[RecordedTokens]) -> None:
+        copied = read()
+        self._copied_bytes += copied.nbytes
+        bits = as_bits(copied)
+        for tokens, req_id, start, has_drafts in parts:
             if (recording := self._recordings.setdefault(req_id, Recording())) is None:
                 continue
             states, before = bits[tokens], recording.end - recording.first

@@ -30,12 +30,12 @@ class _Staged(NamedTuple):
 
 
 class Swapper:
-    """A checkpoint is read, checked and packed first. Only the copy holds up a step."""
+    """A checkpoint is read, checked and prepared first. Only the copy holds up a step."""
 
     def __init__(self, drafter: Drafter, watched: str | None) -> None:
         self._drafter = drafter
         self._watched = None if watched is None else Path(watched).expanduser()
-        self.swaps = self.refusals = self._steps = 0
+        self.swaps = self.refusals = self._steps = self._reported = 0
         self._staged: list[_Staged] = []  # It holds the watcher's latest until a step takes it.
         self._pending: _Staged | None = None
         self._closed = threading.Event()
@@ -71,6 +71,11 @@ class Swapper:
         if len(set(_from_all_ranks(staged and staged.checksum))) == 1 and staged is not None:
             self._commit(staged)
 
+    def take_news(self) -> bool:
+        """Return whether the weights have changed since the last call."""
+        reported, self._reported = self._reported, self.swaps
+        return self.swaps > reported
+
     def _commit(self, staged: _Staged) -> None:
         staged.commit()
         self._pending = None
@@ -99,7 +104,7 @@ class Swapper:
     def _stage(self, folder: Path) -> _Staged | str:
         try:
             tensors, metadata = _read(folder / WEIGHTS)
-            commit = self._drafter.stage(folder, tensors)
+            commit = self._drafter.stage_weights(folder, tensors)
             return _Staged(metadata["sha256"], commit, "untested" in metadata)
         except Exception as error:  # Whatever is wrong with a file, the old weights stay in use.
             self.refusals += 1

@@ -2,8 +2,8 @@
 
 Shapes are written with these letters throughout the package:
 
-    B  rows (requests) in a pass       H    hidden size
-    W  tokens in each row              F    size of a token's aux hidden states
+    B  requests in a pass              H    hidden size
+    W  query length, with padding      F    size of a token's aux hidden states
     T  tokens in a pass, often B * W   V    vocabulary
     N  KV blocks of the whole pass     Hq   query heads
     S  tokens in a block               Hkv  key/value heads

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hpu_specdec.ops.attention_metadata import AttentionMetadata
 from hpu_specdec.ops.finite import zero_overflow
+from hpu_specdec.ops.layout import arange
 
 # This is below any score but finite, so that a row which sees no key gives zeros and not NaN.
 _FLOOR = -1e30
@@ -95,7 +96,7 @@ def with_sinks(
 
 
 def causal_mask(queries: Tensor) -> Tensor:  # [1, Hq, T, D] -> [T, T]
-    steps = torch.arange(queries.shape[2], dtype=torch.int32, device=queries.device)
+    steps = arange(queries.shape[2], queries)
     return torch.where(steps <= steps.unsqueeze(1), 0.0, float("-inf")).to(queries.dtype)
 
 
@@ -109,9 +110,9 @@ def fold_heads(
     return queries.reshape(1, kv_heads, -1, head_size), torch.cat([mask] * int(heads // kv_heads))
 
 
-def sum_by_row(
+def sum_by_request(
     values: Tensor,  # [N, X]
-    owners: Tensor,  # [N]
+    req_indices: Tensor,  # [N]
     one_hot: Tensor,  # [B, N]
 ) -> Tensor:  # [B, X]
     """Add up the blocks of each row. A Gaudi's indexed sums are not safe on repeated indices."""
@@ -124,7 +125,7 @@ def flat_attention(
     blocks: Iterator[Tensor],  # [N, Hkv, S, D] of keys, and then of values
     attn_metadata: AttentionMetadata,
     scale: float,
-    add_up: Callable[[Tensor, Tensor, Tensor], Tensor] = sum_by_row,
+    add_up: Callable[[Tensor, Tensor, Tensor], Tensor] = sum_by_request,
     soft_cap: float | None = None,
     sinks: Tensor | None = None,  # [Hq] a score for each head that brings no value
     drafts: DraftKeys | None = None,  # not together with sinks or a soft cap
@@ -135,14 +136,14 @@ def flat_attention(
     Only the blocks' small results are then rescaled and added up, so the scores are read once.
     The values are asked for only when the keys are done with, so that only one of them is held.
     """
-    _, _, mask, owners, one_hot = attn_metadata
-    assert mask is not None and owners is not None and one_hot is not None
+    _, _, mask, req_indices, one_hot = attn_metadata
+    assert mask is not None and req_indices is not None and one_hot is not None
     rows, width, heads, head_size = queries.shape
     keys = next(blocks)
     _, kv_heads, block_size, _ = keys.shape
 
     by_head = (queries * scale).transpose(1, 2).reshape(rows, kv_heads, -1, head_size)
-    scores = _capped(by_head.index_select(0, owners) @ keys.transpose(2, 3), soft_cap)
+    scores = _capped(by_head.index_select(0, req_indices) @ keys.transpose(2, 3), soft_cap)
     del keys
     scores = (scores.view(-1, heads, width, block_size) + mask.unsqueeze(1)).float().flatten(1, 2)
     block_peaks = scores.amax(2).clamp_min(_FLOOR)  # [N, Hq * W]
@@ -157,9 +158,9 @@ def flat_attention(
         own_scores = (by_head @ own_keys.transpose(2, 3)).view(rows, heads, width, -1)
         own_scores = (own_scores + drafts.mask.unsqueeze(1)).float().flatten(1, 2)
         floors = own_scores.amax(2).clamp_min(_FLOOR)
-    peaks = floors.index_reduce(0, owners, block_peaks, "amax")
-    factors = (block_peaks - peaks.index_select(0, owners)).exp()
-    totals = add_up(weights.sum(2) * factors, owners, one_hot)
+    peaks = floors.index_reduce(0, req_indices, block_peaks, "amax")
+    factors = (block_peaks - peaks.index_select(0, req_indices)).exp()
+    totals = add_up(weights.sum(2) * factors, req_indices, one_hot)
     if sinks is not None:
         totals = totals + (floors - peaks).exp()
     if drafts is not None:
@@ -167,9 +168,9 @@ def flat_attention(
         totals = totals + own_weights.sum(2)
     # A row's highest score has weight 1, so only a row without keys has a total below 1.
     totals = totals.clamp_min(1.0)
-    shares = (factors / totals.index_select(0, owners)).unsqueeze(2)
+    shares = (factors / totals.index_select(0, req_indices)).unsqueeze(2)
     parts = (parts.flatten(1, 2) * shares).to(queries.dtype).flatten(1)
-    output = add_up(parts, owners, one_hot)
+    output = add_up(parts, req_indices, one_hot)
     if drafts is not None:
         own_shares = (own_weights / totals.unsqueeze(2)).to(queries.dtype)
         output = output + (own_shares.unflatten(1, (kv_heads, -1)) @ own_values).flatten(1)

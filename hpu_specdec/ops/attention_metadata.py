@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hpu_specdec.ops.layout import AFTER_ALL_QUERIES, NULL_BLOCK, TokenLayout, arange
+from hpu_specdec.ops.input_batch import AFTER_ALL_QUERIES, NULL_BLOCK, BlockList, block_list
+from hpu_specdec.ops.layout import TokenLayout, arange
 
 
 class AttentionMetadata(NamedTuple):
@@ -20,7 +21,7 @@ class AttentionMetadata(NamedTuple):
     # Without it, attention is causal.
     mask: Tensor | None = None
     # Only flat attention has these two.
-    owners: Tensor | None = None  # [N] the row that each block belongs to
+    req_indices: Tensor | None = None  # [N] the row that each block belongs to
     one_hot: Tensor | None = None  # [B, N] the same as a matrix
 
 
@@ -39,44 +40,47 @@ class Window(NamedTuple):
 
 def blocks_in_window(
     layout: TokenLayout,
-    blocks: Tensor,  # [3, N] as in `build_attention_metadata`
-    num_rows: int,
+    blocks: BlockList,
+    num_reqs: int,
     block_size: int,
     window: Window,
-) -> Tensor:  # [3, at most N]
+) -> BlockList:
     """List only the blocks that some token's window reaches, so that no other is read.
 
     This is done here because the host does not know how many drafts the last step accepted.
     """
-    block_ids, owners, starts = blocks.unbind()
+    block_ids, starts = blocks.block_ids, blocks.positions
     queries = layout.cache_positions.unsqueeze(1)
-    rows = torch.where(layout.slot_mapping < block_size, -1, layout.rows).unsqueeze(1)
+    by_token = torch.where(layout.slot_mapping < block_size, -1, layout.req_indices).unsqueeze(1)
     first_keys = window.first_keys(layout.positions.unsqueeze(1))
     is_reached = (starts <= queries) & (first_keys < starts + block_size)
-    is_needed = ((rows == owners) & is_reached).sum(0, dtype=torch.int32).clamp_max(1)
+    is_needed = (
+        ((by_token == blocks.req_indices) & is_reached).sum(0, dtype=torch.int32).clamp_max(1)
+    )
 
     # A row of t tokens reaches size - 1 + t positions, which may begin and end within a block.
-    most = (num_rows * (window.size + 2 * block_size - 3) + len(queries)) // block_size
-    places = torch.arange(min(most, len(block_ids)), dtype=torch.int32, device=blocks.device)
+    most = (num_reqs * (window.size + 2 * block_size - 3) + len(queries)) // block_size
+    places = arange(min(most, len(block_ids)), block_ids)
     # The block for place i is the one before which i needed blocks have passed.
     passed = is_needed.float().cumsum(0).int()
     sources = (passed <= places.unsqueeze(1)).sum(1, dtype=torch.int32)
     is_real = sources < len(block_ids)
-    block_ids, owners, starts = blocks.index_select(1, torch.where(is_real, sources, 0)).unbind()
-    block_ids = torch.where(is_real, block_ids, NULL_BLOCK)
-    return torch.stack([block_ids, owners, torch.where(is_real, starts, AFTER_ALL_QUERIES)])
+    needed = BlockList(blocks.data.index_select(1, torch.where(is_real, sources, 0)))
+    block_ids = torch.where(is_real, needed.block_ids, NULL_BLOCK)
+    starts = torch.where(is_real, needed.positions, AFTER_ALL_QUERIES)
+    return block_list(block_ids, needed.req_indices, starts)
 
 
 def build_attention_metadata(
     layout: TokenLayout,
-    blocks: Tensor | None,  # [3, N] cache block, owning row, position of the block's first token
+    blocks: BlockList | None,
     batch_size: int,
     block_size: int,
     dtype: torch.dtype,
     window: Window | None = None,
     hides_first_key: bool = False,
 ) -> AttentionMetadata:
-    """A `batch_size` above 1 asks for flat attention, which needs that many rows of one width.
+    """A `batch_size` above 1 asks for flat attention, which needs that many queries of one length.
 
     Dense attention takes any layout, at the price of scoring every token against every block.
     """
@@ -90,22 +94,24 @@ def build_attention_metadata(
         is_seen = keys <= places.unsqueeze(1)
         return AttentionMetadata(slot_mapping, None, _mask(is_seen, queries, keys, *options))
 
-    _, owners, block_starts = blocks.unbind()
-    keys = block_starts.unsqueeze(1) + arange(block_size, blocks)  # [N, S]
+    req_indices = blocks.req_indices
+    keys = blocks.positions.unsqueeze(1) + arange(block_size, req_indices)  # [N, S]
     # Comparing places also hides the rejected drafts that linger in the cache.
-    is_seen = keys.unsqueeze(1) <= _by_block(places, owners, batch_size)
-    if batch_size == 1:  # It may have packed rows.
-        is_seen = is_seen & (layout.rows == owners.unsqueeze(1)).unsqueeze(2)
+    is_seen = keys.unsqueeze(1) <= _by_block(places, req_indices, batch_size)
+    if batch_size == 1:  # It may hold the chunks of several requests.
+        is_seen = is_seen & (layout.req_indices == req_indices.unsqueeze(1)).unsqueeze(2)
     if layout.ancestors is not None:
         # All the context counts as node 0, which is an ancestor of every node.
         width = layout.ancestors.shape[1]
-        starts = positions.view(batch_size, -1)[:, :1].index_select(0, owners)
-        nodes = (owners.unsqueeze(1) * width + (keys - starts).clamp(0, width - 1)).flatten()
+        starts = positions.view(batch_size, -1)[:, :1].index_select(0, req_indices)
+        nodes = (req_indices.unsqueeze(1) * width + (keys - starts).clamp(0, width - 1)).flatten()
         seen_by = layout.ancestors.transpose(1, 2).flatten(0, 1).index_select(0, nodes)
         is_seen = is_seen & seen_by.view(-1, block_size, width).transpose(1, 2)
         if window is not None:  # It counts in positions, and a node's place may be further on.
             keys = torch.where(keys < starts, keys, positions.index_select(0, nodes).view_as(keys))
-    mask = _mask(is_seen, _by_block(positions, owners, batch_size), keys.unsqueeze(1), *options)
+    mask = _mask(
+        is_seen, _by_block(positions, req_indices, batch_size), keys.unsqueeze(1), *options
+    )
     if window is not None and batch_size == 1:
         # Padding may find position 0 unlisted, and must see some key.
         mask = torch.where(layout.slot_mapping.unsqueeze(1) < block_size, 0.0, mask)
@@ -115,25 +121,29 @@ def build_attention_metadata(
 def context_metadata(
     ends: Tensor,  # [B] the first position that is not in each row's cache
     positions: Tensor,  # [B, W] of the queries
-    blocks: Tensor,  # [3, N] as in `build_attention_metadata`
+    blocks: BlockList,
     block_size: int,
     dtype: torch.dtype,
     window: Window | None = None,
     hides_first_key: bool = False,
 ) -> AttentionMetadata:
     """For drafts, which attend to all their row's cache and write nothing to it."""
-    _, owners, block_starts = blocks.unbind()
-    keys = (block_starts.unsqueeze(1) + arange(block_size, blocks)).unsqueeze(1)
-    queries = positions.index_select(0, owners).unsqueeze(2)
-    is_seen = (keys < ends.index_select(0, owners).view(-1, 1, 1)).expand(-1, queries.shape[1], -1)
+    req_indices = blocks.req_indices
+    keys = (blocks.positions.unsqueeze(1) + arange(block_size, req_indices)).unsqueeze(1)
+    queries = positions.index_select(0, req_indices).unsqueeze(2)
+    is_seen = (keys < ends.index_select(0, req_indices).view(-1, 1, 1)).expand(
+        -1, queries.shape[1], -1
+    )
     mask = _mask(is_seen, queries, keys, dtype, window, hides_first_key)
     return _paged(None, blocks, mask, len(ends))
 
 
-def _by_block(values: Tensor, owners: Tensor, batch_size: int) -> Tensor:  # [T] -> [N or 1, W, 1]
+def _by_block(
+    values: Tensor, req_indices: Tensor, batch_size: int
+) -> Tensor:  # [T] -> [N or 1, W, 1]
     """Give each block the values of the tokens that are scored against it."""
     by_row = values.view(batch_size, -1, 1)
-    return by_row if batch_size == 1 else by_row.index_select(0, owners)
+    return by_row if batch_size == 1 else by_row.index_select(0, req_indices)
 
 
 def _mask(
@@ -153,15 +163,15 @@ def _mask(
 
 def _paged(
     slot_mapping: Tensor | None,  # [T]
-    blocks: Tensor,  # [3, N]
+    blocks: BlockList,
     mask: Tensor,  # [N, W, S]
     batch_size: int,
 ) -> AttentionMetadata:
-    block_ids, owners, _ = blocks.unbind()
+    block_ids, req_indices = blocks.block_ids, blocks.req_indices
     # Later graphs would be traced anew for each order of strides.
     mask = mask.transpose(0, 1) if batch_size == 1 else mask
     mask = mask.clone(memory_format=torch.contiguous_format)
     if batch_size == 1:
         return AttentionMetadata(slot_mapping, block_ids.long(), mask.flatten(1))
-    one_hot = (arange(batch_size, owners).unsqueeze(1) == owners).to(mask.dtype)
-    return AttentionMetadata(slot_mapping, block_ids.long(), mask, owners.clone(), one_hot)
+    one_hot = (arange(batch_size, req_indices).unsqueeze(1) == req_indices).to(mask.dtype)
+    return AttentionMetadata(slot_mapping, block_ids.long(), mask, req_indices.clone(), one_hot)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from hpu_specdec.ops.layout import arange, take
+from hpu_specdec.ops.sample.truncation import best_logits
 from hpu_specdec.ops.trees import chain_parents
-from hpu_specdec.ops.truncation import best_logits
 
 _UNLIKELY = -1e4  # the log-probability of a token that nobody has drafted, or whose logit is NaN
 
@@ -37,6 +37,10 @@ def start_beams(
     return Beams(last_token_ids.view(-1, 1, 1) + parents, parents, scores)
 
 
+def has_drafts(beams: Beams) -> Tensor:  # [B] bool
+    return beams.scores[:, 1, 0] > _UNLIKELY
+
+
 def at_depth(values: Tensor, depth: Tensor | int) -> Tensor:  # [B, K, A], [1] -> [B, A]
     return values[:, depth] if isinstance(depth, int) else values.index_select(1, depth).flatten(1)
 
@@ -48,7 +52,7 @@ def extend_beams(
     offsets: Tensor | None,  # [V] or [B, V] from the columns of `logits` to the target's ids
 ) -> Beams:
     """Fill the next depth with the likeliest children of the nodes at `depth`."""
-    rows, num_depths, beam_width = beams.token_ids.shape
+    num_reqs, num_depths, beam_width = beams.token_ids.shape
     is_next = (arange(num_depths, logits) == depth + 1).view(1, -1, 1)
     token_ids, parents, scores = beams
     logprobs = logits.float().log_softmax(2)
@@ -59,7 +63,7 @@ def extend_beams(
     else:
         logprobs = logprobs.nan_to_num(_UNLIKELY, 0.0, -torch.inf).flatten(0, 1)
         best, columns = (
-            each.unflatten(0, (rows, -1)) for each in best_logits(logprobs, beam_width)
+            each.unflatten(0, (num_reqs, -1)) for each in best_logits(logprobs, beam_width)
         )
         paths = at_depth(scores, depth).unsqueeze(2) + best.clamp_max(0.0)
         new_scores, chosen = paths.flatten(1).topk(beam_width)

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hpu_specdec.ops.layout import arange
+
 ACTIVATIONS = ("silu", "gelu_tanh", "swigluoai")  # by vLLM's names
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0  # of the last
 
@@ -40,7 +42,7 @@ def route(
 
 
 def _is_chosen(chosen: Tensor, count: int) -> Tensor:  # [T, k] -> [T, k, count]
-    return chosen.int().unsqueeze(2) == torch.arange(count, dtype=torch.int32, device=chosen.device)
+    return chosen.int().unsqueeze(2) == arange(count, chosen)
 
 
 def activate(gate_up: Tensor, activation: str) -> Tensor:  # [..., 2 * I] -> [..., I]

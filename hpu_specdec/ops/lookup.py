@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
+from hpu_specdec.ops.input_batch import BlockList
 from hpu_specdec.ops.layout import arange
 
 
 def continue_match(
     texts: Tensor,  # [N, S] the tokens in the pass's blocks; stale from each row's position on
-    blocks: Tensor,  # [3, N] as in `build_attention_metadata`
-    first_blocks: Tensor,  # [B]
+    blocks: BlockList,
+    block_start_loc: Tensor,  # [B]
     positions: Tensor,  # [B] of each row's last token
     last_tokens: Tensor,  # [B]
     longest: int,
@@ -19,39 +20,37 @@ def continue_match(
 
     A row's blocks are listed in order, so its text is one stretch of the flattened blocks.
     """
-    _, owners, block_starts = blocks.unbind()
-    block_size = texts.shape[1]
+    req_indices, block_size = blocks.req_indices, texts.shape[1]
 
-    def steps(size: int) -> Tensor:
-        return torch.arange(size, dtype=torch.int32, device=texts.device)
-
-    def of_owner(values: Tensor) -> Tensor:  # [B, ...] -> [N, 1, ...]
-        return values.index_select(0, owners).unsqueeze(1)
+    def of_request(values: Tensor) -> Tensor:  # [B, ...] -> [N, 1, ...]
+        return values.index_select(0, req_indices).unsqueeze(1)
 
     def highest(values: Tensor) -> Tensor:  # [N, S] whole numbers below 2**24 -> [B]
         by_block = values.amax(1).float()  # A Gaudi reduces only floats by index.
-        return by_block.new_zeros(len(positions)).index_reduce(0, owners, by_block, "amax").int()
+        return (
+            by_block.new_zeros(len(positions)).index_reduce(0, req_indices, by_block, "amax").int()
+        )
 
     # Each place is a token's position in its own row's text.
-    places = block_starts.unsqueeze(1) + steps(block_size)
-    flat = torch.where(places == of_owner(positions), of_owner(last_tokens), texts).flatten()
+    places = blocks.positions.unsqueeze(1) + arange(block_size, texts)
+    flat = torch.where(places == of_request(positions), of_request(last_tokens), texts).flatten()
 
     def tokens_at(index: Tensor) -> Tensor:
         return flat.index_select(0, index.clamp(0, len(flat) - 1).flatten()).view(index.shape)
 
-    origins, back = first_blocks * block_size, steps(longest)
+    origins, back = block_start_loc * block_size, arange(longest, texts)
     endings = tokens_at((origins + positions).unsqueeze(1) - back)
-    candidates = tokens_at(steps(len(flat)).view(-1, block_size, 1) - back)
-    same = (candidates == of_owner(endings)) & (back <= places.unsqueeze(2))
+    candidates = tokens_at(arange(len(flat), texts).view(-1, block_size, 1) - back)
+    same = (candidates == of_request(endings)) & (back <= places.unsqueeze(2))
     lengths = torch.where(same, longest, back).amin(2)
-    lengths = torch.where(places < of_owner(positions), lengths, 0)
+    lengths = torch.where(places < of_request(positions), lengths, 0)
 
     matched = highest(lengths)
-    best = (lengths == of_owner(matched)) & (places < of_owner(positions))
+    best = (lengths == of_request(matched)) & (places < of_request(positions))
     end = highest(torch.where(best, places, 0))
     # A match that runs into the end of the text is a loop, so go round it again.
     period = (positions - end).clamp_min(1).unsqueeze(1)
-    return tokens_at((origins + end + 1).unsqueeze(1) + steps(count) % period), matched
+    return tokens_at((origins + end + 1).unsqueeze(1) + arange(count, texts) % period), matched
 
 
 def match_scores(matched: Tensor, count: int) -> Tensor:  # [B] -> [B, 1 + count] as in `Beams`

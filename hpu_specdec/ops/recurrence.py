@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hpu_specdec.ops.layout import arange
+
 CHUNK = 64
 
 
@@ -46,21 +48,21 @@ def slice_rows(
     count: int,
 ) -> Tensor:  # [B, count, C]
     rows, length = values.shape[:2]
-    firsts = torch.arange(rows, dtype=torch.int32, device=values.device) * length + starts
-    index = firsts.unsqueeze(1) + torch.arange(count, dtype=torch.int32, device=values.device)
+    firsts = arange(rows, values) * length + starts
+    index = firsts.unsqueeze(1) + arange(count, values)
     return values.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, (rows, count))
 
 
 def apply_updates(
     state: Tensor,  # [B, Hv, Dk, Dv]
     updates: StateUpdates,
-    num_accepted: Tensor | None = None,  # [B]
+    num_committed: Tensor | None = None,  # [B]
 ) -> Tensor:  # [B, Hv, Dk, Dv]
-    """Return the state after the first `num_accepted` tokens of a pass, or else after all."""
+    """Return the state after the first `num_committed` tokens of a pass, or else after all."""
     keys, values, log_decays = updates
-    if num_accepted is not None:
-        steps = torch.arange(keys.shape[2], dtype=torch.int32, device=keys.device)
-        is_accepted = steps.view(-1, 1) < num_accepted.view(-1, 1, 1, 1)
+    if num_committed is not None:
+        steps = arange(keys.shape[2], keys)
+        is_accepted = steps.view(-1, 1) < num_committed.view(-1, 1, 1, 1)
         keys, values, log_decays = (torch.where(is_accepted, part, 0.0) for part in updates)
     so_far = log_decays.cumsum(2)
     total = so_far[:, :, -1:]
@@ -105,7 +107,7 @@ class _Prepared(NamedTuple):
 
 def _prepare(tokens: DeltaRuleInputs) -> _Prepared:
     queries, keys, values, betas, log_decays = tokens
-    steps = torch.arange(keys.shape[-2], dtype=torch.int32, device=keys.device)
+    steps = arange(keys.shape[-2], keys)
     rows, columns = steps.view(-1, 1), steps.view(1, -1)
     so_far = log_decays.cumsum(-2)
     between = torch.where(columns <= rows, so_far - so_far.transpose(-1, -2), -torch.inf).exp()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hpu_specdec.ops.layout import TokenLayout, take
+from hpu_specdec.ops.layout import TokenLayout, arange, take
 
 
 class Tree(NamedTuple):
@@ -21,12 +21,12 @@ class Tree(NamedTuple):
 
 
 def chain_parents(input_ids: Tensor) -> Tensor:  # [B, W] -> [B, W]
-    nodes = torch.arange(input_ids.shape[1], dtype=torch.int32, device=input_ids.device)
+    nodes = arange(input_ids.shape[1], input_ids)
     return input_ids.new_zeros(input_ids.shape) + (nodes - 1).clamp_min(0)
 
 
 def build_tree(parents: Tensor, max_depth: int) -> Tree:  # [B, W]
-    nodes = torch.arange(parents.shape[1], dtype=torch.int32, device=parents.device)
+    nodes = arange(parents.shape[1], parents)
     reached = ((parents.unsqueeze(2) == nodes) | (nodes.unsqueeze(1) == nodes)).float()
     # Each product doubles how far up the tree a node reaches.
     for _ in range(max(max_depth - 1, 0).bit_length()):
@@ -41,24 +41,22 @@ def lay_out_tree(chain: TokenLayout, tree: Tree, block_size: int) -> TokenLayout
     is_padding = chain.slot_mapping < block_size
     positions = torch.where(is_padding, 0, (starts + tree.depths).flatten())
     places = chain.cache_positions, chain.slot_mapping
-    return TokenLayout(chain.rows, positions, *places, tree.ancestors.clone())
+    return TokenLayout(chain.req_indices, positions, *places, tree.ancestors.clone())
 
 
 def accepted_path(
     input_ids: Tensor,  # [B, W] each row's last token, then its drafts
     sampled: Tensor,  # [B, W] the target's token after each of those
     tree: Tree,
-    num_tokens: Tensor,  # [B] tokens of each row that are not padding
+    query_lens: Tensor,  # [B] tokens of each row that are not padding
     length: int,  # that no path exceeds
 ) -> tuple[Tensor, Tensor]:  # [B, length] its nodes, followed by zeros; [B] how many it has
     """Find the longest path on which each draft is the token that was sampled after its parent."""
-    nodes = torch.arange(input_ids.shape[1], dtype=torch.int32, device=input_ids.device)
-    is_real = nodes < num_tokens.unsqueeze(1)
+    nodes = arange(input_ids.shape[1], input_ids)
+    is_real = nodes < query_lens.unsqueeze(1)
     is_right = is_real & ((input_ids == take(sampled, tree.parents)) | (nodes == 0))
-    depths, num_right = (
-        tree.depths,
-        (tree.ancestors & is_right.unsqueeze(1)).sum(2, dtype=torch.int32),
-    )
+    depths = tree.depths
+    num_right = (tree.ancestors & is_right.unsqueeze(1)).sum(2, dtype=torch.int32)
     lengths = torch.where(num_right == depths + 1, num_right, 0)
     is_on_path = take(tree.ancestors, lengths.argmax(1, keepdim=True).int())
     is_at_depth = depths.unsqueeze(1) == nodes[:length].unsqueeze(1)

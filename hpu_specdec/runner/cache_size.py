@@ -19,9 +19,13 @@ class CacheSize:
         """The blocks in our share of what the weights left, less the graphs and the widest pass."""
         runner, model, device = self._runner, self._config.model_config, self._device
         share = self._free_bytes() * self._config.cache_config.gpu_memory_utilization
-        device.capturing = not model.enforce_eager
+        device.graphs.capturing = not model.enforce_eager
         self.working_memory = measure_working_memory(runner)
-        graphs = device.capturing * len(warm_up_passes(runner)) * device.bytes_per_warm_up_pass
+        graphs = (
+            device.graphs.capturing
+            * len(warm_up_passes(runner))
+            * device.graphs.bytes_per_warm_up_pass
+        )
         if model.original_max_model_len == -1:  # Blocks that set the context cannot be given up.
             graphs *= _MARGIN
         tokens = max(device.limits.max_cache_tokens, model.max_model_len)

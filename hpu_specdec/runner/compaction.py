@@ -3,15 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from hpu_specdec.devices import Device
-from hpu_specdec.models.attention import PagedAttention
+from hpu_specdec.models.attention.paged import PagedAttention
 from hpu_specdec.models.decoder import ModelOutput
-from hpu_specdec.ops.layout import RowTable, lay_out_tokens, take
-from hpu_specdec.runner.batches import ModelInput
-from hpu_specdec.runner.observers.base import QueuedPass
+from hpu_specdec.ops.layout import arange, lay_out_tokens, take
+from hpu_specdec.runner.batch import ModelInput, QueuedPass
 
 
 class PathCompactor:
@@ -23,14 +21,16 @@ class PathCompactor:
 
     def __init__(self, layers: Iterable[PagedAttention], block_size: int, device: Device) -> None:
         self._layers, self._block_size = list(layers), block_size
-        self._read = device.graph("compact", self._read_path, *self._layers)
-        self._write = device.graph("compact", self._write_path, *self._layers)
+        self._read = device.graphs.wrap("compact", self._read_path, *self._layers)
+        self._write = device.graphs.wrap("compact", self._write_path, *self._layers)
 
     def __call__(self, queued: QueuedPass, path: Tensor) -> QueuedPass:  # [B, K]
-        """Return the pass as it would have been with only the accepted nodes in each row."""
-        inputs, output, cached = self._read(queued.inputs, queued.output, path, queued.num_accepted)
+        """Return the pass as it would have been with only the accepted nodes of each request."""
+        inputs, output, cached = self._read(
+            queued.inputs, queued.output, path, queued.num_committed
+        )
         self._write(inputs.layout.slot_mapping, cached)
-        batch = replace(queued.batch, first_tokens=range(0, path.numel(), path.shape[1]))
+        batch = replace(queued.batch, query_start_loc=range(0, path.numel(), path.shape[1]))
         return queued._replace(batch=batch, inputs=inputs, output=output)
 
     # What follows runs inside graphs.
@@ -40,21 +40,21 @@ class PathCompactor:
         inputs: ModelInput,
         output: ModelOutput,
         path: Tensor,  # [B, K]
-        num_accepted: Tensor,  # [B]
+        num_committed: Tensor,  # [B]
     ) -> tuple[ModelInput, ModelOutput, tuple[Tensor, ...]]:  # [B * K * Hkv, D] from each cache
         def on_path(values: Tensor) -> Tensor:  # [B * W, ...] -> [B * K, ...]
             return take(values.unflatten(0, inputs.input_ids.shape), path).flatten(0, 1)
 
-        assert inputs.blocks is not None
-        slots, _, _, *rest = inputs.rows.packed.unbind()
-        firsts = torch.arange(len(path), dtype=torch.int32, device=path.device) * path.shape[1]
-        rows = RowTable(torch.stack([slots, num_accepted, firsts, *rest]))
+        blocks = inputs.blocks
+        assert blocks is not None
+        firsts = arange(len(path), path) * path.shape[1]
+        input_batch = inputs.input_batch.replace(query_lens=num_committed, query_start_loc=firsts)
         starts = inputs.layout.positions.view_as(inputs.input_ids)[:, 0]
-        layout = lay_out_tokens(rows, starts, inputs.blocks[0], path.numel(), self._block_size)
+        layout = lay_out_tokens(input_batch, starts, blocks, path.numel(), self._block_size)
         input_ids, previous = take(inputs.input_ids, path), inputs.previous_hidden_states
         sources = self._places(on_path(inputs.layout.slot_mapping))
         return (
-            ModelInput(input_ids, layout, inputs.blocks, rows, previous),
+            ModelInput(input_ids, layout, blocks, input_batch, previous),
             ModelOutput(on_path(output.hidden_states), on_path(output.aux_hidden_states)),
             tuple(cache.index_select(0, places) for cache, places in sources),
         )

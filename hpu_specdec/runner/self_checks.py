@@ -5,7 +5,7 @@ from torch import Tensor
 from vllm.distributed import get_tp_group
 
 from hpu_specdec.devices import Device
-from hpu_specdec.ops.noise import uniform
+from hpu_specdec.ops.sample.noise import uniform
 
 _SEEDS = [[0, 0], [2**31 - 1, -(2**31)], [-1, 123456789]]
 _POSITIONS = [0, 4095, 131071]
@@ -28,7 +28,7 @@ def check_all_reduce(device: Device) -> None:
 def check_noise(device: Device) -> None:
     """Intel does not say whether int32 wraps around or saturates, and the hash needs it to wrap."""
     inputs = (torch.tensor(values, dtype=torch.int32) for values in (_SEEDS, _POSITIONS, _TOKENS))
-    found = device.read(device.graph("sampler", _noise_bits)(*map(device.upload, inputs)))()
+    found = device.read(device.graphs.wrap("sampler", _noise_bits)(*map(device.upload, inputs)))()
     # A device may round the last bit of the conversion to float32 differently.
     if (found - torch.tensor(_KNOWN_NOISE)).abs().max() > 1:
         raise RuntimeError(

@@ -1,11 +1,28 @@
 """What an engine is, in a few lines: for the end of start-up, and for `hpu-specdec doctor`."""
 
+from typing import TYPE_CHECKING
+
 from vllm.config import VllmConfig
 
 from hpu_specdec.buckets.shapes import Buckets
 from hpu_specdec.config.settings import settings_of
 from hpu_specdec.config.validation import MXFP4_FORMAT
 from hpu_specdec.config.widths import verify_widths
+
+if TYPE_CHECKING:
+    from hpu_specdec.runner.model_runner import HPUModelRunner
+
+
+def describe_engine(runner: "HPUModelRunner", num_blocks: int) -> str:
+    buckets = describe_buckets(runner.batcher.prefill_buckets, runner.batcher.decode_buckets)
+    return (
+        "hpu-specdec is ready.\n"
+        f"  Device:   {'; '.join(runner.device.describe().values())}\n"
+        f"  Target:   {describe_target(runner.config)}\n"
+        f"  Drafter:  {describe_drafter(runner.config)}\n"
+        f"  Buckets:  {buckets}; {runner.device.counters.graphs.total()} graphs\n"
+        f"  KV cache: {describe_cache(num_blocks, runner.block_size, runner.bytes_per_block)}"
+    )
 
 
 def describe_target(config: VllmConfig) -> str:
@@ -33,8 +50,8 @@ def describe_drafter(config: VllmConfig) -> str:
 
 def describe_buckets(prefill: Buckets, decode: Buckets) -> str:
     return (
-        f"{len(prefill.shapes)} for prefill, of up to {prefill.largest.width:,} tokens, and "
-        f"{len(decode.shapes)} for decode, of up to {decode.largest.rows} requests"
+        f"{len(prefill.shapes)} for prefill, of up to {prefill.largest.query_len:,} tokens, and "
+        f"{len(decode.shapes)} for decode, of up to {decode.largest.batch_size} requests"
     )
 
 

@@ -5,8 +5,8 @@ import sys
 import time
 import warnings
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,42 +23,51 @@ from vllm.distributed import (
 )
 from vllm.distributed.parallel_state import is_global_first_rank
 from vllm.distributed.utils import get_worker_rank_suffix
+from vllm.exceptions import LoRAAdapterNotFoundError
+from vllm.lora.request import LoRARequest
 from vllm.profiler.wrapper import TorchProfilerWrapper
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
-from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
-from vllm.v1.worker.worker_base import CompilationTimes
+from vllm.v1.outputs import DraftTokenIds
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from hpu_specdec import logger
 from hpu_specdec.compat.shutdown import end_with_parent
 from hpu_specdec.config.environment import flag, ignored_variables
 from hpu_specdec.config.settings import settings_of
-from hpu_specdec.config.snapshots import num_snapshots
-from hpu_specdec.devices import device_class
-from hpu_specdec.models.snapshots import Snapshots
+from hpu_specdec.config.widths import Proposers
+from hpu_specdec.devices import Device, device_class
+from hpu_specdec.online.swap import Swapper
 from hpu_specdec.runner import summary
 from hpu_specdec.runner.cache_size import CacheSize
-from hpu_specdec.runner.lora_worker import LoRAWorker
 from hpu_specdec.runner.metrics import COUNTERS, GAUGES, Samples
 from hpu_specdec.runner.model_runner import HPUModelRunner
-from hpu_specdec.runner.observers.hot_swap import HotSwap
 from hpu_specdec.runner.observers.monitor import Monitor
 from hpu_specdec.runner.observers.payoff import PayoffMeter
 from hpu_specdec.runner.observers.recorder import HiddenStateRecorder
-from hpu_specdec.runner.observers.snapshots import SnapshotKeeper
 from hpu_specdec.runner.observers.trace import ShapeTracer
 from hpu_specdec.runner.output import AsyncOutput
 from hpu_specdec.runner.self_checks import check_all_reduce, check_noise
 from hpu_specdec.runner.spec_decode_runner import HPUSpecDecodeModelRunner
-from hpu_specdec.runner.timing import StepCostsReporter, time_passes, time_target
+from hpu_specdec.runner.timing import time_passes, time_target
 from hpu_specdec.runner.warmup import capture_graphs
-from hpu_specdec.scheduler.messages import HPUGrammarOutput
+from hpu_specdec.scheduler.adaptive import StepCosts
+from hpu_specdec.scheduler.messages import GrammarMasks, StepPlan, StepResult
+
+_LORA_REFUSALS = ValueError, LoRAAdapterNotFoundError
 
 
-class HPUWorker(LoRAWorker):
+class HPUWorker(WorkerBase):
+    """vLLM gives a worker each step in two calls, and works out the grammars' masks between them.
+
+    A mask decides which drafts are verified. So `execute_model` only takes in the plan, and
+    `sample_tokens` runs all of it.
+    """
+
+    device: Device  # type: ignore[assignment]  # vLLM's own workers have PyTorch's here.
     runner: HPUModelRunner
-    hot_swap: HotSwap | None = None
+    hot_swap: Swapper | None = None
     recorder: HiddenStateRecorder | None = None
     profiler: TorchProfilerWrapper | None = None
 
@@ -69,8 +78,9 @@ class HPUWorker(LoRAWorker):
         # A process's first cosine can be wrong if several threads share it (vllm-gaudi#1954), and
         # it would be that of a rotary table.
         torch.zeros(1, device="cpu").cos()
-        self.hardware = device_class()(self._card())
+        self.device = device_class()(self._card())
         self._skip_warm_up = flag("VLLM_SKIP_WARMUP")
+        self._step_costs: dict[Proposers, StepCosts] = {}
         self._taken: Samples = Counter()  # the counts as Prometheus last took them
 
     def _card(self) -> int | None:
@@ -92,7 +102,7 @@ class HPUWorker(LoRAWorker):
             self.rank,
             self.distributed_init_method,
             self.local_rank,
-            self.hardware.dist_backend,
+            self.device.dist_backend,
         )
         if self.model_config.is_moe:  # An earlier engine's groups may lack the one for experts.
             destroy_model_parallel()
@@ -100,34 +110,25 @@ class HPUWorker(LoRAWorker):
         set_random_seed(self.model_config.seed)
         if (ignored := ignored_variables()) and self.rank == 0:
             logger.warning("hpu-specdec has no use for %s.", ", ".join(ignored))
-        check_all_reduce(self.hardware)
+        check_all_reduce(self.device)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         config, settings = self.vllm_config, settings_of(self.vllm_config)
         runner_class = HPUSpecDecodeModelRunner if self.speculative_config else HPUModelRunner
         with set_current_vllm_config(config):
-            self.runner = runner = runner_class(config, self.hardware)
+            self.runner = runner = runner_class(config, self.device)
         self._size = CacheSize(runner)
         if settings.spool_layers is not None:
             runner.target.set_aux_layer_ids(settings.spool_layers)
-
-        if runner.target.lora is not None:  # It captures its graph before the monitor counts.
-            from hpu_specdec.runner.observers.lora import LoRAManager
-
-            self.lora_manager = LoRAManager(runner.target.lora, runner.requests, config)
-            runner.observers.append(self.lora_manager)
-        runner.observers.append(Monitor(config, self.hardware))
-        if runner.target.recurrence is not None and (count := num_snapshots(config)):
-            snapshots = Snapshots(runner.target.recurrence, count, self.hardware)
-            runner.observers.append(SnapshotKeeper(snapshots))
         if isinstance(runner, HPUSpecDecodeModelRunner):
-            self.hot_swap = HotSwap(runner.drafter, settings.watch)
-            runner.observers.append(self.hot_swap)
+            self.hot_swap = Swapper(runner.drafter, settings.watch)
+
+        runner.observers.append(Monitor(config, self.device))
         if settings.trace is not None and is_global_first_rank():
             runner.observers.append(ShapeTracer(config, settings.trace))
         # Every rank of a replica has the same hidden states.
         if settings.spool is not None and get_tp_group().rank_in_group == 0:
-            self.recorder = HiddenStateRecorder(config, runner.target.aux_layer_ids, self.hardware)
+            self.recorder = HiddenStateRecorder(config, runner.target.aux_layer_ids, self.device)
             runner.observers.append(self.recorder)
 
     def get_model(self) -> nn.Module:
@@ -158,54 +159,48 @@ class HPUWorker(LoRAWorker):
     @torch.inference_mode()
     def compile_or_warm_up_model(self) -> CompilationTimes:
         began = time.perf_counter()
-        self.hardware.capturing = not self.model_config.enforce_eager
-        check_noise(self.hardware)
-        if is_warmed := self.hardware.capturing and not self._skip_warm_up:
+        self.device.graphs.capturing = not self.model_config.enforce_eager
+        check_noise(self.device)
+        if is_warmed := self.device.graphs.capturing and not self._skip_warm_up:
             capture_graphs(self.runner)
         if isinstance(runner := self.runner, HPUSpecDecodeModelRunner):
             if settings_of(self.vllm_config).adaptive:
-                runner.observers.append(StepCostsReporter(time_passes(runner)))
+                self._step_costs = time_passes(runner)
             costs = time_target(runner) if is_warmed else None  # Else it would capture graphs.
             if self.rank == 0:  # vLLM takes the output of no other.
                 runner.observers.append(PayoffMeter(self.vllm_config, runner.span, costs))
-        for observer in self.runner.observers:
+        if runner.target.lora is not None:
+            runner.target.lora.capture_loading()
+        if self.hot_swap is not None:
+            self.hot_swap.start()
+        for observer in runner.observers:
             observer.on_ready()
         if not self._skip_warm_up:
-            self.hardware.on_ready()
+            self.device.graphs.on_ready()
         self._size.fit_beside_graphs()
         if self.rank == 0:
-            self._log_summary()
+            logger.info(summary.describe_engine(runner, self._size.num_blocks))
         return CompilationTimes(language_model=time.perf_counter() - began, encoder=0.0)
 
-    def _log_summary(self) -> None:
-        runner, batcher = self.runner, self.runner.batcher
-        logger.info(
-            "hpu-specdec is ready.\n  Device:   %s\n  Target:   %s\n  Drafter:  %s\n"
-            "  Buckets:  %s; %d graphs\n  KV cache: %s",
-            "; ".join(self.hardware.describe().values()),
-            summary.describe_target(self.vllm_config),
-            summary.describe_drafter(self.vllm_config),
-            summary.describe_buckets(batcher.prefill_buckets, batcher.decode_buckets),
-            self.hardware.counters.graphs.total(),
-            summary.describe_cache(
-                self._size.num_blocks, runner.block_size, runner.bytes_per_block
-            ),
-        )
-
     @torch.inference_mode()
-    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+    def execute_model(self, plan: SchedulerOutput) -> StepResult | None:
+        assert isinstance(plan, StepPlan)
         if self.profiler is not None:
             self.profiler.step()
         with self._fatal():
-            self.runner.update_states(scheduler_output)
+            if self.hot_swap is not None:
+                self.hot_swap.between_steps()
+            self.runner.update_states(plan)
         # None tells the engine to go on with `sample_tokens`.
-        return None if self.runner.scheduled_rows else EMPTY_MODEL_RUNNER_OUTPUT
+        return None if plan.num_scheduled_tokens else StepResult([], {})
 
     @torch.inference_mode()
-    def sample_tokens(self, grammar_output: GrammarOutput | None) -> AsyncOutput:
-        assert isinstance(grammar_output, HPUGrammarOutput | None)
+    def sample_tokens(self, masks: GrammarOutput | None) -> AsyncOutput:
+        assert isinstance(masks, GrammarMasks | None)
         with self._fatal():
-            return self.runner.step(grammar_output)
+            output = self.runner.step(masks)
+        output.result.has_new_draft_weights = bool(self.hot_swap and self.hot_swap.take_news())
+        return output
 
     @contextmanager
     def _fatal(self) -> Iterator[None]:
@@ -240,7 +235,7 @@ class HPUWorker(LoRAWorker):
         self.runner.span.is_profiling = is_start
         if not is_start:
             return self.profiler.stop()
-        activities = [torch.profiler.ProfilerActivity.CPU, *self.hardware.profiler_activities]
+        activities = [torch.profiler.ProfilerActivity.CPU, *self.device.profiler_activities]
         self.profiler.set_output_name(name)
         self.profiler.set_profiler_kwargs({"activities": activities} | (profiler_kwargs or {}))
         self.profiler.start(**iterations)
@@ -253,7 +248,7 @@ class HPUWorker(LoRAWorker):
 
     def synchronize_device(self) -> None:
         """vLLM's own would go through `torch.accelerator`, which is not what drives our devices."""
-        self.hardware.read(self.runner.tables.sampled_token_ids)()
+        self.device.read(self.runner.tables.sampled_token_ids)()
 
     def reset_encoder_cache(self) -> None:
         """There is none, but vLLM asks whenever it resets its caches."""
@@ -261,13 +256,67 @@ class HPUWorker(LoRAWorker):
     def shutdown(self) -> None:
         if self.profiler is not None:
             self.profiler.shutdown()
-        self.hardware.close()
+        self.device.close()
         if (runner := vars(self).pop("runner", None)) is not None:  # It may never have loaded.
             for observer in runner.observers:
                 observer.close()
             runner.target.release()
         vars(self).pop("_size", None)
-        self.hot_swap = self.recorder = self.lora_manager = None
+        if self.hot_swap is not None:
+            self.hot_swap.close()
+        self.hot_swap = self.recorder = None
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        with self._refusing():
+            self._lora().store.get(lora_request, is_load=True)
+            return True
+        return False
+
+    def pin_lora(self, lora_id: int) -> bool:
+        with self._refusing():
+            self._lora().store.pin(lora_id)
+            return True
+        return False
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return self.runner.lora is not None and self.runner.lora.store.remove(lora_id)
+
+    def list_loras(self) -> set[int]:
+        return self.runner.lora.store.ids if self.runner.lora else set()
+
+    def _lora(self) -> Any:
+        if self.runner.lora is None:
+            raise ValueError("To use adapters, start with --enable-lora.")
+        return self.runner.lora
+
+    def _refusing(self) -> AbstractContextManager[None]:
+        """Only the last rank raises, since vLLM leaves the answers after an error unread."""
+        is_last = self.rank == self.parallel_config.world_size - 1
+        return nullcontext() if is_last else suppress(*_LORA_REFUSALS)
+
+    # Our scheduler, our server and users call the rest, through `collective_rpc`.
+
+    def hpu_specdec_read_lora_to_add(self, name: str, key: int, path: str, in_place: bool) -> bool:
+        """Tell the server whether `add_lora` would now return without reading anything."""
+        request = LoRARequest(name, key, path, load_inplace=in_place)
+        return self.runner.lora is None or self.runner.lora.store.is_ready(request, is_load=True)
+
+    def hpu_specdec_read_lora(self, request: LoRARequest) -> bool:
+        """Tell the scheduler the same of `hpu_specdec_hold_lora`."""
+        return self.runner.lora is None or self.runner.lora.store.is_ready(request, is_load=False)
+
+    def hpu_specdec_poll_loras(self, waiting: list[LoRARequest], seconds: float) -> list[bool]:
+        return self._lora().store.poll(waiting, seconds)
+
+    def hpu_specdec_hold_lora(self, request: LoRARequest, in_use: Collection[int]) -> int | str:
+        """Give the scheduler the version of a request's adapter, or the reason to refuse it."""
+        try:
+            return self._lora().hold(request, in_use)
+        except _LORA_REFUSALS as refusal:
+            return str(refusal)
+
+    def hpu_specdec_step_costs(self) -> dict[Proposers, StepCosts]:
+        return self._step_costs
 
     def hpu_specdec_num_blocks(self) -> int:
         """The scheduler uses so many, whatever vLLM has planned."""
@@ -295,13 +344,15 @@ class HPUWorker(LoRAWorker):
         return [*grown, *(((name,), stats[name]) for name in GAUGES)]
 
     def hpu_specdec_stats(self) -> dict[str, Any]:
-        free_slots = self.runner.requests.free_slots
+        free_slots, lora, swap = self.runner.requests.free_slots, self.runner.lora, self.hot_swap
         return {
-            **self.hardware.activity(),
+            **({"lora_copies": lora.num_copies} if lora else {}),
+            **({"swaps": swap.swaps, "swaps_refused": swap.refusals} if swap else {}),
+            **self.device.activity(),
             **{key: value for each in self.runner.observers for key, value in each.stats().items()},
-            "cpu_fallbacks": self.hardware.cpu_fallbacks(),
+            "cpu_fallbacks": self.device.cpu_fallbacks(),
             "slots_in_use": self.scheduler_config.max_num_seqs - len(free_slots),
-            "graphs_by_family": dict(self.hardware.counters.graphs),
-            "traces": self.hardware.counters.traces,
+            "graphs_by_family": dict(self.device.counters.graphs),
+            "traces": self.device.counters.traces,
             "working_memory_bytes": self._size.working_memory,
         }

@@ -8,10 +8,12 @@ from itertools import accumulate, chain, zip_longest
 from operator import mul
 from typing import NamedTuple
 
+from hpu_specdec.config.widths import Proposers
+
 _DECAY = 0.995  # Each step multiplies the counts by this, so that recent steps weigh most.
 _PRIOR_ACCEPTANCE_RATE = 0.75
 # The likelier half of the drafts is taken to bring this share of what all would, until it is tried.
-_PRIOR_PACKED_SHARE = 0.7
+_PRIOR_PRUNED_SHARE = 0.7
 # A drafter that is not used shows nothing of its acceptance, so this share of time goes to trials.
 _EXPLORATION_SHARE = 0.005
 
@@ -20,23 +22,26 @@ _EXPLORATION_SHARE = 0.005
 class StepCosts:
     """Seconds for a decode pass on this device, by the number of drafts."""
 
-    rows: list[int]  # the batch sizes of the buckets, in order
-    context: int  # the tokens of context that each row had when it was timed
+    batch_sizes: list[int]  # of the buckets, in order
+    context: int  # the tokens of context that each request had when it was timed
     passes: dict[int, list[float]]  # the time at each of those batch sizes
     per_token: dict[int, float]  # the time that each further token of context adds
-    without_head: "StepCosts | None" = None  # if lookup may draft alone
-    whole_rows: dict[int, int] = field(default_factory=dict)  # A larger batch is packed.
+    max_unpruned_batch: dict[int, int] = field(default_factory=dict)
 
-    def is_packed(self, drafts: int, rows: int) -> bool:
+    def is_pruned(self, drafts: int, num_reqs: int) -> bool:
         padded = min((k for k in self.passes if k >= drafts), default=drafts)
-        return rows > self.whole_rows.get(padded, rows)
+        return num_reqs > self.max_unpruned_batch.get(padded, num_reqs)
 
-    def seconds(self, drafts: int, rows: int, context: int) -> float:
-        """The time of a step whose rows have `context` tokens in all."""
-        times, most = self.passes[drafts], self.rows[-1]
+    def seconds(self, drafts: int, num_reqs: int, context: int) -> float:
+        """The time of a step whose requests have `context` tokens in all."""
+        times, most = self.passes[drafts], self.batch_sizes[-1]
         # Beyond the timed sizes a pass is bound by arithmetic, or is split into several.
-        fixed = times[bisect_left(self.rows, rows)] if rows <= most else times[-1] * rows / most
-        return fixed + self.per_token[drafts] * max(context - rows * self.context, 0)
+        fixed = (
+            times[bisect_left(self.batch_sizes, num_reqs)]
+            if num_reqs <= most
+            else times[-1] * num_reqs / most
+        )
+        return fixed + self.per_token[drafts] * max(context - num_reqs * self.context, 0)
 
 
 class AcceptanceRates:
@@ -68,8 +73,8 @@ class AcceptanceRates:
         return rates
 
 
-class PackedYield:
-    """The drafts that a request has accepted in a packed pass, which verifies only some."""
+class PrunedYield:
+    """The drafts that a request has accepted in a pruned pass, which verifies only some."""
 
     def __init__(self) -> None:
         self._requests = self._accepted = 0.0
@@ -83,12 +88,12 @@ class PackedYield:
         self._accepted *= _DECAY
 
     def estimate(self, of_all_drafts: float) -> float:
-        return (self._accepted + _PRIOR_PACKED_SHARE * of_all_drafts) / (self._requests + 1)
+        return (self._accepted + _PRIOR_PRUNED_SHARE * of_all_drafts) / (self._requests + 1)
 
 
 class Choice(NamedTuple):
     num_drafts: int
-    skips_head: bool = False  # whether lookup drafts alone
+    proposers: Proposers
 
 
 class _Estimate(NamedTuple):
@@ -102,61 +107,59 @@ class _Estimate(NamedTuple):
 
 
 class AdaptiveK:
-    def __init__(self, max_drafts: int, tree_depths: Sequence[int] = ()) -> None:
+    def __init__(
+        self, max_drafts: int, costs: dict[Proposers, StepCosts], tree_depths: Sequence[int] = ()
+    ) -> None:
         """Each of `tree_depths` has a tree of its own size. Choosing it chooses the nodes too."""
-        self.costs: StepCosts | None = None
+        self.costs = costs  # for each choice of proposers, with all of them first
         # What a chain shows holds for any other chain, but a wider tree is right more often.
         self._depths = sorted({*tree_depths, max_drafts})
-        # These two are indexed by `skips_head`.
-        self._rates = [[AcceptanceRates(depth) for depth in self._depths] for _ in range(2)]
-        self._idle_steps = [0, 0]
-        self._packed: defaultdict[Choice, PackedYield] = defaultdict(PackedYield)
+        self._rates = {each: list(map(AcceptanceRates, self._depths)) for each in costs}
+        self._idle_steps = dict.fromkeys(costs, 0)
+        self._pruned: defaultdict[Choice, PrunedYield] = defaultdict(PrunedYield)
 
-    def observe(self, choice: Choice, accepted: int, rows: int = 1) -> None:
-        drafts, skips_head = choice
-        if self.costs and self.costs.is_packed(drafts, rows):
-            self._packed[choice].observe(accepted)
+    def observe(self, choice: Choice, accepted: int, num_reqs: int = 1) -> None:
+        drafts, proposers = choice
+        if self.costs[proposers].is_pruned(drafts, num_reqs):
+            self._pruned[choice].observe(accepted)
         else:
-            self._rates[skips_head][bisect_left(self._depths, drafts)].observe(drafts, accepted)
+            self._rates[proposers][bisect_left(self._depths, drafts)].observe(drafts, accepted)
 
-    def expected_tokens(self, choice: Choice, rows: int = 1) -> float:
+    def expected_tokens(self, choice: Choice, num_reqs: int = 1) -> float:
         rates: list[float] = []
-        drafts, skips_head = choice
-        for counts in self._rates[skips_head][: 1 + bisect_left(self._depths, drafts)]:
+        drafts, proposers = choice
+        for counts in self._rates[proposers][: 1 + bisect_left(self._depths, drafts)]:
             rates = counts.estimate(rates)
         accepted = sum(accumulate(rates[:drafts], mul))
-        is_packed = self.costs and self.costs.is_packed(drafts, rows)
-        return 1 + (self._packed[choice].estimate(accepted) if is_packed else accepted)
+        is_pruned = self.costs[proposers].is_pruned(drafts, num_reqs)
+        return 1 + (self._pruned[choice].estimate(accepted) if is_pruned else accepted)
 
-    def choose(self, rows: int, context: int, max_drafts: int) -> Choice:
+    def choose(self, num_reqs: int, context: int, max_drafts: int) -> Choice:
         """What the next step drafts. Call this once a step."""
-        for rates in chain(*self._rates):
+        for rates in chain(*self._rates.values()):
             rates.decay()
-        for packed in self._packed.values():
-            packed.decay()
-        if self.costs is None:
-            return Choice(0)
+        for pruned in self._pruned.values():
+            pruned.decay()
         # A number of drafts that has no graph is padded to the next that has, and costs as much.
         seconds = {
-            Choice(min(k, max_drafts), skips_head): costs.seconds(k, rows, context)
-            for skips_head, costs in [(False, self.costs), (True, self.costs.without_head)]
-            if costs is not None
+            Choice(min(k, max_drafts), proposers): costs.seconds(k, num_reqs, context)
+            for proposers, costs in self.costs.items()
             for k in reversed(costs.passes)
         }
-        estimates = [_Estimate(c, self.expected_tokens(c, rows), t) for c, t in seconds.items()]
+        estimates = [_Estimate(c, self.expected_tokens(c, num_reqs), t) for c, t in seconds.items()]
         best = max(estimates, key=lambda each: each.speed)
         trials = [each for each in estimates if self._is_worth_a_trial(each, best)]
         choice = max(trials, key=lambda each: each.speed, default=best).choice
-        self._idle_steps = [steps + 1 for steps in self._idle_steps]
+        self._idle_steps = {each: steps + 1 for each, steps in self._idle_steps.items()}
         if choice.num_drafts:
-            self._idle_steps[choice.skips_head] = 0
+            self._idle_steps[choice.proposers] = 0
         return choice
 
     def _is_worth_a_trial(self, other: _Estimate, best: _Estimate) -> bool:
         """It must be able to win, and its idle steps must have earned the time that it loses."""
-        drafts, skips_head = other.choice
-        if not drafts or (best.choice.num_drafts and best.choice.skips_head == skips_head):
+        drafts, proposers = other.choice
+        if not drafts or (best.choice.num_drafts and best.choice.proposers == proposers):
             return False
         lost = other.seconds - other.tokens / best.speed
-        earned = self._idle_steps[skips_head] * _EXPLORATION_SHARE * best.seconds
+        earned = self._idle_steps[proposers] * _EXPLORATION_SHARE * best.seconds
         return (1 + drafts) / other.seconds > best.speed and lost < earned

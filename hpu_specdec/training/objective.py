@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hpu_specdec.ops.logits_processors import tally
+from hpu_specdec.ops.sample.logits_processors import count_tokens
 from hpu_specdec.training.head import TrainableHead
 from hpu_specdec.training.samples import MicroBatch
 
@@ -52,5 +52,5 @@ def _candidates(
     ids, _, target_rows = model.vocabulary()
     likely = F.linear(wanted[::_CANDIDATE_STRIDE], target_rows).log_softmax(1).amax(0)
     own = torch.cat([inputs.tokens, inputs.labels]).int().unsqueeze(0)
-    counts = tally(own, own.unsqueeze(0) >= 0, model.target_vocab).flatten()
+    counts = count_tokens(own, own.unsqueeze(0) >= 0, model.target_vocab).flatten()
     return (likely + 1e3 * counts.index_select(0, ids)).topk(min(_CANDIDATES, len(ids))).indices

@@ -12,8 +12,9 @@ from hpu_specdec.buckets.shapes import Buckets, Shape, decode_buckets, prefill_b
 from hpu_specdec.config.environment import ignored_variables
 from hpu_specdec.config.limits import GAUDI
 from hpu_specdec.devices.cpu import CPUDevice
-from hpu_specdec.runner.batches import Batcher, Row
-from hpu_specdec.runner.states import RequestState
+from hpu_specdec.runner.batch import ScheduledRequest
+from hpu_specdec.runner.batcher import Batcher
+from hpu_specdec.runner.states.requests import RequestState
 
 PARAMS = SamplingParams()
 # Making one while tests are collected would keep the tests of two ranks from forking.
@@ -95,20 +96,20 @@ def test_every_batch_fits(max_len, block_size, max_rows, max_tokens, width, rang
     def row(most):
         end = dice.choice([1, max_len, dice.randint(1, max_len)])
         count = dice.randint(1, min(most, end))
-        return Row(request, end - count, count)
+        return ScheduledRequest(request, end - count, count)
 
     rows = [row(width) for _ in range(dice.choice([max_rows, dice.randint(1, max_rows)]))]
     batches = list(batcher.decodes(rows))
-    assert [member for batch in batches for member in batch.rows] == rows
+    assert [member for batch in batches for member in batch.requests] == rows
     assert {batch.shape for batch in batches} <= set(decode.shapes)
 
     chunks = [row(dice.choice([3, max_tokens])) for _ in range(dice.choice([1, 5, 40]))]
     batches = list(batcher.prefills(chunks))
-    covered = [n for batch in batches for r in batch.rows for n in range(r.start, r.end)]
+    covered = [n for batch in batches for r in batch.requests for n in range(r.start, r.end)]
     assert covered == [n for chunk in chunks for n in range(chunk.start, chunk.end)]
     for batch in batches:
-        assert sum(row.num_tokens for row in batch.rows) <= batch.shape.width
-        assert batch.num_blocks <= batch.shape.blocks and batch.num_rows in (1, 4, 32)
+        assert sum(row.num_tokens for row in batch.requests) <= batch.shape.query_len
+        assert batch.num_blocks <= batch.shape.blocks and batch.num_reqs in (1, 4, 32)
     assert {batch.shape for batch in batches} <= set(prefill.shapes)
 
 
@@ -127,9 +128,9 @@ def test_shapes_grow_slowly_with_length():
 def test_a_wide_tree_has_few_rows_and_leaves_narrow_passes_theirs():
     ranges = Ranges(batches=Ladder(least=32, step=32))
     buckets = decode_buckets(GAUDI, 256, [1, 7, 128], 8192, 128, ranges)
-    assert buckets.of_width(100).largest == (16, 128, 256)
-    assert buckets.of_width(2).largest == (256, 7, 4096)
-    assert buckets.of_width(1).fit(1, 1, 1)[:2] == (32, 1)
+    assert buckets.of_query_len(100).largest == (16, 128, 256)
+    assert buckets.of_query_len(2).largest == (256, 7, 4096)
+    assert buckets.of_query_len(1).fit(1, 1, 1)[:2] == (32, 1)
 
 
 def test_the_choice_of_a_shape_remembers_only_so_many_batches():

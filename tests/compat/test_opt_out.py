@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 from vllm import SamplingParams
 
-from hpu_specdec.compat import opt_out
-from hpu_specdec.compat.opt_out import RememberRequest, opt_out_if_in_doubt
 from hpu_specdec.config.settings import Settings, allows_capture
+from hpu_specdec.online import opt_out
+from hpu_specdec.online.opt_out import RememberRequest, opt_out_if_in_doubt
 from hpu_specdec.online.spool import waiting
 from tests.support.engine import Engine, speculation
 from tests.support.learning import settings

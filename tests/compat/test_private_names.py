@@ -1,4 +1,4 @@
-"""Only compat/ uses or overrides vLLM's private names, which any release may change."""
+"""Only compat/ and our scheduler use vLLM's private names, which any release may change."""
 
 import ast
 import inspect
@@ -17,6 +17,11 @@ PACKAGE = Path(hpu_specdec.__file__).parent
 DEFINITION = re.compile(r"^ *(?:async def |def |class |self\.|)(_[^\W_]\w*)(?:[(:]| =)", re.M)
 # Every platform has to set the first, and the others are public on a named tuple.
 NOT_PRIVATE = {"_enum", "_fields", "_asdict", "_replace"}
+IN_THE_SCHEDULER = {
+    *("_preempt_request", "_handle_blocked_waiting_request", "_mamba_block_aligned_split"),
+    *("_update_after_schedule", "_update_request_with_output", "_handle_stopped_request"),
+    *("_update_request_as_session", "_free_request", "_free_request_blocks"),
+}
 
 
 @cache
@@ -71,10 +76,14 @@ def test_no_private_name_outside_compat():
     files = [file for file in PACKAGE.rglob("*.py") if PACKAGE / "compat" not in file.parents]
     found = {str(file.relative_to(PACKAGE)): private_names(file.read_text()) for file in files}
     assert "runner/worker.py" in found
-    assert {file: names for file, names in found.items() if names} == {}
+    assert {file: names for file, names in found.items() if names} == {
+        "scheduler/scheduler.py": IN_THE_SCHEDULER
+    }
 
 
-SUBCLASS = "from hpu_specdec.scheduler import HPUScheduler\nclass Ours(HPUScheduler):\n    "
+SUBCLASS = (
+    "from hpu_specdec.scheduler.scheduler import HPUScheduler\nclass Ours(HPUScheduler):\n    "
+)
 
 
 @pytest.mark.parametrize(

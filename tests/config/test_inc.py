@@ -34,7 +34,7 @@ def scales_of(source):
     if DEVICE != "cpu":
         scales.append(layers["model.layers.0.self_attn.o_proj.fp8"].input_scale)
     assert len(layers) == 4
-    return [float(scale) / runner.device.fp8.widening for scale in scales]
+    return [float(scale) / runner.device.kernels.fp8.widening for scale in scales]
 
 
 def test_unit_scales_need_no_measurements(source, quant_config):

@@ -11,7 +11,7 @@ from vllm import EngineArgs, envs
 
 import hpu_specdec
 from hpu_specdec.cli import main
-from hpu_specdec.compat.mistakes import explain
+from hpu_specdec.compat.server.mistakes import explain
 from tests.support.devices import wide
 from tests.support.engine import speculation
 from tests.support.learning import settings

@@ -233,7 +233,7 @@ def test_the_softmax_of_fused_attention_is_a_setting(monkeypatch, setting, mode)
 
     monkeypatch.setattr(kernels, "FusedSDPA", kernel := Mock(wraps=kernels.FusedSDPA))
     heads = [device.zeros((1, 2, 16, 8), torch.bfloat16) for _ in range(3)]
-    device.dense_attention(*heads, None, 1.0)
+    device.kernels.dense_attention(*heads, None, 1.0)
     *_, mask, _, is_causal, _, found, _, _ = kernel.apply.call_args.args
     assert (mask, is_causal, found) == (None, True, mode)
 
@@ -241,17 +241,17 @@ def test_the_softmax_of_fused_attention_is_a_setting(monkeypatch, setting, mode)
 @pytest.mark.parametrize("is_captured", [False, True])
 def test_a_large_mask_is_split_without_changing_the_result(monkeypatch, is_captured):
     device = device_class()()
-    device.capturing = is_captured
+    device.graphs.capturing = is_captured
     monkeypatch.setattr("hpu_specdec.devices.hpu.kernels._MASK_BYTES_LIMIT", 11 * 50 * 4)
     queries, (keys, values) = torch.randn(1, 4, 41, 8), torch.randn(2, 1, 50, 2, 8).transpose(2, 3)
     mask = torch.full((41, 50), -torch.inf).triu(10)
 
     def attend(queries, keys, values, mask):  # The keys and values are views, as a prefill's are.
-        return device.dense_attention(queries, keys[..., :8], values[..., :8], mask, 0.3)
+        return device.kernels.dense_attention(queries, keys[..., :8], values[..., :8], mask, 0.3)
 
     with torch.inference_mode():
         inputs = queries, keys.repeat(1, 1, 1, 2), values.repeat(1, 1, 1, 2), mask
-        found = device.read(device.graph("test", attend)(*map(device.upload, inputs)))()
+        found = device.read(device.graphs.wrap("test", attend)(*map(device.upload, inputs)))()
     torch.testing.assert_close(found, dense_attention(queries, keys, values, mask, 0.3))
 
 
@@ -264,14 +264,14 @@ def test_a_prefill_of_8192_tokens_in_a_context_of_131072(monkeypatch, softmax):
     monkeypatch.setattr("hpu_specdec.devices.sim.card.CARD.has_data", False)
     shapes = (1, 32, 8192, 128), (1, 8, 2**17, 128), (1, 8, 2**17, 128), (8192, 2**17)
     queries, *rest = (device.zeros(shape, torch.bfloat16) for shape in shapes)
-    assert device.dense_attention(queries, *rest, 1.0).shape == queries.shape
+    assert device.kernels.dense_attention(queries, *rest, 1.0).shape == queries.shape
 
 
 @when_compiling
 def test_guards_may_be_skipped_after_warm_up(engines, target, monkeypatch):
     engine = engines()
     monkeypatch.setenv("VLLM_FULL_WARMUP", "true")
-    engine.worker.hardware.on_ready()
+    engine.worker.device.graphs.on_ready()
     try:
         assert torch._dynamo.eval_frame._stance.skip_guard_eval_unsafe
         assert_greedy(target, engine.run([prompt(9)], 6) + engine.run([prompt(40), prompt(2)], 6))

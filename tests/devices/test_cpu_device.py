@@ -28,7 +28,7 @@ def kernels():
 @pytest.fixture
 def device():
     device = CPUDevice()
-    device.capturing = True
+    device.graphs.capturing = True
     return device
 
 
@@ -60,7 +60,7 @@ def test_linear_in_fp8(kernels, group_size):
 def test_small_layers(device):
     plain = nn.ModuleList([RMSNorm(8, 1e-5), Rotary(torch.rand(50, 8))])
     nn.init.normal_(plain[0].weight)
-    device.adopt(fused := deepcopy(plain))
+    device.load_module(fused := deepcopy(plain))
     heads, positions = torch.randn(5, 40)[:, 8:32], torch.tensor([0, 3, 49, 7, 7]).int()
     for values in (heads, heads.unflatten(1, (3, 8))):
         torch.testing.assert_close(fused[1](positions, values), plain[1](positions, values))
@@ -82,11 +82,11 @@ def test_a_graph_of_our_kernels_alone_replays_no_operator(device, is_ours):
             x = x + first + (second if is_ours else second.clone())
         return x, x + x
 
-    graph = device.graph("test", block)
+    graph = device.graphs.wrap("test", block)
     for _ in range(2):  # Other weights and inputs, at other addresses.
         layers, x = nn.ModuleList(nn.Linear(8, 16) for _ in range(4)), torch.randn(3, 8)
         expected = block(layers, x)
-        device.adopt(layers)
+        device.load_module(layers)
         torch.testing.assert_close(graph(layers, x), expected)
     with Operators() as operators:
         graph(layers, x)
@@ -103,7 +103,7 @@ def test_a_replay_runs_no_python_and_sees_its_state(device):
         calls.append(scale)
         return table.total.add_((a - b) * scale).clone()
 
-    graph, ones = device.graph("test", add, table), torch.ones(2)
+    graph, ones = device.graphs.wrap("test", add, table), torch.ones(2)
     assert graph(ones, ones, 1).tolist() == [0, 0]
     assert graph(3 * ones, ones, 1).tolist() == [2, 2]
     table.total += 10
@@ -115,7 +115,7 @@ def test_a_replay_runs_no_python_and_sees_its_state(device):
 def test_a_tensor_that_would_go_stale_is_refused(device):
     hidden = torch.ones(3)
     with pytest.raises(RuntimeError, match="neither an argument nor part of its state"):
-        device.graph("test", lambda x: x + hidden)(torch.ones(3))
+        device.graphs.wrap("test", lambda x: x + hidden)(torch.ones(3))
 
 
 def test_a_read_is_a_snapshot(device):
@@ -138,17 +138,17 @@ def test_peak_memory(device):
 def test_flat_attention(device, block_size, fused):
     """Row 0 has one block, row 1 has two, and row 2 is padding."""
     queries, (keys, values) = torch.randn(3, 2, 4, 8), torch.randn(2, 10, block_size, 8)
-    pages, owners = torch.tensor([[1, 6], [4, 9], [2, 7]]), torch.tensor([0, 1, 1]).int()
+    pages, req_indices = torch.tensor([[1, 6], [4, 9], [2, 7]]), torch.tensor([0, 1, 1]).int()
     bias = torch.zeros(3, 2, block_size)
     bias[2, 0, 3:] = bias[2, 1, 4:] = -torch.inf
     values[1] = torch.nan  # It must stay in row 0.
     if fused:
         caches = keys.view(-1, 8), values.view(-1, 8), torch.tensor([0, 5 * block_size])
-        rest = pages[:, 0].contiguous(), bias, owners, [], None, 0.5, None
-        output = device.paged_kernels[torch.float32].attend(queries.view(6, -1), *caches, *rest)
+        rest = pages[:, 0].contiguous(), bias, req_indices, [], None, 0.5, None
+        output = device.kernels.paged[torch.float32].attend(queries.view(6, -1), *caches, *rest)
         output = output.view_as(queries)
     else:
-        metadata = AttentionMetadata(None, None, bias, owners, torch.eye(3)[:, owners])
+        metadata = AttentionMetadata(None, None, bias, req_indices, torch.eye(3)[:, req_indices])
         output = flat_attention(queries, iter([keys[pages], values[pages]]), metadata, 0.5)
 
     expected = nn.functional.scaled_dot_product_attention(

@@ -48,12 +48,12 @@ def test_traces_serve_many_buckets(engines):
 )
 def test_launches_in_a_steady_step(engine, sampling, most):
     keys = ("launches", "host_reads", "uploads")
-    replays = engine.worker.hardware.counters.launches
+    replays = engine.worker.device.counters.launches
     before = engine.stats["launches"]
     launches, *transfers = per_steady_step(engine, 16, keys, steps=2, **sampling)
     assert launches <= most and transfers == [1, 1]
     # The card counts operators outside graphs too, and the host counts only graphs.
-    assert engine.stats["launches"] - before == engine.worker.hardware.counters.launches - replays
+    assert engine.stats["launches"] - before == engine.worker.device.counters.launches - replays
 
 
 def test_launches_with_a_block_head_and_with_a_tree(tmp_path):

@@ -17,7 +17,7 @@ pytestmark = [on_sim, also_lazy]
 @pytest.fixture
 def device():
     device = device_class()()
-    device.capturing = True
+    device.graphs.capturing = True
     with torch.inference_mode():
         yield device
 
@@ -78,16 +78,16 @@ def test_a_replay_runs_no_python(device, up):
         return values * 2
 
     # Dynamo would repeat the append for us, so count the runs of the frame itself.
-    graph = device.graph("test", double if LAZY else lambda values: values * 2)
+    graph = device.graphs.wrap("test", double if LAZY else lambda values: values * 2)
     assert [graph(up([n])).item() for n in (1.0, 2.0, 3.0)] == [2, 4, 6]
     assert device.counters.graphs == {"test": 1} and len(calls) == LAZY
 
 
 def test_scalars_are_keyed_by_value(device, up):
-    graph = device.graph("test", lambda values, factor: values * factor)
-    before = device.compilations()
+    graph = device.graphs.wrap("test", lambda values, factor: values * factor)
+    before = device.graphs.compilations()
     assert [graph(up([1.0]), factor).item() for factor in (2, 3, 2, 3)] == [2, 3, 2, 3]
-    assert device.counters.graphs == {"test": 2} and device.compilations() >= before + 2
+    assert device.counters.graphs == {"test": 2} and device.graphs.compilations() >= before + 2
 
 
 @when_lazy
@@ -98,7 +98,7 @@ def test_a_replay_overwrites_its_outputs_and_its_first_inputs(device, htorch, up
     assert graph(up([5.0])) is doubled
     assert (first.item(), doubled.item()) == (5, 10)
 
-    ours, first = device.graph("test", lambda values: values * 2), up([1.0])
+    ours, first = device.graphs.wrap("test", lambda values: values * 2), up([1.0])
     assert ours(first) is ours(up([5.0])) and first.item() == 1
 
 
@@ -140,10 +140,10 @@ def test_dynamic_shapes_are_refused(up):
 
 def test_compile_only_gives_garbage(device, up):
     kept, forgotten, row = up([1.0]), up([1.0]), up([0])
-    graph = device.graph(
+    graph = device.graphs.wrap(
         "test", lambda values: sum(t.index_copy_(0, row, values) for t in (kept, forgotten))
     )
-    with device.compile_only([kept]):
+    with device.graphs.compile_only([kept]):
         assert graph(up([1.0])).cpu().isnan().all()
         constant = up([3])
     assert kept.item() == 0 and forgotten.cpu().isnan().all() and constant.item() != 3
@@ -152,13 +152,13 @@ def test_compile_only_gives_garbage(device, up):
 
 
 def test_compile_only_ends_after_an_error(device, up):
-    with pytest.raises(KeyError), device.compile_only([]):
+    with pytest.raises(KeyError), device.graphs.compile_only([]):
         raise KeyError
     assert (up([1.0]) * 2).item() == 2
 
 
 def test_int64_is_32_bits_wide(device, up):
-    graph = device.graph("test", lambda values: values * 2**16)
+    graph = device.graphs.wrap("test", lambda values: values * 2**16)
     results = [(up([2**20]) * 2**16).item(), *(graph(up([2**20])).item() for _ in range(2))]
     assert results == [0] * 3
 
@@ -166,7 +166,7 @@ def test_int64_is_32_bits_wide(device, up):
 def test_a_negative_index_is_an_error(device, up):
     with pytest.raises(RuntimeError, match="negative index"):
         up([1.0, 2.0])[up([-1])]
-    graph = device.graph("test", lambda values, index: values.index_select(0, index))
+    graph = device.graphs.wrap("test", lambda values, index: values.index_select(0, index))
     assert graph(up([1.0, 2.0]), up([1])).item() == 2
     with pytest.raises(RuntimeError, match="negative index"):
         graph(up([1.0, 2.0]), up([-1]))
@@ -187,23 +187,26 @@ def test_a_large_table_may_not_be_read_and_then_written(device, up):
         return table.index_copy_(0, rows, rows.float()).index_select(0, rows)
 
     small, large = (device.zeros((size,), torch.float32) for size in (8, 2**18))
-    device.graph("test", add_one)(small, up([1, 2]))
-    assert device.graph("test", write_and_read)(large, up([1, 2])).tolist() == [1, 2]
+    device.graphs.wrap("test", add_one)(small, up([1, 2]))
+    assert device.graphs.wrap("test", write_and_read)(large, up([1, 2])).tolist() == [1, 2]
     with pytest.raises(RuntimeError, match="large table that its graph has read"):
-        device.graph("test", add_one)(large, up([1, 2]))
+        device.graphs.wrap("test", add_one)(large, up([1, 2]))
 
 
 @when_compiling
 def test_one_trace_gives_a_recipe_for_each_shape(device, up):
-    graph, inputs = device.graph("test", lambda v: v + v), [up([1.0] * n) for n in (2, 3, 4, 3)]
-    before = device.compilations()
+    graph, inputs = (
+        device.graphs.wrap("test", lambda v: v + v),
+        [up([1.0] * n) for n in (2, 3, 4, 3)],
+    )
+    before = device.graphs.compilations()
     assert [graph(values).tolist() for values in inputs] == [[2] * n for n in (2, 3, 4, 3)]
     assert device.counters.traces == 1
-    assert device.counters.graphs["test"] == device.compilations() - before == 3
+    assert device.counters.graphs["test"] == device.graphs.compilations() - before == 3
 
 
 def test_graphs_and_operators_outside_them_are_launches(device, up):
-    graph, values = device.graph("test", lambda values: (values + 1) * 2), up([1.0])
+    graph, values = device.graphs.wrap("test", lambda values: (values + 1) * 2), up([1.0])
     graph(values)
     before = device.activity()["launches"]
     graph(values).view(1, 1).neg()
@@ -250,7 +253,7 @@ WRONG_GRAPHS = {
 def test_what_a_graph_may_not_do(device, up, name):
     function, complaint = WRONG_GRAPHS[name]
     with pytest.raises(RuntimeError, match=complaint):
-        device.graph("test", function)(up([[1.0], [2.0]]), up([1, 0]))
+        device.graphs.wrap("test", function)(up([[1.0], [2.0]]), up([1, 0]))
 
 
 def test_what_a_card_gets_wrong_outside_graphs(up):
@@ -283,9 +286,9 @@ def test_a_table_that_one_recipe_reads_and_another_writes(monkeypatch, reuse):
         monkeypatch.setenv("PT_HPU_ENABLE_SYNAPSE_INPUT_REUSE", reuse)
     monkeypatch.setattr("hpu_specdec.devices.sim.card.CARD.reuses_inputs", False)
     device = device_class()()
-    device.capturing = True
-    read = device.graph("test", lambda table, rows: table.index_select(0, rows) + 1)
-    write = device.graph("test", lambda table, rows, new: table.index_copy_(0, rows, new) * 1)
+    device.graphs.capturing = True
+    read = device.graphs.wrap("test", lambda table, rows: table.index_select(0, rows) + 1)
+    write = device.graphs.wrap("test", lambda table, rows, new: table.index_copy_(0, rows, new) * 1)
     with torch.inference_mode():
         table, rows = device.zeros((4, 2), torch.float32), device.upload(torch.tensor([0, 3]))
         with pytest.raises(RuntimeError, match="INPUT_REUSE=0") if reuse else nullcontext():
@@ -304,7 +307,7 @@ def test_sigpipe_is_blocked_before_the_runtime_starts(htorch):
 def test_a_graph_may_not_branch_on_the_device(device, up):
     assert os.environ["VLLM_T_COMPILE_FULLGRAPH"] == "true"
     with pytest.raises(RuntimeError, match=r"_local_scalar_dense|Data-dependent branching"):
-        device.graph("test", lambda values: values if values.sum() else -values)(up([1.0]))
+        device.graphs.wrap("test", lambda values: values if values.sum() else -values)(up([1.0]))
 
 
 def test_fused_kernels_check_their_arguments(device, htorch):

@@ -167,7 +167,7 @@ def test_a_shared_lm_head_is_without_the_targets_scale(tmp_path):
 @not_on_sim
 @pytest.mark.parametrize("name", ["dflash2", pytest.param("speculators dspark", marks=wide)])
 def test_drafts_under_the_targets_noise(target, tmp_path, name):
-    from hpu_specdec.ops.noise import gumbel
+    from hpu_specdec.ops.sample.noise import gumbel
 
     head, noisy = make_block_head(target, name), {"draft_sample_method": "probabilistic"}
     engine = serve(head, tmp_path, speculative=noisy, **SMALL)

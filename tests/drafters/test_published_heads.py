@@ -264,7 +264,10 @@ def test_each_rank_keeps_the_scales_of_its_share_of_a_head(target, tmp_path, mon
 def test_a_heads_cache_takes_its_scales(target, head_folder, tmp_path):
     checkpoint, _ = in_fp8(head_folder, tmp_path, "compressed cache")
     engine = serve(target, checkpoint, "eagle3", kv_cache_dtype="fp8")
-    [cache], widening = engine.runner.drafter.attention.values(), engine.runner.device.fp8.widening
+    [cache], widening = (
+        engine.runner.drafter.attention.values(),
+        engine.runner.device.kernels.fp8.widening,
+    )
     scales = [float(cache.k_scale) / widening, float(cache.v_scale) / widening]
     assert scales == pytest.approx([0.02, 0.03])
     assert max(engine.run([prompt(20)], 16)[0].bursts) > 1
@@ -274,7 +277,9 @@ def test_a_heads_cache_takes_its_scales(target, head_folder, tmp_path):
 def test_a_heads_inputs_take_their_scales(target, head_folder, tmp_path):
     engine = serve(target, in_fp8(head_folder, tmp_path, "fp8 static")[0], "eagle3")
     layers = [each for each in engine.runner.drafter.head.modules() if isinstance(each, FP8Linear)]
-    scales = [float(layer.input_scale) / engine.runner.device.fp8.widening for layer in layers]
+    scales = [
+        float(layer.input_scale) / engine.runner.device.kernels.fp8.widening for layer in layers
+    ]
     assert scales == pytest.approx([0.1] * 8)
     assert max(engine.run([prompt(20)], 16)[0].bursts) > 1
 

@@ -200,7 +200,7 @@ def test_latent_attention_and_its_mtp_head_take_their_cache_scales(
     scheme = {"kv_cache_scheme": {"dynamic": False, "num_bits": 8, "type": "float"}}
     change_config(checkpoint, quantization_config=FORMATS[name][2] | scheme)
     engine = serve(checkpoint, speculative_config=pair.speculation(), kv_cache_dtype=dtype)
-    caches, widening = engine.runner.attention.values(), engine.runner.device.fp8.widening
+    caches, widening = engine.runner.attention.values(), engine.runner.device.kernels.fp8.widening
     assert [cache.keys.itemsize for cache in caches] == [1] * 4
     assert [float(cache.k_scale) / widening for cache in caches] == pytest.approx(scales)
     assert_greedy(twin, engine.run([prompt(20)], 12), share=0.7)

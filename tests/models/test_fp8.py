@@ -205,7 +205,7 @@ def test_static_scales_from_inc(target, tmp_path, monkeypatch):
     blocked = {"blocklist": {"types": [], "names": [r"layers\.[1-7]\.mlp"]}}
     monkeypatch.setenv("QUANT_CONFIG", str(save_inc(tmp_path, 8, **blocked)))
     runner = Engine(target, quantization="inc", kv_cache_dtype="fp8_inc").runner
-    layers, widening = fp8_layers(runner.target.model), runner.device.fp8.widening
+    layers, widening = fp8_layers(runner.target.model), runner.device.kernels.fp8.widening
     cache = runner.target.attention[f"{LAYER}.self_attn.attn"]
     assert len(layers) == 2 * 8 + 2
     scales = layers[f"{LAYER}.self_attn.o_proj.fp8"].input_scale, cache.k_scale, cache.v_scale

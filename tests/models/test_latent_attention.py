@@ -76,7 +76,7 @@ def test_an_mtp_head_with_trees_and_adaptive_k(pairs, name):
         enforce_eager=True, additional_config={"hpu_specdec": {"adaptive": True}}
     )
     choices = cycle([3, 0, 0, 1, 2])  # Its own would depend on how busy the machine is.
-    adaptive.scheduler.adaptive_k.choose = lambda *_: (next(choices), False)
+    adaptive.scheduler.draft_policy.adaptive_k.choose = lambda *_: (next(choices), ("mtp",))
     chains = adaptive.run([prompt(20)], 40)
     assert_greedy(pair.target, trees + chains)
     assert_drafts(pair.reference, chains)

@@ -295,11 +295,14 @@ def test_an_adapter_in_bfloat16_and_in_pytorchs_format(engine, target, tmp_path)
 def test_trees_and_packed_passes(target, head_folder, adapters, nodes):
     settings = {"additional_config": {"hpu_specdec": {"adaptive": True, "tree_nodes": nodes}}}
     engine = Engine(target, speculation(head_folder, 4), enforce_eager=True, **LORA, **settings)
-    engine.scheduler.adaptive_k.choose = lambda *_: (2, False)  # It would seldom draft for so many.
+    engine.scheduler.draft_policy.adaptive_k.choose = lambda *_: (
+        2,
+        ("eagle3",),
+    )  # It would seldom draft for so many.
     loras = [adapters[0], None, adapters[1], None, adapters[0]]
     answers = [ask(engine, lora, prompt(4 + n), 20) for n, lora in enumerate(loras)]
     engine.drain()
-    assert nodes or engine.runner.batcher.num_packed(len(loras), 3)
+    assert nodes or engine.runner.batcher.num_kept_tokens(len(loras), 3)
     assert_merged(target, loras, answers)
 
 

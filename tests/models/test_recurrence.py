@@ -9,7 +9,6 @@ from vllm import SamplingParams
 
 from hpu_specdec.devices import device_class
 from hpu_specdec.ops import recurrence
-from hpu_specdec.runner.observers.snapshots import SnapshotKeeper
 from tests.support import edges
 from tests.support.drafters import NextN
 from tests.support.engine import BLOCK, Answer, assert_drafts, prompt
@@ -50,13 +49,15 @@ def test_chunks_equal_one_token_at_a_time(width, alike):
     torch.testing.assert_close(found, (outputs, states[-1]), atol=2e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("num_accepted", range(10))
-def test_a_verify_can_be_rolled_back_to_any_token(num_accepted):
+@pytest.mark.parametrize("num_committed", range(10))
+def test_a_verify_can_be_rolled_back_to_any_token(num_committed):
     state, tokens = some_tokens(9)
     outputs, states = token_by_token(state, tokens)
     found, updates = recurrence.deferred_delta_rule(state, tokens)
-    after = recurrence.apply_updates(state, updates, torch.tensor([num_accepted, 9 - num_accepted]))
-    expected = torch.stack([states[num_accepted][0], states[9 - num_accepted][1]])
+    after = recurrence.apply_updates(
+        state, updates, torch.tensor([num_committed, 9 - num_committed])
+    )
+    expected = torch.stack([states[num_committed][0], states[9 - num_committed][1]])
     torch.testing.assert_close((found, after), (outputs, expected), atol=1e-4, rtol=1e-4)
 
 
@@ -171,8 +172,8 @@ def test_a_shared_start_gets_a_snapshot_once_two_prompts_have_had_it(pair, cachi
 
 
 def test_snapshots_under_preemption_and_with_room_for_two(pair, caching, monkeypatch):
-    monkeypatch.setattr(caching.scheduler, "_snapshots", OrderedDict())
-    monkeypatch.setattr(caching.scheduler, "_unused", [1, 2])
+    monkeypatch.setattr(caching.scheduler.snapshots, "_snapshots", OrderedDict())
+    monkeypatch.setattr(caching.scheduler.snapshots, "_unused", [1, 2])
     monkeypatch.setattr(edges, "prompt", lambda length, seed: prompt(length + 6, seed))
     answers = edges.preemption(caching)
     prompts = [prompt(30, seed) for seed in (0, 1, 0, 2, 0, 1)]
@@ -184,8 +185,7 @@ def test_snapshots_under_preemption_and_with_room_for_two(pair, caching, monkeyp
 
 def test_snapshots_keep_to_their_budget(pair):
     budget = {"enable_prefix_caching": True, **settings(snapshot_mb=1)}
-    [keeper] = [
-        each for each in pair.engine(0, **budget).runner.observers if type(each) is SnapshotKeeper
-    ]
-    size = sum(table.nbytes for table in keeper._snapshots._tables.buffers())
+    size = sum(
+        table.nbytes for table in pair.engine(0, **budget).runner.snapshots._tables.buffers()
+    )
     assert 0.98 * 2**20 < size <= 2**20

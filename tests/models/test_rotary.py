@@ -10,7 +10,7 @@ import torch
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.rotary_embedding import get_rope
 
-from hpu_specdec.compat.rotary import correct_yarn
+from hpu_specdec.compat.models.rotary import correct_yarn
 from tests.support.engine import Engine, prompt
 from tests.support.families import save_qwen3_5
 from tests.support.models import save_target

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpu_specdec.ops.truncation import SMALL_TOP_K, cutoff, truncate, truncate_small
+from hpu_specdec.ops.sample.truncation import SMALL_TOP_K, cutoff, truncate, truncate_small
 from tests.support.operators import Operators
 from tests.support.options import vllms_cut
 

@@ -62,8 +62,8 @@ def test_a_server_takes_the_bucket_file_and_adds_to_the_trace_and_the_spool(run)
     engine = Engine("target", speculation("with_decode"), enforce_eager=True, **ours)
     engine.run([[5, 6, 7]], 4)
     buckets, batcher = json.loads(Path("buckets.json").read_text()), engine.runner.batcher
-    assert [[s.width, s.blocks] for s in batcher.prefill_buckets.shapes] == buckets["prefill"]
-    assert [[s.rows, s.blocks] for s in batcher.decode_buckets.shapes] == buckets["decode"]
+    assert [[s.query_len, s.blocks] for s in batcher.prefill_buckets.shapes] == buckets["prefill"]
+    assert [[s.batch_size, s.blocks] for s in batcher.decode_buckets.shapes] == buckets["decode"]
     engine.worker.shutdown()
 
     lines = [line for line in Path("trace.jsonl").read_text().splitlines() if line]

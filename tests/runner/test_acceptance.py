@@ -114,6 +114,7 @@ def test_drafting_recovers_after_steps_without_drafts(target, head, head_folder)
     counts = [len(verify.drafts) for verify in answers[0].verifies]
     assert counts == sorted(counts) and set(counts) == {1, 3}
     # Fewer drafts make a narrower pass, and with none the drafter only ingests.
-    assert engine.runner.widths == [1, 2, 4] and answers[0].bursts[:12] == [1] * 12
+    assert [width.num_nodes for width in engine.runner.widths] == [1, 2, 4]
+    assert answers[0].bursts[:12] == [1] * 12
     assert_greedy(target, answers)
     assert_drafts(head, answers)

@@ -107,7 +107,7 @@ def test_batches_too_large_for_one_pass_are_split(target, head_folder, monkeypat
         monkeypatch.setenv(f"VLLM_{name}_BUCKET_MAX", str(most))
     engine = Engine(target, speculation(head_folder))
     batcher = engine.runner.batcher
-    assert (batcher.decode_buckets.largest, batcher.prefill_buckets.largest.width) == (
+    assert (batcher.decode_buckets.largest, batcher.prefill_buckets.largest.query_len) == (
         (4, 4, 16),
         32,
     )
@@ -224,6 +224,6 @@ def test_a_batch_that_is_sampled_in_slices(engines, target, head_folder, monkeyp
 
     whole = run(engines(k))
     device = device_class()
-    monkeypatch.setattr(device, "limits", replace(device.limits, max_sampled_rows=3))
+    monkeypatch.setattr(device, "limits", replace(device.limits, max_sampled_batch=3))
     tokens, scores = run(Engine(target, speculation(head_folder) if k else None))
     assert (tokens, scores.expected) == whole

@@ -104,7 +104,10 @@ def test_a_shape_that_was_not_warmed_is_counted(engines):
     runner = engine.runner
     with torch.inference_mode():
         dummy_prefill(
-            runner, runner.batcher.prefill_buckets.largest._replace(width=5), 1, SamplingFlags.NONE
+            runner,
+            runner.batcher.prefill_buckets.largest._replace(query_len=5),
+            1,
+            SamplingFlags.NONE,
         )
     assert engine.stats["captures_after_warmup"] > 0
 
@@ -115,7 +118,7 @@ def test_graph_counts_add_and_ignore_depth(engines):
     prefills, decodes = batcher.prefill_buckets.shapes, batcher.decode_buckets.shapes
     # The regions are the first layer, any other layer, and the final norm, which reads no block.
     # The start of a lone prompt has one more graph of each kind of layer for each width.
-    widths, sizes = {shape.width for shape in prefills}, {s[:2] for s in prefills + decodes}
+    widths, sizes = {shape.query_len for shape in prefills}, {s[:2] for s in prefills + decodes}
     shapes = len(prefills) + len(widths) + len(decodes)
     assert graphs["target"] == 2 * shapes + len({rows * width for rows, width in sizes})
     assert graphs["draft"] == len(decodes)

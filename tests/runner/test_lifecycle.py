@@ -13,7 +13,7 @@ from hypothesis.stateful import (
 from vllm import SamplingParams
 
 from hpu_specdec.runner.sample.flags import SamplingFlags
-from hpu_specdec.runner.states import NULL_SLOT, RequestState
+from hpu_specdec.runner.states.requests import NULL_SLOT, RequestState
 from hpu_specdec.runner.warmup import dummy_decode, dummy_prefill
 from tests.support.engine import assert_drafts, prompt
 from tests.support.reference import assert_greedy, run_target
@@ -144,7 +144,10 @@ def test_padding_touches_only_the_null_slot_and_block(engines):
     before = state()
     with torch.inference_mode():
         dummy_prefill(
-            runner, batcher.prefill_buckets.largest, batcher.prefill_rows[-1], ~SamplingFlags.NONE
+            runner,
+            batcher.prefill_buckets.largest,
+            batcher.prefill_batch_sizes[-1],
+            ~SamplingFlags.NONE,
         )
         dummy_decode(runner, batcher.decode_buckets.largest, ~SamplingFlags.NONE)
     assert all(map(torch.equal, before, state()))

@@ -84,6 +84,6 @@ def test_graphs_that_leave_no_room_for_a_sequence(target, few_buckets, monkeypat
 @pytest.mark.parametrize(("free", "is_returned"), [(2**28, True), (2**32, False)])
 def test_freed_memory_is_returned_when_the_container_is_nearly_full(monkeypatch, free, is_returned):
     monkeypatch.setattr("hpu_specdec.devices.cpu.container.free_memory", lambda: free)
-    monkeypatch.setattr("hpu_specdec.devices.cpu.device._return_freed_memory", trim := Mock())
+    monkeypatch.setattr("hpu_specdec.devices.cpu.device.return_freed_memory", trim := Mock())
     CPUDevice().upload(torch.zeros(1))
     assert trim.called == is_returned

@@ -208,7 +208,7 @@ def test_other_targets(pairs, name, options):
     tokens = [5, rare, *without(rare, 3 * BLOCK)]
     [expected] = engine.run([tokens], 4)
     engine.llm.reset_prefix_cache()
-    engine.scheduler.forget_snapshots(set(engine.scheduler._snapshots))
+    engine.scheduler.snapshots.forget(set(engine.scheduler.snapshots._snapshots))
     with poisoned(engine, rare):
         broken = engine.add(tokens, 4)
         answers = engine.run(others, 8)

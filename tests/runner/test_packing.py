@@ -4,13 +4,10 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-import torch
 
 from hpu_specdec.devices import device_class
-from hpu_specdec.ops.layout import RowTable
-from hpu_specdec.ops.packing import keep_best, pack, pack_rows, spread
 from hpu_specdec.scheduler.adaptive import StepCosts
-from tests.support.devices import not_on_sim, on_sim, when_compiling, wide_on_sim, without_dynamo
+from tests.support.devices import on_sim, when_compiling, wide_on_sim, without_dynamo
 from tests.support.engine import Engine, assert_drafts, prompt, speculation
 from tests.support.learning import settings
 from tests.support.models import save_target
@@ -22,7 +19,7 @@ pytestmark = wide_on_sim
 PROMPTS = [prompt(5 + 3 * n, n) for n in range(8)]
 
 
-def packing_engine(target, head_folder, warm=False, ours=(), **options):
+def pruning_engine(target, head_folder, warm=False, ours=(), **options):
     """It always chooses 2 drafts, of which a batch of 8 has room for 8."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(device_class(), "limits", replace(device_class().limits, free_tokens=8))
@@ -31,10 +28,9 @@ def packing_engine(target, head_folder, warm=False, ours=(), **options):
         options |= settings(adaptive=True, **dict(ours))
         engine = Engine(target, speculation(head_folder, 4), warm, **options)
         engine.runner.device.limits = device_class().limits
-    engine.run([prompt(3)], 1)
-    adaptive_k = engine.scheduler.adaptive_k
-    assert adaptive_k.costs.whole_rows == {1: 0, 2: 0}
-    adaptive_k.costs = StepCosts([8], 128, {2: [1]}, {2: 0}, None, {2: 0})
+    adaptive_k, proposers = engine.scheduler.draft_policy.adaptive_k, tuple(engine.runner.proposers)
+    assert adaptive_k.costs[proposers].max_unpruned_batch == {1: 0, 2: 0}
+    adaptive_k.costs = {proposers: StepCosts([8], 128, {2: [1]}, {2: 0}, {2: 0})}
     return engine
 
 
@@ -49,22 +45,7 @@ def path_logprobs(head, tokens, known, count):
 @pytest.fixture(scope="module")
 def engine(target, head_folder):
     with without_dynamo():
-        return packing_engine(target, head_folder, warm=True, disable_log_stats=False)
-
-
-@not_on_sim
-def test_the_best_drafts_keep_their_places():
-    packed = torch.zeros(8, 4, dtype=torch.int32)
-    packed[1], packed[6] = torch.tensor([3, 3, 2, 0]), torch.tensor([2, 2, 1, 0])
-    # The last score of the third row, and all of the fourth, belong to padding.
-    scores = torch.tensor([[0, -3, -4], [0, -1, -2], [0, -2.5, 0], [0, 0, 0]])
-    for room, expected in [(4, [1, 2, 1, 0]), (6, [1, 3, 2, 0]), (10, [3, 3, 2, 0])]:
-        counts = keep_best(RowTable(packed), scores, room)
-        rows, packing = pack_rows(RowTable(packed), counts, 3, room)
-        assert rows.num_tokens.tolist() == expected
-        assert rows.num_drafts.tolist() == [max(count - 1, 0) for count in expected]
-        kept = [3 * row + node for row, count in enumerate(expected) for node in range(count)]
-        assert spread(pack(torch.arange(12), packing), packing)[kept].tolist() == kept
+        return pruning_engine(target, head_folder, warm=True, disable_log_stats=False)
 
 
 def test_text_drafts_and_metrics(engine, target, head):
@@ -107,7 +88,7 @@ def test_every_option_gives_what_it_gives_alone(engine):
 
 def test_trees_and_lookup_compete_for_the_same_places(target, head_folder):
     with without_dynamo():
-        engine = packing_engine(target, head_folder, ours={"tree_nodes": 25, "lookup": True})
+        engine = pruning_engine(target, head_folder, ours={"tree_nodes": 25, "lookup": True})
     answers = engine.run([*PROMPTS[:7], prompt(4) * 5], 20)
     assert_greedy(target, answers)
     first_steps = [[len(v.drafts) for v in answer.verifies[:3]] for answer in answers]
@@ -121,7 +102,7 @@ def test_dynamo_takes_a_packed_pass(tmp_path, head_folder):
     target = save_target(tmp_path, rms_norm_eps=3e-5)
     new = ["_gather_verify_inputs", "_pack_inputs", "_run_region", "_run_last_region"]
     with without_dynamo(but_for=[*new, "_choose_greedily"]):
-        engine = packing_engine(target, head_folder)
+        engine = pruning_engine(target, head_folder)
     answers = engine.run(PROMPTS, 6)
     assert_greedy(target, answers)
     assert any(not verify.drafts for answer in answers for verify in answer.verifies[:2])

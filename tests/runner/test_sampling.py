@@ -7,9 +7,9 @@ import torch
 from scipy import stats
 
 from hpu_specdec.config.limits import MAX_DRAFTS
-from hpu_specdec.ops import noise
-from hpu_specdec.ops.sampling import sample
-from hpu_specdec.runner.slot_tables import seed_words
+from hpu_specdec.ops.sample import noise
+from hpu_specdec.ops.sample.sampling import sample
+from hpu_specdec.runner.states.slot_tables import seed_words
 from tests.support.devices import wide
 from tests.support.edges import TIGHT
 from tests.support.engine import prompt

@@ -230,12 +230,14 @@ def test_lookup_adds_a_branch_and_the_recorder_sees_the_path(target, head_folder
 def test_adaptive_k_chooses_the_nodes(target, head_folder):
     ours = with_trees(16, adaptive=True)
     engine = Engine(target, speculation(head_folder, 4), enforce_eager=True, **ours)
-    assert engine.runner.widths == [1, 2, 4, 16]
+    assert [width.num_nodes for width in engine.runner.widths] == [1, 2, 4, 16]
     engine.run([prompt(3)], 1)
-    assert list(engine.scheduler.adaptive_k.costs.passes) == [0, 1, 2, 4]
+    assert list(engine.scheduler.draft_policy.adaptive_k.costs["eagle3",].passes) == [0, 1, 2, 4]
     # The large tree is free for one row, the small one for two, and nothing is for more.
     passes = {0: [10, 10, 10], 1: [10, 10, 99], 2: [10, 10, 99], 4: [10, 99, 99]}
-    engine.scheduler.adaptive_k.costs = StepCosts([1, 2, 8], 128, passes, dict.fromkeys(passes, 0))
+    engine.scheduler.draft_policy.adaptive_k.costs["eagle3",] = StepCosts(
+        [1, 2, 8], 128, passes, dict.fromkeys(passes, 0)
+    )
     answers = [engine.add(prompt(5, n), limit) for n, limit in enumerate([100, 40, 10, 10])]
     engine.drain()
     assert_greedy(target, answers)

@@ -2,10 +2,13 @@
 
 import random
 from collections import Counter
-from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
+from hpu_specdec.devices.cpu.device import CPUDevice
+from hpu_specdec.devices.cpu.replay import TracedGraphs
+from hpu_specdec.runner import timing
 from hpu_specdec.scheduler.adaptive import AdaptiveK, Choice, StepCosts
 from tests.support.devices import DEVICE, without_dynamo
 from tests.support.engine import Engine, assert_drafts, prompt, speculation
@@ -13,9 +16,10 @@ from tests.support.learning import settings
 from tests.support.lookup import assert_lookups, repeating
 from tests.support.reference import assert_greedy
 
+HEAD, LOOKUP, BOTH = ("eagle3",), ("ngram",), ("eagle3", "ngram")
 # Drafts are nearly free for one row, and cost their full share for eight.
 COSTS = StepCosts(
-    rows=[1, 2, 8],
+    batch_sizes=[1, 2, 8],
     context=128,
     passes={0: [10, 10, 20], 1: [11, 13, 40], 2: [12, 17, 60], 3: [13, 22, 80]},
     per_token={0: 0.001, 1: 0.01, 2: 0.02, 3: 0.03},
@@ -46,9 +50,7 @@ def pace(adaptive_k, rate, rows, steps=3000, context=100, most=3, costs=COSTS):
 
 @pytest.fixture
 def adaptive_k():
-    adaptive_k = AdaptiveK(3)
-    adaptive_k.costs = COSTS
-    return adaptive_k
+    return AdaptiveK(3, {HEAD: COSTS})
 
 
 @pytest.mark.parametrize("rate", [0, 0.1, 0.3, 0.6, 0.9])
@@ -65,7 +67,7 @@ def test_drafting_comes_back(adaptive_k):
 
 
 def test_drafts_that_pay_only_if_nearly_all_are_right(adaptive_k):
-    adaptive_k.costs = costs = StepCosts(
+    adaptive_k.costs[HEAD] = costs = StepCosts(
         [4], 128, {0: [10], 1: [18], 3: [32]}, dict.fromkeys([0, 1, 3], 0)
     )
     assert pace(adaptive_k, 0.98, rows=4, costs=costs)[0][3] > 0.85
@@ -77,40 +79,41 @@ def test_context_and_vllms_table_hold_it_back(adaptive_k):
 
 
 def test_a_large_tree_comes_back_after_load():
-    adaptive_k = AdaptiveK(7, [0, 4, 7])
     passes = {0: [10, 10], 4: [10, 10], 7: [10, 99]}
-    adaptive_k.costs = costs = StepCosts([1, 8], 128, passes, dict.fromkeys(passes, 0))
+    costs = StepCosts([1, 8], 128, passes, dict.fromkeys(passes, 0))
+    adaptive_k = AdaptiveK(7, {HEAD: costs}, [0, 4, 7])
     assert pace(adaptive_k, 0.95, rows=8, most=7, costs=costs)[0][4] > 0.99
     assert pace(adaptive_k, 0.95, rows=1, steps=200, most=7, costs=costs)[0][7] > 0.9
 
 
 @pytest.mark.parametrize(("of_the_best", "wanted"), [(0.9, 1), (0.3, 0)])
-def test_a_packed_pass_is_judged_by_its_own_yield(adaptive_k, of_the_best, wanted):
+def test_a_pruned_pass_is_judged_by_its_own_yield(adaptive_k, of_the_best, wanted):
     passes = {0: [10, 20], 1: [11, 26], 3: [12, 80]}
-    adaptive_k.costs = StepCosts([1, 8], 128, passes, dict.fromkeys(passes, 0), None, {1: 1})
+    adaptive_k.costs[HEAD] = StepCosts([1, 8], 128, passes, dict.fromkeys(passes, 0), {1: 1})
     dice, chosen = random.Random(0), Counter()
     for _ in range(1000):
         for _ in range(3):
-            adaptive_k.observe(Choice(3), accepted(dice, 0.6, 3))
+            adaptive_k.observe(Choice(3, HEAD), accepted(dice, 0.6, 3))
         k, _ = choice = adaptive_k.choose(8, 800, 3)
         chosen[k] += 1
         for row in range(8 if k else 0):
-            adaptive_k.observe(choice, accepted(dice, of_the_best, k if row < 4 else 0), rows=8)
+            adaptive_k.observe(choice, accepted(dice, of_the_best, k if row < 4 else 0), 8)
     assert chosen[wanted] > 900
 
 
-def test_a_head_that_adds_too_little_to_lookup_rests_until_it_would_pay(adaptive_k):
+def test_a_head_that_adds_too_little_to_lookup_rests_until_it_would_pay():
     alone = StepCosts([1], 128, {1: [10.2], 3: [11]}, {1: 0, 3: 0})
-    adaptive_k.costs = StepCosts([1], 128, {0: [10], 1: [12], 3: [16]}, COSTS.per_token, alone)
+    both = StepCosts([1], 128, {0: [10], 1: [12], 3: [16]}, COSTS.per_token)
+    adaptive_k = AdaptiveK(3, {BOTH: both, LOOKUP: alone})
     dice = random.Random(0)
 
     def share_without_head(with_head, lookup_alone):
         choices = []
         for _ in range(2000):
             choices.append(choice := adaptive_k.choose(1, 100, 3))
-            rate = lookup_alone if choice.skips_head else with_head
+            rate = lookup_alone if choice.proposers == LOOKUP else with_head
             adaptive_k.observe(choice, accepted(dice, rate, choice.num_drafts))
-        return sum(choice.skips_head for choice in choices[500:]) / 1500
+        return sum(choice.proposers == LOOKUP for choice in choices[500:]) / 1500
 
     assert share_without_head(0.45, 0.42) > 0.85
     assert share_without_head(0.7, 0.2) < 0.1
@@ -125,22 +128,22 @@ def test_lookup_drafts_alone_in_an_engine(target, head, head_folder, asynchronou
             target, speculation(head_folder), True, async_scheduling=asynchronous, **ours
         )
     engine.run([prompt(3)], 1)
-    adaptive_k = engine.scheduler.adaptive_k
-    assert list(adaptive_k.costs.without_head.passes) == [1, 2, 3]
+    adaptive_k = engine.scheduler.draft_policy.adaptive_k
+    assert list(adaptive_k.costs[LOOKUP].passes) == [1, 2, 3]
 
     def run(with_head, alone):
         costs = [StepCosts([8], 128, {3: [seconds]}, {3: 0}) for seconds in (with_head, alone)]
-        adaptive_k.costs = replace(costs[0], without_head=costs[1])
+        adaptive_k.costs = {BOTH: costs[0], LOOKUP: costs[1]}
         answers = engine.run([prompt(9), prompt(30)], 60)
         assert_greedy(target, answers)
         return answers
 
-    before = adaptive_k.expected_tokens(Choice(3))
+    before = adaptive_k.expected_tokens(Choice(3, BOTH))
     assert len(assert_lookups(run(99, 1), (1, 8), repeating)) >= 3
     assert (
-        adaptive_k.expected_tokens(Choice(3, True))
+        adaptive_k.expected_tokens(Choice(3, LOOKUP))
         < before
-        == adaptive_k.expected_tokens(Choice(3))
+        == adaptive_k.expected_tokens(Choice(3, BOTH))
     )
     assert_lookups(run(1, 99), (3, 8), head.drafter)  # The head has missed nothing meanwhile.
     assert engine.stats["captures_after_warmup"] == 0
@@ -161,12 +164,9 @@ def test_in_an_engine(target, head, head_folder, asynchronous, monkeypatch):
         async_scheduling=asynchronous,
         disable_log_stats=False,
     )
-    assert engine.runner.widths == [1, 2, 3, 4] and engine.stats["tokens"] == 0
-    engine.run([prompt(3)], 1)
-    measured = engine.scheduler.adaptive_k.costs
-    assert all(0 < a <= b for a, b in zip(measured.passes[0], measured.passes[3], strict=True))
-
-    engine.scheduler.adaptive_k.costs = COSTS
+    assert [width.num_nodes for width in engine.runner.widths] == [1, 2, 3, 4]
+    assert engine.stats["tokens"] == 0
+    engine.scheduler.draft_policy.adaptive_k.costs[HEAD] = COSTS
     answers = [engine.add(prompt(5, n), limit) for n, limit in enumerate([100, 40] + [12] * 6)]
     engine.drain()
     assert_greedy(target, answers)
@@ -182,3 +182,28 @@ def test_in_an_engine(target, head, head_folder, asynchronous, monkeypatch):
     )
     metrics = {metric.name: metric for metric in engine.llm.get_metrics()}
     assert metrics["vllm:spec_decode_num_draft_tokens"].value == verified
+
+
+def test_start_up_reports_the_times_that_it_measured(target, head_folder, few_buckets, monkeypatch):
+    """On a clock that only graphs move: 10 for a target's region, and 1 for each draft."""
+    clock, graphs = [0], TracedGraphs
+
+    def timed(self, family, function, state, wrap=graphs._wrap):
+        graph = wrap(self, family, function, state)
+
+        def run(*args):
+            clock[0] += {"target": 10, "draft": 1, "lookup": 0.25}.get(family, 0)
+            return graph(*args)
+
+        return run
+
+    monkeypatch.setattr(graphs, "_wrap", timed)
+    monkeypatch.setattr(CPUDevice, "timestamp", lambda self: clock[0])
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    engine = Engine(target, speculation(head_folder), **settings(adaptive=True, lookup=True))
+    costs, verify = (
+        engine.scheduler.draft_policy.adaptive_k.costs,
+        10 * len(engine.runner.target.regions),
+    )
+    assert costs[BOTH].passes == {0: [verify], **{k: [verify + k + 0.25] for k in (1, 2, 3)}}
+    assert costs[LOOKUP].passes == {k: [verify + 0.25] for k in (1, 2, 3)}

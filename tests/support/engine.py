@@ -4,13 +4,14 @@ import gc
 import os
 import random
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import ClassVar, NamedTuple
 from unittest.mock import patch
 
 from vllm import LLM, SamplingParams, envs
 
-from hpu_specdec.devices.cpu.device import _return_freed_memory
+from hpu_specdec.devices.cpu.heap import return_freed_memory
 from tests.support.models import VOCAB
 
 MAX_LEN, BLOCK = 128, 16
@@ -45,7 +46,7 @@ def speculation(folder, k=3, method="eagle3", **options):
 def release_closed_engines():
     """glibc keeps freed memory, and the largest test's would add to that of every later one."""
     gc.collect()
-    _return_freed_memory()
+    return_freed_memory()
 
 
 class Engine:
@@ -87,32 +88,35 @@ class Engine:
 
     def _watch(self):
         """Note preemptions, and the drafts that are really proposed."""
-        runner, schedule, prepare = (
-            self.runner,
-            self.runner.update_states,
-            self.runner.prepare_decode,
-        )
+        runner, update_states = self.runner, self.runner.update_states
 
-        def watched_schedule(scheduled):
-            self.preemptions += len(scheduled.preempted_req_ids)
-            return schedule(scheduled)
+        def watched_update(plan):
+            self.preemptions += len(plan.preempted_req_ids)
+            return update_states(plan)
 
-        def watched_prepare(batch):
-            inputs = prepare(batch)
-            if self.watching and inputs.tree is not None:
-                tokens, parents = inputs.input_ids.tolist(), inputs.tree.parents.tolist()
-                positions = inputs.layout.positions.tolist()[:: batch.shape.width]
-                widths = inputs.rows.num_tokens.tolist()
-                for row, *own, position, width in zip(
-                    batch.rows, tokens, parents, positions, widths, strict=False
-                ):
-                    if answer := self.answer_of(row.request.req_id):
-                        drafts, above = (each[1:width] for each in own)
-                        answer.verifies.append(Verify(position + 1, drafts))
-                        answer.trees.append((row.num_tokens - 1, above))
-            return inputs
+        runner.update_states = watched_update
+        if self.k:
+            runner.propose = partial(self._watch_drafts, runner.propose)
+            runner.read_drafts = partial(self._unwatched, runner.read_drafts)
 
-        runner.update_states, runner.prepare_decode = watched_schedule, watched_prepare
+    def _unwatched(self, function, *args):
+        with patch.object(self, "watching", False):
+            return function(*args)
+
+    def _watch_drafts(self, propose, batch, proposers):
+        inputs = propose(batch, proposers)
+        if self.watching:
+            tokens, parents = inputs.input_ids.tolist(), inputs.tree.parents.tolist()
+            positions = inputs.layout.positions.tolist()[:: batch.shape.query_len]
+            lengths = inputs.input_batch.query_lens.tolist()
+            for request, *own, position, length in zip(
+                batch.requests, tokens, parents, positions, lengths, strict=False
+            ):
+                if answer := self.answer_of(request.state.req_id):
+                    drafts, above = (each[1:length] for each in own)
+                    answer.verifies.append(Verify(position + 1, drafts))
+                    answer.trees.append((request.num_tokens - 1, above))
+        return inputs
 
     def answer_of(self, internal_id):
         return self.answers.get(internal_id.partition("-")[0])

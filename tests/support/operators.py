@@ -38,7 +38,7 @@ def _gathers(device, block_size):
             yield found
         return
     # A recorded program would show no operator.
-    with Operators() as operators, patch.object(device, "capturing", False):
+    with Operators() as operators, patch.object(device.graphs, "capturing", False):
         yield found
     for operator, args in operators.calls:
         if operator is torch.ops.aten.index_select:

@@ -5,8 +5,8 @@ from collections import Counter
 import torch
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
-from hpu_specdec.ops.noise import gumbel
-from hpu_specdec.runner.slot_tables import seed_words
+from hpu_specdec.ops.sample.noise import gumbel
+from hpu_specdec.runner.states.slot_tables import seed_words
 from tests.support.reference import load_target
 
 

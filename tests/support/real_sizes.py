@@ -130,7 +130,8 @@ def _unwritten_codes(weight):
 def _record_without_dynamo(monkeypatch):
     """Check each graph once for each shape. A later call only makes its outputs anew."""
     device = device_class()
-    from hpu_specdec.devices.sim.card import mapped, tensors_in
+    from hpu_specdec.devices.signatures import tensors_in
+    from hpu_specdec.devices.sim.card import mapped
     from hpu_specdec.devices.sim.graphs import Tape
 
     def call(self, family, outputs, function, *args):

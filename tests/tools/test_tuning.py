@@ -67,7 +67,7 @@ def test_exact_in_one_dimension(counts, by_blocks):
 @settings(deadline=None, max_examples=30)
 @given(st.dictionaries(st.integers(1, 8), st.tuples(*[st.integers(1, 50)] * 3), min_size=1))
 def test_exact_over_several_widths(counts):
-    plan = replace(SMALL, recorded_widths=(1, 24, 64), packed_widths=(24,))
+    plan = replace(SMALL, recorded_widths=(1, 24, 64), pruned_widths=(24,))
     demand = demand_for({(rows, 20): each for rows, each in counts.items()}, plan=plan)
     for count, choice in enumerate(best_by_count(demand, 3)):
         best = brute_force(demand, [(rows, 20) for rows in range(1, 9)], count)
@@ -105,12 +105,14 @@ def test_the_tuner_pads_as_the_runner_does_and_any_file_covers_all(pairs):
     buckets = listed_buckets(pairs, 8, 8, [4])
     top = buckets.largest
     assert top.blocks >= 8 and all(
-        s.rows <= top.rows and s.blocks <= top.blocks for s in buckets.shapes
+        s.batch_size <= top.batch_size and s.blocks <= top.blocks for s in buckets.shapes
     )
-    cells = list(product(range(1, top.rows + 1), range(1, min(top.blocks, 64) + 1)))
-    padded = demand_for(dict.fromkeys(cells, 1)).padded((s.rows, s.blocks) for s in buckets.shapes)
+    cells = list(product(range(1, top.batch_size + 1), range(1, min(top.blocks, 64) + 1)))
+    padded = demand_for(dict.fromkeys(cells, 1)).padded(
+        (s.batch_size, s.blocks) for s in buckets.shapes
+    )
     fitted = [buckets.fit(rows, 4, blocks) for rows, blocks in cells]
-    assert padded[1:] == (sum(4 * s.rows for s in fitted), sum(s.blocks for s in fitted))
+    assert padded[1:] == (sum(4 * s.batch_size for s in fitted), sum(s.blocks for s in fitted))
 
 
 @pytest.mark.skipif(not AZURE.exists(), reason="needs Azure's public trace")

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from hpu_specdec.config.limits import MAX_DRAFTS
-from hpu_specdec.devices.base import PagedKernels
 from hpu_specdec.devices.cpu.kernels import (
     FLOAT,
     FLOATS,
@@ -25,6 +24,7 @@ from hpu_specdec.devices.cpu.kernels import (
     unpack,
 )
 from hpu_specdec.devices.cpu.vectors import LANES, add_products, max_rows, soften
+from hpu_specdec.devices.kernels import PagedKernels
 from hpu_specdec.ops import attention, finite
 
 _FLOOR = np.float32(-1e30)  # as in `ops`
@@ -85,7 +85,7 @@ def _attender(size: int) -> Any:
     def attend(arguments: Any, thread: int, threads: int) -> None:
         tensors = MATRIX, MATRIX, MATRIX, LONGS, LONGS, INTS, MATRIX, MATRIX, MATRIX, MATRIX, MATRIX
         found = unpack(arguments, (*tensors, FLOATS, INT, INT, FLOAT, FLOAT))
-        out, queries, keys, head_rows, block_ids, owners, values, mask = found[:8]
+        out, queries, keys, head_rows, block_ids, req_indices, values, mask = found[:8]
         draft_keys, draft_values, draft_mask, sinks, block_size, width, scale, soft_cap = found[8:]
         rows, kv_heads = len(out) // width, len(head_rows)
         group, num_drafts = out.shape[1] // size // kv_heads, len(draft_keys) // rows
@@ -118,12 +118,12 @@ def _attender(size: int) -> Any:
                 if n == len(block_ids):  # The drafts are like one more block of each row.
                     block_keys, block_values, used = drafts[0], drafts[1], num_drafts
                     bias = draft_mask[row * width % len(draft_mask) :, 0:]
-                elif len(owners) and owners[n] != row:
+                elif len(req_indices) and req_indices[n] != row:
                     continue
                 else:
                     first, used = head_rows[kv_head] + block_ids[n] * block_size, block_size
                     block_keys, block_values = keys[first:], values[first:]
-                    bias = mask[n * width :, 0:] if len(owners) else mask[0:, n * block_size :]
+                    bias = mask[n * width :, 0:] if len(req_indices) else mask[0:, n * block_size :]
                 # Keys that no query sees, such as those of padding, are not read.
                 seen = biased = 0
                 for token in range(width):
@@ -165,8 +165,8 @@ def _attender(size: int) -> Any:
 
 @operator(
     "paged_attention(Tensor queries, Tensor keys, Tensor values, Tensor head_rows, "
-    "Tensor block_ids, Tensor mask, Tensor? owners, Tensor[] drafts, Tensor? sinks, float scale, "
-    "float? soft_cap) -> Tensor"
+    "Tensor block_ids, Tensor mask, Tensor? req_indices, Tensor[] drafts, Tensor? sinks, "
+    "float scale, float? soft_cap) -> Tensor"
 )
 def _paged_attention(
     queries: Tensor,
@@ -175,7 +175,7 @@ def _paged_attention(
     head_rows: Tensor,
     block_ids: Tensor,
     mask: Tensor,
-    owners: Tensor | None,
+    req_indices: Tensor | None,
     drafts: list[Tensor],
     sinks: Tensor | None,
     scale: float,
@@ -184,7 +184,7 @@ def _paged_attention(
     out, width = empty(*queries.shape), mask.shape[-2]
     block_size = mask.numel() // (width * len(block_ids))
     own = [as_rows(each.flatten(0, 1)) for each in drafts] if drafts else (None,) * 3
-    tensors = out, as_rows(queries), keys, head_rows, block_ids, owners, values
+    tensors = out, as_rows(queries), keys, head_rows, block_ids, req_indices, values
     options = sinks, block_size, width, scale, soft_cap or 0.0
     work = mask.numel() * queries.shape[1]
     launch(_attender(keys.shape[1]), work, *tensors, as_rows(mask.flatten(0, -2)), *own, *options)
@@ -195,10 +195,10 @@ def _paged_attention(
 KERNELS = PagedKernels(_write, _paged_attention, _nan_on_overflow, max_dense_tokens=32)
 
 
-def sum_by_row(values: Tensor, owners: Tensor, one_hot: Tensor) -> Tensor:
+def sum_by_request(values: Tensor, req_indices: Tensor, one_hot: Tensor) -> Tensor:
     """Here an indexed sum is safe, and costs B times less than the product."""
     sums = values.new_zeros(len(one_hot), values.shape[1], dtype=torch.float32)
-    return sums.index_add_(0, owners, values.float()).to(values.dtype)
+    return sums.index_add_(0, req_indices, values.float()).to(values.dtype)
 
 
 def dense_attention(

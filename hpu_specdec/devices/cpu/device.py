@@ -6,8 +6,8 @@ import mmap
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from itertools import accumulate, chain
 from typing import TYPE_CHECKING
@@ -20,7 +20,8 @@ from torch import Tensor, nn
 from hpu_specdec.config.limits import CPU
 from hpu_specdec.devices.base import Capacity, Device
 from hpu_specdec.devices.cpu import container
-from hpu_specdec.devices.cpu.replay import Graph
+from hpu_specdec.devices.cpu.heap import keep_freed_memory, return_freed_memory
+from hpu_specdec.devices.cpu.replay import TracedGraphs
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -37,25 +38,21 @@ class CPUDevice(Device):
     opaque_collectives = True
     limits = CPU
     has_host_memory = True
-    bytes_per_warm_up_pass = 2**20  # as for a Llama in float32
 
     def __init__(self, card: int | None = None) -> None:
         super().__init__()
-        self.skips_replays = False  # This is set within `compile_only`.
-        self._graphs: list[Graph] = []
+        self.graphs = TracedGraphs(self)
         self._mappings: WeakSet[mmap.mmap] = WeakSet()
         self._checked_at = 0.0
-        _keep_freed_memory()
+        keep_freed_memory()
         # The kernels are imported late, because only a worker should pay for loading them.
-        from hpu_specdec.devices.cpu.attention import KERNELS, dense_attention, sum_by_row
+        from hpu_specdec.devices.cpu.attention import KERNELS, dense_attention, sum_by_request
         from hpu_specdec.devices.cpu.fp8 import CASTS
         from hpu_specdec.devices.cpu.truncation import cutoff
 
-        self.fp8 = CASTS
-        self.cutoff = cutoff
-        self.paged_kernels = {torch.float32: KERNELS}
-        self.sum_by_row = sum_by_row
-        self.dense_attention = dense_attention
+        kernels = self.kernels
+        kernels.fp8, kernels.cutoff, kernels.paged = CASTS, cutoff, {torch.float32: KERNELS}
+        kernels.dense_attention, kernels.sum_by_request = dense_attention, sum_by_request
 
     @classmethod
     def configure(cls, config: "VllmConfig") -> None:
@@ -70,14 +67,14 @@ class CPUDevice(Device):
     def describe(self) -> dict[str, str]:
         return {"device": f"CPU, {torch.get_num_threads()} threads", "mode": "traced replay"}
 
-    def adopt(self, model: nn.Module) -> None:
+    def load_module(self, model: nn.Module) -> None:
         from hpu_specdec.devices.cpu.modules import tune
 
         tune(model)
 
-    def stage(self, adopted: nn.Module, fresh: nn.Module) -> Callable[[], None]:
-        self.adopt(fresh)
-        own = dict(chain(adopted.named_parameters(), adopted.named_buffers()))
+    def stage_weights(self, loaded: nn.Module, fresh: nn.Module) -> Callable[[], None]:
+        self.load_module(fresh)
+        own = dict(chain(loaded.named_parameters(), loaded.named_buffers()))
         pairs = [(own[n], new) for n, new in chain(fresh.named_parameters(), fresh.named_buffers())]
 
         def commit() -> None:
@@ -107,7 +104,7 @@ class CPUDevice(Device):
         # Every pass begins here. Under load, the heap can keep twice what a pass needs.
         if time.monotonic() - self._checked_at > _MEMORY_CHECK_SECONDS:
             if container.free_memory() < _LOW_MEMORY_BYTES:
-                _return_freed_memory()
+                return_freed_memory()
             self._checked_at = time.monotonic()
         return tensor
 
@@ -116,42 +113,23 @@ class CPUDevice(Device):
         copy = tensor.clone()
         return lambda: copy
 
-    def _graph(self, family: str, function: Callable, state: Sequence[nn.Module]) -> Callable:
-        self._graphs.append(Graph(self, family, function, state))
-        return self._graphs[-1]
-
-    @contextmanager
-    def compile_only(self, written: Iterable[Tensor]) -> Iterator[None]:
-        """A capture runs for real, on padding, and so leaves no garbage."""
-        self.skips_replays = True
-        try:
-            yield
-        finally:
-            self.skips_replays = False
-            _return_freed_memory()
-
     def free_memory(self) -> int:
-        _return_freed_memory()
+        return_freed_memory()
         return container.free_memory()
 
     def peak_memory(self, work: Callable[[], None]) -> int:
         # The profiler would otherwise log an error on finding no GPU.
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
         # A trace would hold on to the caches that are measured with, and it frees no sooner.
-        capturing, self.capturing = self.capturing, False
+        capturing, self.graphs.capturing = self.graphs.capturing, False
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
             work()
-        self.capturing = capturing
-        _return_freed_memory()
+        self.graphs.capturing = capturing
+        return_freed_memory()
         assert profile.kineto_results is not None
         changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
         changes.sort(key=lambda event: event.start_ns())
         return max(accumulate((event.nbytes() for event in changes), initial=0))
-
-    def close(self) -> None:
-        for graph in self._graphs:
-            graph.clear()
-        _return_freed_memory()
 
 
 @cache
@@ -164,18 +142,3 @@ def _make_forks_safe() -> None:
     with suppress(OSError, AttributeError):  # PyTorch may have been built with another OpenMP.
         pause = ctypes.CDLL("libgomp.so.1").omp_pause_resource_all
         os.register_at_fork(before=partial(pause, hard))
-
-
-def _keep_freed_memory() -> None:
-    """Stop glibc returning large temporaries to the kernel, only to fault them in again."""
-    trim_threshold, mmap_threshold = -1, -3
-    with suppress(AttributeError):  # Another C library may lack these calls.
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 2**30)
-        mallopt(mmap_threshold, 2**25)
-
-
-def _return_freed_memory() -> None:
-    """Warm-up runs the largest passes, whose memory most servers will never need again."""
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)

@@ -6,14 +6,17 @@ of a trace, not constants in it, which lets one trace serve every layer of a kin
 """
 
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from hpu_specdec.devices import Device
+from hpu_specdec.devices.cpu.heap import return_freed_memory
+from hpu_specdec.devices.graphs import Graphs
 from hpu_specdec.devices.signatures import rebuilder, signature, tensors_in
 
 
@@ -23,28 +26,56 @@ class _Trace(NamedTuple):
     rebuild: Callable[[Iterator[Tensor]], Any]
 
 
+class TracedGraphs(Graphs):
+    bytes_per_warm_up_pass = 2**20  # as for a Llama in float32
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        self.skips_replays = False  # This is set within `compile_only`.
+        self._graphs: list[Graph] = []
+
+    def _wrap(self, family: str, function: Callable, state: Sequence[nn.Module]) -> Callable:
+        self._graphs.append(Graph(self, family, function, state))
+        return self._graphs[-1]
+
+    @contextmanager
+    def compile_only(self, written: Iterable[Tensor]) -> Iterator[None]:
+        """A capture runs for real, on padding, and so leaves no garbage."""
+        self.skips_replays = True
+        try:
+            yield
+        finally:
+            self.skips_replays = False
+            return_freed_memory()
+
+    def clear(self) -> None:
+        for graph in self._graphs:
+            graph.clear()
+        return_freed_memory()
+
+
 class Graph:
-    """The traces that a `CPUDevice` has made of one function, by signature."""
+    """The traces of one function, by signature."""
 
     def __init__(
-        self, device: Any, family: str, function: Callable, state: Sequence[nn.Module]
+        self, owner: TracedGraphs, family: str, function: Callable, state: Sequence[nn.Module]
     ) -> None:
-        self._device, self._family, self._function = device, family, function
+        self._owner, self._family, self._function = owner, family, function
         self._state = nn.ModuleList(state)
         self._traces: dict[Hashable, _Trace] = {}
         self._tensors: dict[nn.Module, list[Tensor]] = {}
 
     def __call__(self, *args: Any) -> Any:
-        if not self._device.capturing:
+        if not self._owner.capturing:
             return self._function(*args)
-        self._device.counters.launches += 1
+        self._owner.counters.launches += 1
         if (trace := self._traces.get(key := signature(args))) is None:
             # The tracer tells tensors apart by identity, so one that is passed twice needs two.
             return self._capture(key, tree_map_only(Tensor, Tensor.detach, args))
         return self._replay(trace, args)
 
     def _replay(self, trace: _Trace, args: Sequence[Any]) -> Any:
-        if self._device.skips_replays:
+        if self._owner.skips_replays:
             # Zero is the null slot and the null block, so these are safe even as indices.
             return trace.rebuild(torch.zeros(size, dtype=dtype) for size, dtype in trace.outputs)
         # The optimising executor would profile and recompile while serving.
@@ -70,7 +101,7 @@ class Graph:
 
     def _capture(self, key: Hashable, args: Sequence[Any]) -> Any:
         inputs = self._inputs(args)
-        self._device.counters.graphs[self._family] += 1
+        self._owner.counters.graphs[self._family] += 1
         if program := self._record(args, inputs):
             outputs = [(shape, torch.float32) for shape in program.output_shapes]
             self._traces[key] = _Trace(program, outputs, program.rebuild)

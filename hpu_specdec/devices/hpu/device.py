@@ -1,15 +1,13 @@
 """Bring-up, memory and transfers on a Gaudi."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import habana_frameworks.torch as htorch
 import torch
 from habana_frameworks.torch.hpu.metrics import metric_global
-from habana_frameworks.torch.internal import bridge_config
 from torch import Tensor, nn
 
 from hpu_specdec.compat.empty_cache import disable_empty_cache
@@ -18,7 +16,7 @@ from hpu_specdec.config.limits import GAUDI
 from hpu_specdec.config.validation import MXFP4_FORMAT
 from hpu_specdec.devices.base import NO_GAUDI, Capacity, Device
 from hpu_specdec.devices.hpu import environment, fp8
-from hpu_specdec.devices.hpu.graphs import CompileCapture, HPUGraphCapture
+from hpu_specdec.devices.hpu.graphs import CompiledGraphs, GaudiGraphs, HPUGraphs
 from hpu_specdec.devices.hpu.kernels import fuse, fused_attention
 
 if TYPE_CHECKING:
@@ -28,6 +26,9 @@ _CARD_BYTES = {"a Gaudi 2": 96 * 2**30, "a Gaudi 3": 128 * 2**30}
 
 
 class HPUDevice(Device):
+    """The bridge has no call that gives a card back. That happens as the process ends."""
+
+    graphs: GaudiGraphs
     torch_device = "hpu"
     dist_backend = "hccl"
     communicator = "hpu_specdec.devices.hpu.communicator.HCCLCommunicator"
@@ -63,10 +64,7 @@ class HPUDevice(Device):
     def __init__(self, card: int | None = None) -> None:
         super().__init__()
         self._lazy = htorch.utils.internal.is_lazy()
-        if self._lazy:
-            self.warm_up_runs = 2  # Only a replay compiles the recipe that copies its inputs.
-            self.has_mxfp4 = False
-        else:
+        if not self._lazy:
             environment.set_compile_defaults()
         if card is not None:
             os.environ["HLS_MODULE_ID"] = str(card)
@@ -80,12 +78,16 @@ class HPUDevice(Device):
                 f"Intel's bridge cannot take {which}: {error}. If another process has it, list "
                 "only free cards in HABANA_VISIBLE_MODULES; hl-smi shows which are."
             ) from error
-        self._capture = (HPUGraphCapture if self._lazy else CompileCapture)(self)
-        self._largest_fp8_code = fp8.largest_code(htorch.hpu.get_device_name())
-        self.fp8 = fp8.casts(self._largest_fp8_code)
+        self.graphs = HPUGraphs(self) if self._lazy else CompiledGraphs(self)
         self._copy_stream = htorch.hpu.Stream()
-        self._snapshot = self.keep if self._lazy else self.graph("read", _copy)
-        self.dense_attention = partial(fused_attention, fp32=flag("VLLM_FP32_SOFTMAX", True))
+        self._snapshot = self.graphs.clone_output if self._lazy else self.graphs.wrap("read", _copy)
+
+        kernels, self._largest_fp8_code = (
+            self.kernels,
+            fp8.largest_code(htorch.hpu.get_device_name()),
+        )
+        kernels.fp8, kernels.has_mxfp4 = fp8.casts(self._largest_fp8_code), not self._lazy
+        kernels.dense_attention = partial(fused_attention, fp32=flag("VLLM_FP32_SOFTMAX", True))
 
     def describe(self) -> dict[str, str]:
         return {
@@ -94,7 +96,7 @@ class HPUDevice(Device):
             "bridge": environment.bridge_version(),
         }
 
-    def adopt(self, model: nn.Module) -> None:
+    def load_module(self, model: nn.Module) -> None:
         fuse(model, self._largest_fp8_code)
         moved: dict[Tensor, Tensor] = {}  # Tied weights stay tied.
         for module in model.modules():
@@ -107,9 +109,9 @@ class HPUDevice(Device):
                 delattr(module, name)
                 module.register_buffer(name, moved[tensor])
 
-    def stage(self, adopted: nn.Module, fresh: nn.Module) -> Callable[[], None]:
+    def stage_weights(self, loaded: nn.Module, fresh: nn.Module) -> Callable[[], None]:
         fuse(fresh, self._largest_fp8_code)
-        pairs = [(adopted.get_buffer(name), new) for name, new in fresh.state_dict().items()]
+        pairs = [(loaded.get_buffer(name), new) for name, new in fresh.state_dict().items()]
 
         def commit() -> None:
             htorch.hpu.synchronize()  # The step before may still be reading them.
@@ -162,39 +164,6 @@ class HPUDevice(Device):
     def seconds_between(self, start: Any, end: Any) -> float:
         return start.elapsed_time(end) / 1000
 
-    def _graph(self, family: str, function: Callable, state: Any) -> Callable:
-        return self._capture.graph(family, function)
-
-    def join_graphs(self, family: str, function: Any) -> Any:
-        # An HPU graph copies its inputs, so each further one would copy the mask again.
-        return self.graph(family, function) if self._lazy else function
-
-    def keep(self, output: Tensor) -> Tensor:
-        if not self._lazy:  # A compiled graph returns new tensors.
-            return output
-        self.counters.launches += 1
-        return output.clone()
-
-    def on_ready(self) -> None:
-        if not self._lazy and flag("VLLM_FULL_WARMUP"):
-            torch.compiler.set_stance(skip_guard_eval_unsafe=True)
-
-    @contextmanager
-    def compile_only(self, written: Iterable[Tensor]) -> Iterator[None]:
-        htorch.hpu.synchronize()
-        setting = ExitStack()
-        with suppress(KeyError):  # A bridge without the flag runs what it compiles.
-            setting.enter_context(bridge_config.env_setting("PT_COMPILE_ONLY_MODE", True))
-        try:
-            yield
-            htorch.hpu.synchronize()
-        finally:
-            setting.close()  # The bridge restores the flag only if it sees no exception.
-        for tensor in written:
-            tensor.zero_()
-            htorch.core.mark_step()
-        htorch.hpu.synchronize()
-
     def free_memory(self) -> int:
         htorch.hpu.synchronize()
         return int(htorch.hpu.mem_get_info()[0] * (1 - environment.graph_memory_share()))
@@ -209,22 +178,12 @@ class HPUDevice(Device):
         peak = max(
             htorch.hpu.max_memory_allocated() - allocated, free - htorch.hpu.mem_get_info()[0]
         )
-        self._capture.forget_shapes()  # The KV cache is about to be replaced.
+        self.graphs.forget_shapes()  # The KV cache is about to be replaced.
         self.counters.graphs.clear()
         return peak
 
-    def compilations(self) -> int:
-        return dict(metric_global("graph_compilation").stats())["TotalNumber"]
-
     def cpu_fallbacks(self) -> int:
         return dict(metric_global("cpu_fallback").stats())["TotalNumber"]
-
-    def close(self) -> None:
-        """The bridge has no call that gives a card back. That happens as the process ends."""
-        htorch.hpu.synchronize()
-        self._capture.clear()
-        if flag("VLLM_FULL_WARMUP"):  # A later engine of this process has graphs to trace.
-            torch.compiler.set_stance()
 
 
 def _copy(tensor: Tensor) -> Tensor:  # any shape

@@ -1,13 +1,17 @@
 """The two ways to capture on a Gaudi. Each exists in only one of the bridge's modes."""
 
+from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from types import CodeType
 from typing import Any, ClassVar
 from weakref import WeakSet
 
 import habana_frameworks.torch as htorch
 import torch
+from habana_frameworks.torch.hpu.metrics import metric_global
+from habana_frameworks.torch.internal import bridge_config
 from torch import Tensor
 from torch._dynamo.utils import counters as dynamo_counters
 from torch.fx.experimental import _config as shapes_config
@@ -15,23 +19,51 @@ from torch.utils._pytree import tree_map_only
 
 from hpu_specdec.config.environment import flag
 from hpu_specdec.devices.base import Device
-from hpu_specdec.devices.signatures import signature
+from hpu_specdec.devices.graphs import Graphs
+from hpu_specdec.devices.signatures import signature, tensors_in
 
 # Past its limit Dynamo would quietly stop compiling. The buckets bound the number of traces.
 _MAX_TRACES = 2**16
 
 
-class HPUGraphCapture:
+class GaudiGraphs(Graphs):
+    @contextmanager
+    def compile_only(self, written: Iterable[Tensor]) -> Iterator[None]:
+        htorch.hpu.synchronize()
+        setting = ExitStack()
+        with suppress(KeyError):  # A bridge without the flag runs what it compiles.
+            setting.enter_context(bridge_config.env_setting("PT_COMPILE_ONLY_MODE", True))
+        try:
+            yield
+            htorch.hpu.synchronize()
+        finally:
+            setting.close()  # The bridge restores the flag only if it sees no exception.
+        for tensor in written:
+            tensor.zero_()
+            htorch.core.mark_step()
+        htorch.hpu.synchronize()
+
+    def compilations(self) -> int:
+        return dict(metric_global("graph_compilation").stats())["TotalNumber"]
+
+    @abstractmethod
+    def forget_shapes(self) -> None:
+        """Capture each shape again when it is next seen."""
+
+
+class HPUGraphs(GaudiGraphs):
     """Lazy mode: a function becomes an HPU graph for each shape."""
 
+    warm_up_runs = 2  # Only a replay compiles the recipe that copies its inputs.
+
     def __init__(self, device: Device) -> None:
-        self._device = device
+        super().__init__(device)
         self._graphs: dict[tuple[Callable, Hashable], Callable] = {}
         self._is_within_graph = False
 
-    def graph(self, family: str, function: Callable) -> Callable:
+    def _wrap(self, family: str, function: Callable, state: Any) -> Callable:
         def capture(*args: Any) -> Any:
-            self._device.counters.graphs[family] += 1
+            self.counters.graphs[family] += 1
             self._is_within_graph = True
             try:
                 # Results are copied, since the next graph would take a view for another signature.
@@ -42,9 +74,9 @@ class HPUGraphCapture:
         def run(*args: Any) -> Any:
             # This ends a recipe. The bridge compiles only one for all the regions of a kind.
             htorch.core.mark_step()
-            if self._is_within_graph or not self._device.capturing:
+            if self._is_within_graph or not self.capturing:
                 return function(*args)
-            self._device.counters.launches += 1
+            self.counters.launches += 1
             if (key := (capture, signature(args))) not in self._graphs:
                 self._graphs[key] = htorch.hpu.wrap_in_hpu_graph_func(
                     capture, disable_tensor_cache=True
@@ -56,13 +88,21 @@ class HPUGraphCapture:
 
         return run
 
+    def join(self, family: str, function: Any) -> Any:
+        # An HPU graph copies its inputs, so each further one would copy the mask again.
+        return self.wrap(family, function)
+
+    def clone_output(self, output: Any) -> Any:
+        self.counters.launches += len(list(tensors_in(output)))
+        return _cloned(output)
+
     def forget_shapes(self) -> None:
         self._graphs.clear()
 
     clear = forget_shapes
 
 
-class CompileCapture:
+class CompiledGraphs(GaudiGraphs):
     """Eager mode: `torch.compile`, whose traces have symbolic sizes.
 
     The bridge then compiles a static recipe for each shape that a trace is called with.
@@ -70,17 +110,17 @@ class CompileCapture:
 
     # Dynamo keeps traces on a function's code, which the engines of a process share. So these are
     # the engines that use each, and its traces are dropped with the last of them.
-    _users: ClassVar[defaultdict[CodeType, WeakSet["CompileCapture"]]] = defaultdict(WeakSet)
+    _users: ClassVar[defaultdict[CodeType, WeakSet["CompiledGraphs"]]] = defaultdict(WeakSet)
 
     def __init__(self, device: Device) -> None:
-        self._device = device
+        super().__init__(device)
         self._shapes: set[tuple[Callable, Hashable]] = set()
         config = torch._dynamo.config
         config.recompile_limit = config.accumulated_recompile_limit = _MAX_TRACES
         config.specialize_float = True  # Else a constant such as a norm's epsilon is an input.
         shapes_config.use_duck_shape = False  # Else sizes that happen to be equal must stay so.
 
-    def graph(self, family: str, function: Callable) -> Callable:
+    def _wrap(self, family: str, function: Callable, state: Any) -> Callable:
         self._users[getattr(function, "func", function).__code__].add(self)
         compiled = torch.compile(
             function,
@@ -89,10 +129,10 @@ class CompileCapture:
             fullgraph=flag("VLLM_T_COMPILE_FULLGRAPH"),
             options={"force_static_compile": True},
         )
-        counters, shapes = self._device.counters, self._shapes
+        counters, shapes = self.counters, self._shapes
 
         def run(*args: Any) -> Any:
-            if not self._device.capturing:
+            if not self.capturing:
                 return function(*args)
             # Asking Dynamo also catches the traces that a failed guard causes.
             before = dynamo_counters["stats"]["unique_graphs"]
@@ -107,6 +147,10 @@ class CompileCapture:
 
         return run
 
+    def on_ready(self) -> None:
+        if flag("VLLM_FULL_WARMUP"):
+            torch.compiler.set_stance(skip_guard_eval_unsafe=True)
+
     def forget_shapes(self) -> None:
         self._shapes.clear()
 
@@ -116,6 +160,8 @@ class CompileCapture:
             users.discard(self)
             if not users:
                 torch._dynamo.reset_code(code)
+        if flag("VLLM_FULL_WARMUP"):  # A later engine of this process has graphs to trace.
+            torch.compiler.set_stance()
 
 
 def _cloned(values: Any) -> Any:

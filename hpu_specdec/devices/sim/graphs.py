@@ -11,8 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hpu_specdec.devices.hpu.operators import OPERATORS
+from hpu_specdec.devices.signatures import tensors_in
 from hpu_specdec.devices.sim import card
-from hpu_specdec.devices.sim.card import CARD, GaudiError, mapped, name_of, on_host, tensors_in
+from hpu_specdec.devices.sim.card import CARD, GaudiError, mapped, name_of, on_host
 
 # These namespaces hold the fused kernels and the collectives, which have checks of their own.
 _BRIDGE = ("hpu", "hpu_sim", "c10d", "_c10d_functional")

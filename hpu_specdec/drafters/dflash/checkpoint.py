@@ -16,7 +16,7 @@ from hpu_specdec.drafters.dflash.model import BlockHead
 from hpu_specdec.drafters.eagle.checkpoint import UNREAD_TENSORS, checked_offsets
 from hpu_specdec.drafters.heads.config import exported_by_us, published_config
 from hpu_specdec.drafters.weights import assign_weights, is_targets_checkpoint
-from hpu_specdec.models.unused import rename
+from hpu_specdec.models.loading.unused import rename
 
 MASK_FILE = "mask_embedding.pt"
 _RENAMES = {

@@ -30,7 +30,7 @@ from hpu_specdec.drafters.dflash.serving import ContextProjection, UnscaledLMHea
 from hpu_specdec.drafters.eagle.checkpoint import shard_head, shared_names
 from hpu_specdec.drafters.heads.fp8 import cast_head, check_same_form, dequantised, fp8_form
 from hpu_specdec.drafters.weights import draft_weights
-from hpu_specdec.models.attention import AttentionOptions
+from hpu_specdec.models.attention.paged import AttentionOptions
 from hpu_specdec.models.vocabulary import input_embedding
 from hpu_specdec.ops.attention import DraftKeys
 from hpu_specdec.ops.attention_metadata import (
@@ -40,8 +40,9 @@ from hpu_specdec.ops.attention_metadata import (
     context_metadata,
 )
 from hpu_specdec.ops.beams import Beams
+from hpu_specdec.ops.input_batch import BlockList
 from hpu_specdec.ops.layout import TokenLayout
-from hpu_specdec.ops.truncation import best_logits
+from hpu_specdec.ops.sample.truncation import best_logits
 
 
 class BlockDrafter(Drafter):
@@ -60,9 +61,9 @@ class BlockDrafter(Drafter):
         self._caches = list(self.attention.values())
 
         self._masks = nn.ModuleList(self._layer_masks(layer) for layer in range(shape.layers))
-        device.adopt(self._masks)
-        self._draft = device.graph("draft", self._draft_all, head, self._masks, *self._caches)
-        self._ingest = device.graph("ingest", self._write_cache, head, *self._caches)
+        device.load_module(self._masks)
+        self._draft = device.graphs.wrap("draft", self._draft_all, head, self._masks, *self._caches)
+        self._ingest = device.graphs.wrap("ingest", self._write_cache, head, *self._caches)
 
     @classmethod
     def unsupported(cls, config: VllmConfig) -> Iterator[str]:
@@ -74,14 +75,14 @@ class BlockDrafter(Drafter):
             )
 
     def propose(
-        self, inputs: DraftInputs, blocks: Tensor, count: int, noise: Noise | None
-    ) -> Beams:  # [3, N]
+        self, inputs: DraftInputs, blocks: BlockList, count: int, noise: Noise | None
+    ) -> Beams:
         return self._draft(inputs.beams, inputs.positions, blocks, noise) if count else inputs.beams
 
     def ingest(self, target: TargetPass) -> None:
         self._ingest(target.aux_hidden_states, target.layout.positions, target.layout.slot_mapping)
 
-    def stage(self, folder: Path, tensors: dict[str, Tensor]) -> Callable[[], None]:
+    def stage_weights(self, folder: Path, tensors: dict[str, Tensor]) -> Callable[[], None]:
         if (folder / "config.json").exists():
             self._shape.check_same(checkpoint.read_shape(self.config, folder))
         tensors = checkpoint.renamed(tensors)
@@ -89,7 +90,7 @@ class BlockDrafter(Drafter):
         if ("mask_embedding" in tensors) != self._has_mask_embedding:
             raise ValueError(f"Only one of it and the served head has a {checkpoint.MASK_FILE}.")
         check_same_form(self._form, head := self._build(tensors))
-        return self.device.stage(self.head, head)
+        return self.device.stage_weights(self.head, head)
 
     def _load(self, target: Any) -> Any:
         assert self.config.speculative_config is not None
@@ -105,7 +106,7 @@ class BlockDrafter(Drafter):
         self._sizes = model.get_vocab_size(), model.max_model_len
         head = self._build(tensors)
         self._form = fp8_form(head)
-        self.device.adopt(head)
+        self.device.load_module(head)
         if "embed_tokens" in self._shared:
             head.embed_tokens = input_embedding(target)
         if "lm_head" in self._shared:
@@ -147,7 +148,7 @@ class BlockDrafter(Drafter):
         self,
         beams: Beams,
         positions: Tensor,  # [B] of the anchors
-        blocks: Tensor,  # [3, N]
+        blocks: BlockList,
         noise: Noise | None,
     ) -> Beams:
         contexts: dict[int | None, AttentionMetadata] = {}
@@ -195,7 +196,7 @@ class BlockDrafter(Drafter):
             beams = put_drafts(beams, step, scores, positions, noise, offsets[:, step])
         return beams
 
-    def _context(self, layer: int, positions: Tensor, blocks: Tensor) -> AttentionMetadata:
+    def _context(self, layer: int, positions: Tensor, blocks: BlockList) -> AttentionMetadata:
         """From the anchors' positions [B] and the blocks [3, N], mask the cache for that layer."""
         size, reach = self._shape.sliding_windows[layer], self._masks[layer].reach
         if size is None:

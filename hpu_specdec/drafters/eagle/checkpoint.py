@@ -18,8 +18,8 @@ from hpu_specdec.drafters.eagle.model import EagleHead
 from hpu_specdec.drafters.heads.config import exported_by_us, published_config
 from hpu_specdec.drafters.heads.fp8 import keep_input_scales
 from hpu_specdec.drafters.weights import assign_weights
+from hpu_specdec.models.loading.unused import ROTARY_TABLES, rename
 from hpu_specdec.models.parallel import Gathered, keep_inputs, keep_outputs
-from hpu_specdec.models.unused import ROTARY_TABLES, rename
 
 # Some trainers save these tensors beside the head, although drafting never reads them.
 UNREAD_TENSORS = ("t2d", r"verifier_(norm|lm_head)\.weight", ROTARY_TABLES)

@@ -14,7 +14,7 @@ from hpu_specdec.drafters.eagle.model import EagleHead
 from hpu_specdec.drafters.heads.autoregressive import HeadDrafter
 from hpu_specdec.drafters.heads.fp8 import cast_head, check_same_form, dequantised, fp8_form
 from hpu_specdec.drafters.weights import draft_weights
-from hpu_specdec.models.attention import AttentionOptions
+from hpu_specdec.models.attention.paged import AttentionOptions
 from hpu_specdec.models.vocabulary import LMHead, input_embedding
 
 
@@ -36,12 +36,12 @@ class EagleDrafter(HeadDrafter):
         checkpoint.read_checkpoint(config, weights=())  # Its errors name the key at fault.
         return iter(())
 
-    def stage(self, folder: Path, tensors: dict[str, Tensor]) -> Callable[[], None]:
+    def stage_weights(self, folder: Path, tensors: dict[str, Tensor]) -> Callable[[], None]:
         if (folder / "config.json").exists():
             staged = checkpoint.read_checkpoint(self.config, tensors.items(), folder)
             self._shape.check_same(staged.shape)
         check_same_form(self._form, head := self._build(checkpoint.renamed(tensors)))
-        return self.device.stage(self.head, head)
+        return self.device.stage_weights(self.head, head)
 
     def _load(self, target: Any) -> EagleHead:
         model, weights = self.config.model_config, draft_weights(self.config)
@@ -53,7 +53,7 @@ class EagleDrafter(HeadDrafter):
         self._sizes = model.get_vocab_size(), model.max_model_len
         head = self._build(tensors)
         self._form = fp8_form(head)
-        self.device.adopt(head)
+        self.device.load_module(head)
         targets = {"embed_tokens": input_embedding(target), "lm_head": LMHead(target)}
         for name in self._shared:
             setattr(head, name, targets[name])

@@ -24,10 +24,11 @@ from hpu_specdec.drafters.base import (
     put_drafts,
 )
 from hpu_specdec.drafters.eagle.model import Attend
-from hpu_specdec.models.attention import AttentionOptions
+from hpu_specdec.models.attention.paged import AttentionOptions
 from hpu_specdec.ops.attention import DraftKeys
 from hpu_specdec.ops.attention_metadata import Window, build_attention_metadata, context_metadata
 from hpu_specdec.ops.beams import Beams, at_depth
+from hpu_specdec.ops.input_batch import BlockList
 from hpu_specdec.ops.layout import TokenLayout, take
 
 _CONTIGUOUS = torch.contiguous_format
@@ -61,8 +62,8 @@ class HeadDrafter(Drafter):
         self._steps = draft_steps(config, device)
         self._last_position = config.model_config.max_model_len - 1
         self.modules = [head]
-        self._draft = device.graph("draft", self._draft_one, head, *self._caches)
-        self._ingest = device.graph("ingest", self._write_cache, head, *self._caches)
+        self._draft = device.graphs.wrap("draft", self._draft_one, head, *self._caches)
+        self._ingest = device.graphs.wrap("ingest", self._write_cache, head, *self._caches)
 
     def prepare(self, aux_hidden_states: Tensor, beam_width: int) -> BeamState:  # [B, F]
         hidden = self.head.fuse(aux_hidden_states)
@@ -77,13 +78,13 @@ class HeadDrafter(Drafter):
         )
 
     def propose(
-        self, inputs: DraftInputs, blocks: Tensor, count: int, noise: Noise | None
-    ) -> Beams:  # [3, N]
-        beams, state, positions, _ = inputs
+        self, inputs: DraftInputs, blocks: BlockList, count: int, noise: Noise | None
+    ) -> Beams:
+        beams, state, positions = inputs.beams, inputs.hidden_states, inputs.positions
         for step in self._steps[:count]:
             # From here on, the head's own hidden states take the place of the target's.
             outputs = self._draft(beams, state, positions, blocks, step, noise)
-            beams, state = self.device.keep_all(outputs)
+            beams, state = self.device.graphs.clone_output(outputs)
         return beams
 
     def ingest(self, target: TargetPass) -> None:
@@ -98,7 +99,7 @@ class HeadDrafter(Drafter):
         beams: Beams,
         state: BeamState,
         starts: Tensor,  # [B] the position of each row's last token
-        blocks: Tensor,  # [3, N]
+        blocks: BlockList,
         step: Tensor,  # [1]
         noise: Noise | None,
     ) -> tuple[Beams, BeamState]:
@@ -143,7 +144,7 @@ class HeadDrafter(Drafter):
         self,
         input_ids: Tensor,
         layout: TokenLayout,
-        blocks: Tensor | None,
+        blocks: BlockList | None,
         previous_hidden_states: Tensor,
     ) -> None:  # as in `TargetPass`
         earlier: list[Attend] = []

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import GenerationConfig, PretrainedConfig
 
-from hpu_specdec.models.unused import in_any_section, key_paths, refuse_unused
+from hpu_specdec.models.loading.unused import in_any_section, key_paths, refuse_unused
 
 _LAYER = "transformer_layer_config"
 _SECTIONS = (

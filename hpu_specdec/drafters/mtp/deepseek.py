@@ -7,9 +7,9 @@ from vllm.config import VllmConfig
 from vllm.model_executor.models.deepseek_mtp import DeepSeekMTP
 
 from hpu_specdec.drafters.mtp.model import MTPHead
-from hpu_specdec.models.attention import AttentionOptions
-from hpu_specdec.models.latent_attention import LatentAttention
-from hpu_specdec.models.weights import LoadWeights
+from hpu_specdec.models.attention.latent import LatentAttention
+from hpu_specdec.models.attention.paged import AttentionOptions
+from hpu_specdec.models.loading.weights import LoadWeights
 
 
 class DeepSeekHead(MTPHead):

@@ -23,11 +23,11 @@ from hpu_specdec.drafters.weights import (
     draft_weights,
     is_targets_checkpoint,
 )
-from hpu_specdec.models.latent_attention import absorb_weights
+from hpu_specdec.models.attention.latent import absorb_weights
+from hpu_specdec.models.loading.weights import CheckedLoader
 from hpu_specdec.models.portable import make_portable
 from hpu_specdec.models.quantization.scales import CacheScales
 from hpu_specdec.models.vocabulary import input_embedding
-from hpu_specdec.models.weights import CheckedLoader
 from hpu_specdec.ops.fp8 import FP8
 
 # By the target's `model_type`. The classes are given by name, since each takes seconds to import.
@@ -45,7 +45,7 @@ class MTPDrafter(HeadDrafter):
         head = _load(config, target)
         absorb_weights(head, self.aux_dtype)
         make_portable(head, config)
-        device.adopt(head)
+        device.load_module(head)
         # As in vLLM, any copies of these two in the head's part of the checkpoint are not read.
         head.embed_tokens = input_embedding(target)
         head.lm_head = draft_lm_head(config, target, config.model_config, device)

@@ -7,7 +7,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.models.glm4_moe_mtp import Glm4MoeMTP
 
 from hpu_specdec.drafters.mtp.model import MTPHead
-from hpu_specdec.models.weights import LoadWeights
+from hpu_specdec.models.loading.weights import LoadWeights
 
 
 class GLMHead(MTPHead):

@@ -8,9 +8,9 @@ from vllm.config import VllmConfig
 from vllm.model_executor.models.qwen3_5 import Qwen3_5DecoderLayer, Qwen3_5Model, Qwen3_5RMSNorm
 from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
 
-from hpu_specdec.compat.qwen3_5 import project_qkv_gate
+from hpu_specdec.compat.models.qwen3_5 import project_qkv_gate
 from hpu_specdec.drafters.mtp.model import MTPHead
-from hpu_specdec.models.weights import LoadWeights
+from hpu_specdec.models.loading.weights import LoadWeights
 
 _NAMES = WeightsMapper(
     orig_to_new_prefix={

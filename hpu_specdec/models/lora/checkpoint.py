@@ -18,9 +18,9 @@ from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.request import LoRARequest
 from vllm.lora.utils import get_adapter_absolute_path, parse_fine_tuned_lora_name
 
+from hpu_specdec.models.loading.unused import refuse_unused
 from hpu_specdec.models.lora.layers import Matrices
 from hpu_specdec.models.lora.targets import Target
-from hpu_specdec.models.unused import refuse_unused
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
 # These options of PEFT's leave what an adapter computes as it is. Some would add tensors, which

@@ -14,11 +14,12 @@ from vllm.config import VllmConfig
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 from hpu_specdec.devices import Device
-from hpu_specdec.models.attention import CurrentPass
-from hpu_specdec.models.loading import LoadedModel
+from hpu_specdec.models.attention.paged import CurrentPass
+from hpu_specdec.models.loading.loader import LoadedModel
 from hpu_specdec.models.lora.targets import Target, find_targets
-from hpu_specdec.ops.layout import RowTable, arange
-from hpu_specdec.ops.packing import Packing, pack
+from hpu_specdec.ops.input_batch import InputBatch
+from hpu_specdec.ops.layout import arange
+from hpu_specdec.ops.pruning import Pruning, gather_kept
 
 NO_ADAPTER = 0  # in the slot table, where the adapters' slots count from 1
 
@@ -82,9 +83,9 @@ class LoRA(nn.Module):
             stacks.append(stack)
         device.launch()
 
-        self.mask = device.graph("lora", self._mask, self)
-        self._assign = device.graph("lora", self._assign_slot, self)
-        self._write = device.graph("lora", _write_rows)
+        self.mask = device.graphs.wrap("lora", self._mask, self)
+        self._assign = device.graphs.wrap("lora", self._assign_slot, self)
+        self._write = device.graphs.wrap("lora", _write_rows)
 
     def assign(self, request_slot: int, lora_slot: int) -> None:
         slots = torch.tensor([request_slot, lora_slot], dtype=torch.int32)
@@ -100,7 +101,7 @@ class LoRA(nn.Module):
 
     def capture_loading(self) -> None:
         """No dummy request has an adapter, so warm-up does not reach that graph."""
-        for _ in range(self._device.warm_up_runs):
+        for _ in range(self._device.graphs.warm_up_runs):
             self.load(1, {})
 
     def _padded(self, target: Target, matrices: dict[str, Matrices]) -> Iterator[Tensor]:
@@ -112,11 +113,15 @@ class LoRA(nn.Module):
 
     # What follows runs inside graphs.
 
-    def _mask(self, rows: RowTable, owners: Tensor, packing: Packing | None) -> Tensor:  # [B * W]
+    def _mask(
+        self, input_batch: InputBatch, req_indices: Tensor, pruning: Pruning | None
+    ) -> Tensor:  # [B * W]
         """Return which of the stacks' rows belong to each token's adapter: [T, L * R] bool."""
-        by_row = self.lora_slots.index_select(0, rows.slots)
-        by_token = by_row.index_select(0, pack(owners, packing))
-        by_column = torch.floor_divide(arange(self.num_slots * self._rank, owners), self._rank) + 1
+        by_row = self.lora_slots.index_select(0, input_batch.slots)
+        by_token = by_row.index_select(0, gather_kept(req_indices, pruning))
+        by_column = (
+            torch.floor_divide(arange(self.num_slots * self._rank, req_indices), self._rank) + 1
+        )
         return by_token.unsqueeze(1) == by_column
 
     def _assign_slot(self, slots: Tensor) -> None:  # [2] the request's, and its adapter's

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 from vllm.config import VllmConfig
 from vllm.lora.utils import is_in_target_modules
 from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear, RowParallelLinear
 from vllm.model_executor.models.interfaces import supports_lora
 
-from hpu_specdec.models.loading import LoadedModel
+from hpu_specdec.compat.models.patches import loaded_order
+from hpu_specdec.models.loading.loader import LoadedModel
 
 
 class Part(NamedTuple):
@@ -55,12 +55,9 @@ def find_targets(model: LoadedModel, config: VllmConfig) -> list[Target]:
 
 
 def _reordered(target: Target, model: Any) -> Target:
-    """vLLM's Llama 4 reorders the rows of q_proj and k_proj as it loads, but not an adapter's."""
-    if not hasattr(model, "permute_qk_weight_for_rotary"):
-        return target
     size, own = target.outputs
-    _, rows = model.permute_qk_weight_for_rotary(f"{target.name}.weight", torch.arange(size))
-    return target._replace(outputs=Part(size, rows[own].tolist()))
+    order = loaded_order(model, target.name, size)
+    return target if order is None else target._replace(outputs=Part(size, order[own].tolist()))
 
 
 def _targets_of(path: str, layer: Any, index: int, fused: dict[str, list[str]]) -> Iterator[Target]:

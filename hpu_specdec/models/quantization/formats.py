@@ -28,9 +28,9 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import (
 
 from hpu_specdec import logger
 from hpu_specdec.config.validation import FP8_CACHES
+from hpu_specdec.models.loading.unused import in_any_section, key_paths, refuse_unused
 from hpu_specdec.models.quantization.methods import FP8ExpertsMethod, FP8LinearMethod
 from hpu_specdec.models.quantization.scheme import Scheme
-from hpu_specdec.models.unused import in_any_section, key_paths, refuse_unused
 
 # These name the format, its writer, or layers and dtypes that the tensors show as well.
 _COMMON_KEYS = (

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from hpu_specdec import logger
 from hpu_specdec.config.limits import cdiv
+from hpu_specdec.models.loading.unused import refuse_unused
 from hpu_specdec.models.quantization.scheme import checked
-from hpu_specdec.models.unused import refuse_unused
 
 # Despite its name, a `weight_scale_inv` multiplies the codes too. The last of each is Mistral's.
 WEIGHT_SCALES = ("weight_scale", "weight_scale_inv", "qscale_weight")

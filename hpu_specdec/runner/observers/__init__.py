@@ -1,1 +1,1 @@
-"""What watches a model runner without taking part in its step."""
+"""What reads a model runner's steps, and changes nothing in them."""

@@ -2,31 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from torch import Tensor
-from vllm.v1.core.sched.output import SchedulerOutput
-
-from hpu_specdec.models.decoder import ModelOutput
-from hpu_specdec.runner.batches import Batch, ModelInput
+from hpu_specdec.runner.batch import QueuedPass
 from hpu_specdec.runner.metrics import Samples
-from hpu_specdec.runner.states import RequestState
-from hpu_specdec.scheduler.messages import HPUModelRunnerOutput
-
-
-class QueuedPass(NamedTuple):
-    """A pass that has been queued on the device. The next pass may overwrite its tensors.
-
-    Each row is a chain. Of a tree, only the accepted path is left.
-    """
-
-    batch: Batch
-    inputs: ModelInput
-    output: ModelOutput
-    sampled: Tensor  # [B, K or fewer] after each token of a row, and [B, 1] in a prefill
-    # In a decode this counts a row's last token and its right drafts. In a prefill it counts all
-    # the tokens of the chunk.
-    num_accepted: Tensor  # [B]
+from hpu_specdec.runner.states.requests import RequestState
+from hpu_specdec.scheduler.messages import StepPlan
 
 
 class Observer:
@@ -38,17 +18,14 @@ class Observer:
     def on_ready(self) -> None:
         """Warm-up has ended."""
 
-    def on_schedule(self, scheduled: SchedulerOutput) -> None:
+    def on_plan(self, plan: StepPlan) -> None:
         """A step is about to begin."""
 
-    def on_request(self, request: RequestState) -> None:
-        """A new or resumed request has been given its slot."""
-
     def on_pass(self, queued: QueuedPass) -> None:
-        """One of the step's passes has been queued."""
+        """One of the step's passes has been queued. Of a tree, only its accepted path is left."""
 
-    def on_step(self, output: HPUModelRunnerOutput) -> None:
-        """All its passes have been queued. The output has no tokens yet, and may be added to."""
+    def on_step(self) -> None:
+        """All its passes have been queued."""
 
     def on_output(
         self, requests: Sequence[RequestState], num_drafts: list[int], sampled: list[list[int]]

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 
 from vllm import envs
 from vllm.config import VllmConfig
-from vllm.v1.core.sched.output import SchedulerOutput
 
 from hpu_specdec import logger
 from hpu_specdec.devices import Device
 from hpu_specdec.drafters import drafter_class
-from hpu_specdec.runner.observers.base import Observer, QueuedPass
-from hpu_specdec.runner.states import RequestState
-from hpu_specdec.scheduler.messages import HPUModelRunnerOutput, HPUSchedulerOutput
+from hpu_specdec.runner.batch import QueuedPass
+from hpu_specdec.runner.observers.base import Observer
+from hpu_specdec.runner.states.requests import RequestState
+from hpu_specdec.scheduler.messages import StepPlan
 
-_JUDGED_ROWS = 500  # Acceptance is judged over this many verified rows at a time.
+_JUDGED_DECODES = 500  # Acceptance is judged over this many decodes with drafts at a time.
 _NEAR_ZERO = 0.05  # of first drafts accepted
 _HOT = 1.0  # From this temperature on, even a good drafter often misses.
 
@@ -34,7 +34,7 @@ class Monitor(Observer):
 
     def on_ready(self) -> None:
         self._graphs_at_ready = self._device.counters.graphs.total()
-        self._compilations_at_ready = self._device.compilations()
+        self._compilations_at_ready = self._device.graphs.compilations()
 
     def stats(self) -> dict[str, int]:
         graphs = self._device.counters.graphs.total()
@@ -42,25 +42,25 @@ class Monitor(Observer):
             **self._totals,
             "graphs": graphs,
             "captures_after_warmup": graphs - self._graphs_at_ready,
-            "compilations_after_warmup": self._device.compilations() - self._compilations_at_ready,
+            "compilations_after_warmup": self._device.graphs.compilations()
+            - self._compilations_at_ready,
             "low_acceptance": int(self._warned),
         }
 
-    def on_schedule(self, scheduled: SchedulerOutput) -> None:
-        if isinstance(scheduled, HPUSchedulerOutput):
-            self._totals["requests_not_finite"] += scheduled.num_not_finite
+    def on_plan(self, plan: StepPlan) -> None:
+        self._totals["requests_not_finite"] += plan.num_not_finite
 
     def on_pass(self, queued: QueuedPass) -> None:
         batch, shape = queued.batch, queued.batch.shape
         self._totals.update(
             target_passes=1,
-            tokens=min(sum(row.width for row in batch.rows), batch.padded_tokens),
+            tokens=min(sum(request.query_len for request in batch.requests), batch.padded_tokens),
             padded_tokens=batch.padded_tokens,
             blocks=batch.num_blocks,
             padded_blocks=shape.blocks,
         )
 
-    def on_step(self, output: HPUModelRunnerOutput) -> None:
+    def on_step(self) -> None:
         self._totals["steps"] += 1
         if time.monotonic() - self._logged_at < envs.VLLM_LOG_STATS_INTERVAL:
             return
@@ -84,7 +84,7 @@ class Monitor(Observer):
                 recent["verified"] += 1
                 recent["accepted"] += len(tokens) > 1
                 recent["hot"] += request.sampling_params.temperature >= _HOT
-        if recent["verified"] >= _JUDGED_ROWS:
+        if recent["verified"] >= _JUDGED_DECODES:
             rate = recent["accepted"] / recent["verified"]
             if rate < _NEAR_ZERO and not self._warned:
                 logger.warning(

@@ -11,12 +11,12 @@ from vllm.config import VllmConfig
 
 from hpu_specdec import logger
 from hpu_specdec.config.widths import verify_widths
+from hpu_specdec.runner.batch import QueuedPass
 from hpu_specdec.runner.metrics import Samples, break_even, speed_up
-from hpu_specdec.runner.observers.base import Observer, QueuedPass
+from hpu_specdec.runner.observers.base import Observer
 from hpu_specdec.runner.spans import SpanEnd, Spans
-from hpu_specdec.runner.states import RequestState
+from hpu_specdec.runner.states.requests import RequestState
 from hpu_specdec.runner.timing import TargetCosts
-from hpu_specdec.scheduler.messages import HPUModelRunnerOutput
 
 _PHASES = {"draft": "draft", "ingest": "draft", "verify": "verify", "accept": "verify"}
 _PHASES |= {"prefill": "prefill", "host": "host"}
@@ -25,7 +25,7 @@ _PHASES |= {"prefill": "prefill", "host": "host"}
 class _Pass(NamedTuple):
     ends: list[SpanEnd]
     requests: list[RequestState]
-    width: int
+    query_len: int
     plain_share: float | None  # of its time in the target, or None for a prefill
 
 
@@ -46,13 +46,13 @@ class PayoffMeter(Observer):
 
     def on_pass(self, queued: QueuedPass) -> None:
         batch, share = queued.batch, None
-        if not batch.rows[0].request.is_prefilling:
-            tokens, context = batch.padded_tokens, sum(row.start for row in batch.rows)
-            share = self._costs.plain_share(batch.num_rows, tokens, context) if self._costs else 0
-        requests = [row.request for row in batch.rows]
-        self._passes.append(_Pass(self._spans.ends, requests, batch.shape.width, share))
+        if not batch.is_prefill:
+            tokens, context = batch.padded_tokens, sum(r.start for r in batch.requests)
+            share = self._costs.plain_share(batch.num_reqs, tokens, context) if self._costs else 0
+        requests = [request.state for request in batch.requests]
+        self._passes.append(_Pass(self._spans.ends, requests, batch.shape.query_len, share))
 
-    def on_step(self, output: HPUModelRunnerOutput) -> None:
+    def on_step(self) -> None:
         self._steps.append(self._passes)
         self._passes = []
 
@@ -78,18 +78,20 @@ class PayoffMeter(Observer):
 
     def _count(self, done: _Pass, tokens: int) -> None:
         totals, seconds = self._totals, self._spans.seconds(done.ends, self._last_end)
-        self._last_end, rows = done.ends[-1], len(done.requests)
+        self._last_end, num_reqs = done.ends[-1], len(done.requests)
         for span, spent in seconds.items():
             totals["seconds", _PHASES[span]] += spent
         if done.plain_share is None:
             plain = seconds.get("host", 0) + seconds["prefill"]
         else:
-            totals["decodes", str(self._num_drafts[done.width]), str(done.width)] += rows
+            totals["decodes", str(self._num_drafts[done.query_len]), str(done.query_len)] += (
+                num_reqs
+            )
             totals[("decoded_tokens",)] += tokens
             step = seconds.get("host", 0) + done.plain_share * (
                 seconds["verify"] + seconds["accept"]
             )
-            plain = step * tokens / rows
+            plain = step * tokens / num_reqs
             if self._costs is not None:
                 totals[("decode_seconds",)] += sum(seconds.values())
                 totals[("plain_decode_seconds",)] += step

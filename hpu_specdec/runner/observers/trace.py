@@ -5,8 +5,9 @@ from pathlib import Path
 from vllm.config import VllmConfig
 
 from hpu_specdec.buckets.trace import TraceWriter
-from hpu_specdec.config.widths import packed_widths, verify_widths
-from hpu_specdec.runner.observers.base import Observer, QueuedPass
+from hpu_specdec.config.widths import pruned_widths, verify_widths
+from hpu_specdec.runner.batch import QueuedPass
+from hpu_specdec.runner.observers.base import Observer
 
 
 class ShapeTracer(Observer):
@@ -16,12 +17,12 @@ class ShapeTracer(Observer):
         path = Path(f"{name}.{replica}" if replica else name).expanduser()
         block_size, num_drafts = config.cache_config.block_size, config.num_speculative_tokens
         widths = [width.num_nodes for width in verify_widths(config)]
-        self._writer = TraceWriter(path, block_size, num_drafts, widths, packed_widths(config))
+        self._writer = TraceWriter(path, block_size, num_drafts, widths, pruned_widths(config))
 
     def on_pass(self, queued: QueuedPass) -> None:
-        batch, rows = queued.batch, queued.batch.rows
-        if rows[0].request.is_prefilling:
-            self._writer.prefill([(row.start, row.num_tokens) for row in rows])
+        batch, requests = queued.batch, queued.batch.requests
+        if batch.is_prefill:
+            self._writer.prefill([(r.start, r.num_tokens) for r in requests])
         else:
-            num_tokens = sum(row.width for row in rows)
-            self._writer.decode(len(rows), num_tokens, batch.num_blocks, batch.shape.width)
+            num_tokens = sum(r.query_len for r in requests)
+            self._writer.decode(len(requests), num_tokens, batch.num_blocks, batch.shape.query_len)

@@ -4,7 +4,7 @@ from enum import Flag, auto
 
 from vllm import SamplingParams
 
-from hpu_specdec.ops.truncation import SMALL_TOP_K
+from hpu_specdec.ops.sample.truncation import SMALL_TOP_K
 
 
 class SamplingFlags(Flag):

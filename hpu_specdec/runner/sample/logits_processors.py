@@ -10,20 +10,21 @@ from vllm.config import VllmConfig
 
 from hpu_specdec.config.limits import MAX_BAD_WORD_TOKENS
 from hpu_specdec.devices import Device
-from hpu_specdec.ops.layout import RowTable, pick
-from hpu_specdec.ops.logits_processors import (
+from hpu_specdec.ops.input_batch import InputBatch
+from hpu_specdec.ops.layout import arange, pick
+from hpu_specdec.ops.sample.logits_processors import (
     BANNED,
     Words,
     apply_penalties,
     ban,
     ban_words,
+    count_tokens,
     follow,
-    tally,
 )
 from hpu_specdec.ops.trees import Tree, build_tree, chain_parents
 from hpu_specdec.runner.sample.thinking import ThinkingBudgets
-from hpu_specdec.runner.slot_tables import SlotTables
-from hpu_specdec.runner.states import RequestState
+from hpu_specdec.runner.states.requests import RequestState
+from hpu_specdec.runner.states.slot_tables import SlotTables
 
 
 class History(NamedTuple):
@@ -62,7 +63,7 @@ class LogitsProcessors(nn.Module):
             for name, dtype in dtypes.items():
                 self.register_buffer(name, device.zeros((len(tables.seeds), size), dtype))
 
-    def describe(self, request: RequestState) -> tuple[Tensor, ...]:
+    def to_tensors(self, request: RequestState) -> tuple[Tensor, ...]:
         """The arguments of `reset`, on the host. A resumed request brings its output so far."""
         params, token_ids = request.sampling_params, request.prefill_token_ids
         prompt, output = (
@@ -81,7 +82,7 @@ class LogitsProcessors(nn.Module):
 
         words = [w for w in params.bad_words_token_ids or () if w and w == self._known(w)]
         slot = torch.tensor([request.slot], dtype=torch.int32)
-        thinking = [] if self.thinking is None else [self.thinking.describe(request)]
+        thinking = [] if self.thinking is None else [self.thinking.to_tensors(request)]
         return slot, torch.from_numpy(by_token), _word_table(words, output), *thinking
 
     def _known(self, tokens: Iterable[int]) -> list[int]:
@@ -104,20 +105,20 @@ class LogitsProcessors(nn.Module):
         logits: Tensor,  # [T, V]
         input_ids: Tensor,  # [B, W]
         positions: Tensor,  # [T]
-        rows: RowTable,
+        input_batch: InputBatch,
         tree: Tree | None,
         has_words: bool,
     ) -> tuple[Tensor, History]:  # [T, V]
         max_depth = 0 if tree is None else self.tables.sampled_token_ids.shape[1] - 1
         tree = build_tree(chain_parents(input_ids), 0) if tree is None else tree
-        slots = self.tables.processor_slots.index_select(0, rows.slots)
+        slots = self.tables.processor_slots.index_select(0, input_batch.slots)
         tables = list(self.buffers(recurse=False))[: None if has_words else 4]
         biases, counts, in_prompt, stops, *words = (each.index_select(0, slots) for each in tables)
         logits = logits.view(*input_ids.shape, -1) + biases.unsqueeze(1)
-        penalties = self.tables.penalties.index_select(0, rows.slots)
+        penalties = self.tables.penalties.index_select(0, input_batch.slots)
         logits = apply_penalties(logits, input_ids, tree.ancestors, counts, in_prompt, penalties)
 
-        first_stops = self.tables.first_stops.index_select(0, rows.slots)
+        first_stops = self.tables.first_stops.index_select(0, input_batch.slots)
         early = positions.view_as(input_ids) < first_stops.unsqueeze(1)
         logits = ban(logits, early.unsqueeze(2) & stops.unsqueeze(1))
         word_due = thinking = None
@@ -131,20 +132,20 @@ class LogitsProcessors(nn.Module):
 
     def update(
         self,
-        rows: RowTable,
+        input_batch: InputBatch,
         sampled: Tensor,  # [B, K or fewer]
-        num_accepted: Tensor,  # [B]
+        num_committed: Tensor,  # [B]
         history: History,
     ) -> None:
         """Add the accepted tokens to each row's history."""
         counts, thinking, word_due = history
-        slots = self.tables.processor_slots.index_select(0, rows.slots)
-        steps = torch.arange(sampled.shape[1], dtype=torch.int32, device=sampled.device)
-        accepted = steps < num_accepted.unsqueeze(1)
-        added = tally(sampled.clamp_min(0), accepted.unsqueeze(1), self.vocab_size)
+        slots = self.tables.processor_slots.index_select(0, input_batch.slots)
+        steps = arange(sampled.shape[1], sampled)
+        accepted = steps < num_committed.unsqueeze(1)
+        added = count_tokens(sampled.clamp_min(0), accepted.unsqueeze(1), self.vocab_size)
         self.counts.index_copy_(0, slots.long(), counts + added.flatten(1))
         if self.thinking is not None and thinking is not None:
-            self.thinking.update(slots, sampled, num_accepted, thinking)
+            self.thinking.update(slots, sampled, num_committed, thinking)
         if word_due is None:
             return
 
@@ -155,7 +156,7 @@ class LogitsProcessors(nn.Module):
         for tokens in sampled.split(1, dim=1):
             words = follow(words, tokens)
             dues.append(words.due.unsqueeze(1))
-        self.word_due.index_copy_(0, slots.long(), pick(torch.cat(dues, dim=1), num_accepted))
+        self.word_due.index_copy_(0, slots.long(), pick(torch.cat(dues, dim=1), num_committed))
 
 
 def _word_table(words: Sequence[list[int]], output: list[int]) -> Tensor:  # [4, M]

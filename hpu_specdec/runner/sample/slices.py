@@ -14,32 +14,35 @@ import torch
 from torch import Tensor
 
 from hpu_specdec.devices import Device
-from hpu_specdec.ops.layout import RowTable
-from hpu_specdec.ops.packing import Packing
+from hpu_specdec.ops.input_batch import InputBatch
+from hpu_specdec.ops.pruning import Pruning
 from hpu_specdec.ops.trees import Tree
-from hpu_specdec.runner.batches import Batch
+from hpu_specdec.runner.batch import Batch
 
 
 class SamplerInput(NamedTuple):
     hidden_states: Tensor  # [T, H]
     input_ids: Tensor  # [B, W] of which only the drafts are read
     positions: Tensor  # [T]
-    rows: RowTable
+    input_batch: InputBatch
     tree: Tree | None = None  # if there are drafts
-    packing: Packing | None = None  # A slice has none, since its share of it has no fixed size.
+    pruning: Pruning | None = None  # A slice has none, since its share of it has no fixed size.
 
 
 class SamplerOutput(NamedTuple):
-    sampled: Tensor  # [B, K or fewer] the token after each node of `path`, or a failure's mark
-    num_accepted: Tensor  # [B] how many of those count
+    token_ids: Tensor  # [B, K or fewer] the token after each node of `path`, or a failure's mark
+    num_committed: Tensor  # [B] how many of those count
     path: Tensor  # [B, K or fewer] the accepted nodes, in order
 
 
 class BatchSlicer:
     def __init__(self, device: Device) -> None:
-        self._limits, self._keep_all = cache(device.limits.for_width), device.keep_all
-        self._split = device.graph("inputs", _split)
-        self._join = device.graph("inputs", _join)
+        self._limits, self._clone_output = (
+            cache(device.limits.for_width),
+            device.graphs.clone_output,
+        )
+        self._split = device.graphs.wrap("inputs", _split)
+        self._join = device.graphs.wrap("inputs", _join)
 
     def __call__(
         self,
@@ -47,14 +50,14 @@ class BatchSlicer:
         batch: Batch,
         inputs: SamplerInput,
     ) -> SamplerOutput:
-        """Give what `function(batch, inputs)` would, for a function that treats rows apart."""
-        size = self._limits(inputs.input_ids.shape[1]).max_sampled_rows
-        if batch.num_rows <= size:
+        """Give what `function(batch, inputs)` would, for a function that treats requests apart."""
+        size = self._limits(inputs.input_ids.shape[1]).max_sampled_batch
+        if batch.num_reqs <= size:
             return function(batch, inputs)
         results = []
         for index, part in enumerate(self._split(inputs, size)):
-            rows = batch.rows[index * size : (index + 1) * size]
-            results.append(self._keep_all(function(replace(batch, rows=rows), part)))
+            requests = batch.requests[index * size : (index + 1) * size]
+            results.append(self._clone_output(function(replace(batch, requests=requests), part)))
         return self._join(tuple(results))
 
 
@@ -70,7 +73,7 @@ def _split(inputs: SamplerInput, size: int) -> tuple[SamplerInput, ...]:
         parts(inputs.hidden_states, num_tokens),
         input_ids,
         parts(inputs.positions, num_tokens),
-        [RowTable(packed) for packed in parts(inputs.rows.packed, size, dim=1)],
+        map(InputBatch, parts(inputs.input_batch.data, size, dim=1)),
         trees,
     )
     return tuple(SamplerInput(*fields) for fields in zip(*by_field, strict=True))

@@ -6,15 +6,15 @@ from vllm.config import ReasoningConfig
 
 from hpu_specdec.devices import Device
 from hpu_specdec.ops.layout import pick
-from hpu_specdec.ops.thinking import ANY_TOKEN, UNLIMITED, force_end, think, think_along_tree
-from hpu_specdec.runner.states import RequestState
+from hpu_specdec.ops.sample.thinking import ANY_TOKEN, UNLIMITED, force_end, think, think_along_tree
+from hpu_specdec.runner.states.requests import RequestState
 
 
 class ThinkingBudgets(nn.Module):
     """It runs within the graphs of `LogitsProcessors`, and uses the same slots."""
 
     states: Tensor  # [slots, 2 + L]
-    # These are as in `ops/thinking.py`.
+    # These are as in `ops/sample/thinking.py`.
     markers: Tensor
     ending: Tensor
     prefixes: Tensor
@@ -34,7 +34,7 @@ class ThinkingBudgets(nn.Module):
         for name, values in tables.items():
             self.register_buffer(name, device.upload(torch.tensor(values, dtype=torch.int32)))
 
-    def describe(self, request: RequestState) -> Tensor:  # [1, 2 + L]
+    def to_tensors(self, request: RequestState) -> Tensor:  # [1, 2 + L]
         """A request's state, on the host. Reasoning in its prompt counts against the budget."""
         text, budget = request.prefill_token_ids, request.sampling_params.thinking_token_budget
         budget, left = UNLIMITED if budget is None else min(budget, UNLIMITED), UNLIMITED
@@ -67,11 +67,11 @@ class ThinkingBudgets(nn.Module):
         self,
         slots: Tensor,  # [B]
         sampled: Tensor,  # [B, K or fewer]
-        num_accepted: Tensor,  # [B]
+        num_committed: Tensor,  # [B]
         states: Tensor,  # [B, 2 + L]
     ) -> None:
         after_each = []
         for tokens in sampled.split(1, dim=1):
             states = think(states, tokens, self.markers)
             after_each.append(states.unsqueeze(1))
-        self.states.index_copy_(0, slots.long(), pick(torch.cat(after_each, 1), num_accepted))
+        self.states.index_copy_(0, slots.long(), pick(torch.cat(after_each, 1), num_committed))

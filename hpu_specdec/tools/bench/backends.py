@@ -125,12 +125,12 @@ class VllmBackend:
 
     def _on_device(self, function: Callable[[Device], Any]) -> Any:
         """Call it on every rank, and return the first one's result."""
-        return self.llm.collective_rpc(lambda worker: function(worker.hardware))[0]
+        return self.llm.collective_rpc(lambda worker: function(worker.device))[0]
 
 
 def _swap_stopwatch(device: Device, stopwatch: defaultdict[str, float] | None) -> Any:
     device.synchronize()
-    before, device.stopwatch = device.stopwatch, stopwatch
+    before, device.graphs.stopwatch = device.graphs.stopwatch, stopwatch
     return before
 
 

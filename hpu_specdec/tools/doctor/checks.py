@@ -8,27 +8,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpu_specdec.devices import Device
+from hpu_specdec.devices.kernels import Kernels
 from hpu_specdec.devices.layers import Experts, FP8Linear, MXFP4Linear, RMSNorm, Rotary, linear_of
-from hpu_specdec.ops import (
-    attention,
-    beams,
-    experts,
-    finite,
-    logprobs,
-    lookup,
-    noise,
-    recurrence,
-    sampling,
-    trees,
-)
-from hpu_specdec.ops import logits_processors as processors
+from hpu_specdec.ops import attention, beams, experts, finite, lookup, recurrence, trees
 from hpu_specdec.ops.attention_metadata import Window, blocks_in_window, build_attention_metadata
 from hpu_specdec.ops.fp8 import quantise
+from hpu_specdec.ops.input_batch import new_upload, split_upload
 from hpu_specdec.ops.layers import rms_norm
-from hpu_specdec.ops.layout import lay_out_tokens, pick, split_schedule
+from hpu_specdec.ops.layout import lay_out_tokens, pick
 from hpu_specdec.ops.mxfp4 import GROUP_SIZE
-from hpu_specdec.ops.packing import keep_best, pack_rows
-from hpu_specdec.ops.truncation import truncate, truncate_small
+from hpu_specdec.ops.pruning import keep_best, prune
+from hpu_specdec.ops.sample import logits_processors as processors
+from hpu_specdec.ops.sample import logprobs, noise, sampling
+from hpu_specdec.ops.sample.truncation import truncate, truncate_small
 
 _SIZE, _BLOCK, _VOCAB = 64, 16, 500
 
@@ -38,7 +30,7 @@ class TinyModel(nn.Module):
 
     table: Tensor  # [8, size]
 
-    def __init__(self, kernels: Any) -> None:
+    def __init__(self, kernels: Kernels) -> None:
         super().__init__()
         torch.manual_seed(0)
         self.embedding = nn.Embedding(_VOCAB, _SIZE)
@@ -52,7 +44,7 @@ class TinyModel(nn.Module):
         self.fp8_layers = nn.ModuleList()
         self.register_buffer("table", torch.zeros(8, _SIZE))
         self.dense_attention = kernels.dense_attention
-        self.sum_by_row = kernels.sum_by_row
+        self.sum_by_request = kernels.sum_by_request
         self.cutoff = kernels.cutoff
         self.requires_grad_(False)
 
@@ -109,19 +101,20 @@ def _seeds(rows: int) -> Tensor:  # [rows, 2]
 
 
 def _pass(rows: int, blocks: int = 2) -> list[Tensor]:
-    """Return the starts and the schedule of rows that have up to 4 tokens, and so many blocks."""
-    schedule = torch.zeros(8, rows + rows * blocks, dtype=torch.int32)
-    steps, listed = torch.arange(rows), torch.arange(rows * blocks)
-    schedule[1:4, :rows] = torch.stack([_ints(5, rows, low=1), 4 * steps, blocks * steps])
-    block_ids = 1 + torch.randperm(len(listed))
-    schedule[:3, rows:] = torch.stack([block_ids, listed // blocks, listed % blocks * _BLOCK])
-    return [_ints(blocks * _BLOCK - 4, rows), schedule]
+    """Return the starts and the upload of requests with up to 4 tokens, and so many blocks each."""
+    upload, input_batch, listed = new_upload(rows, rows * blocks)
+    requests, each = torch.arange(rows), torch.arange(rows * blocks)
+    input_batch.query_lens[:], input_batch.query_start_loc[:] = _ints(5, rows, low=1), 4 * requests
+    input_batch.block_start_loc[:] = blocks * requests
+    listed.block_ids[:], listed.req_indices[:] = 1 + torch.randperm(len(each)), each // blocks
+    listed.positions[:] = each % blocks * _BLOCK
+    return [_ints(blocks * _BLOCK - 4, rows), upload]
 
 
-def _metadata(starts: Tensor, schedule: Tensor, dtype: torch.dtype, **options: Any) -> Any:
-    rows, blocks = split_schedule(schedule, starts.shape[0])
-    layout = lay_out_tokens(rows, starts, blocks[0], 4 * rows.size, _BLOCK)
-    return build_attention_metadata(layout, blocks, rows.size, _BLOCK, dtype, **options)
+def _metadata(starts: Tensor, upload: Tensor, dtype: torch.dtype, **options: Any) -> Any:
+    input_batch, blocks = split_upload(upload, starts.shape[0])
+    layout = lay_out_tokens(input_batch, starts, blocks, 4 * input_batch.num_reqs, _BLOCK)
+    return build_attention_metadata(layout, blocks, input_batch.num_reqs, _BLOCK, dtype, **options)
 
 
 @_check("embedding, linear and activation", lambda: [_ints(_VOCAB, 5)], _BOTH)
@@ -141,8 +134,8 @@ def _(model: TinyModel, positions: Tensor, values: Tensor) -> Tensor:
 
 
 @_check("attention metadata, with int32 arithmetic", lambda: _pass(3))
-def _(model: TinyModel, starts: Tensor, schedule: Tensor) -> tuple[Tensor, ...]:
-    return tuple(_metadata(starts, schedule, torch.float32, window=Window(9), hides_first_key=True))
+def _(model: TinyModel, starts: Tensor, upload: Tensor) -> tuple[Tensor, ...]:
+    return tuple(_metadata(starts, upload, torch.float32, window=Window(9), hides_first_key=True))
 
 
 def _heads(num_queries: int, num_keys: int) -> list[Tensor]:
@@ -150,8 +143,8 @@ def _heads(num_queries: int, num_keys: int) -> list[Tensor]:
 
 
 @_check("dense attention in a decode", lambda: [*_pass(1), *_heads(4, 2 * _BLOCK)], _BOTH)
-def _(model: TinyModel, starts: Tensor, schedule: Tensor, *heads: Tensor) -> Tensor:
-    return model.dense_attention(*heads, _metadata(starts, schedule, heads[0].dtype).mask, 0.125)
+def _(model: TinyModel, starts: Tensor, upload: Tensor, *heads: Tensor) -> Tensor:
+    return model.dense_attention(*heads, _metadata(starts, upload, heads[0].dtype).mask, 0.125)
 
 
 @_check("dense attention, masked", lambda: [torch.randn(128, 256), *_heads(128, 256)], _BOTH)
@@ -173,7 +166,7 @@ def _(model: TinyModel, queries: Tensor, keys: Tensor, values: Tensor, *rest: Te
     metadata = _metadata(rest[0], rest[1], queries.dtype)
     pages = metadata.block_ids.unsqueeze(1)
     blocks = (attention.gather_blocks(cache, pages) for cache in (keys, values))
-    return attention.flat_attention(queries, blocks, metadata, 0.125, model.sum_by_row)
+    return attention.flat_attention(queries, blocks, metadata, 0.125, model.sum_by_request)
 
 
 def _rows() -> list[Tensor]:
@@ -270,13 +263,13 @@ def _(model: TinyModel, logits: Tensor, masks: Tensor) -> Tensor:
 
 @_check("logprobs", lambda: [torch.randn(4, _VOCAB), _ints(_VOCAB, 4)])
 def _(model: TinyModel, logits: Tensor, tokens: Tensor) -> Tensor:
-    return logprobs.packed_logprobs(logits, tokens, 5)
+    return logprobs.logprobs_table(logits, tokens, 5)
 
 
 @_check("lookup", lambda: [_ints(3, 6, _BLOCK), _ints(3, 3), *_pass(3)])
-def _(model: TinyModel, texts: Tensor, last: Tensor, starts: Tensor, schedule: Tensor) -> Any:
-    rows, blocks = split_schedule(schedule, 3)
-    return lookup.continue_match(texts, blocks, rows.first_blocks, starts + 1, last, 4, 3)
+def _(model: TinyModel, texts: Tensor, last: Tensor, starts: Tensor, upload: Tensor) -> Any:
+    input_batch, blocks = split_upload(upload, 3)
+    return lookup.continue_match(texts, blocks, input_batch.block_start_loc, starts + 1, last, 4, 3)
 
 
 @_check(
@@ -290,16 +283,16 @@ def _(model: TinyModel, logits: Tensor, branch: Tensor, counts: Tensor) -> Tenso
     found = beams.add_branch(found, branch, lookup.match_scores(counts, 3), counts, counts == 0)
     input_ids, parents, _ = beams.best_nodes(found, 8)
     sampled = input_ids[:, 1:2].expand(-1, 8)
-    path, num_accepted = trees.accepted_path(
+    path, num_committed = trees.accepted_path(
         input_ids, sampled, trees.build_tree(parents, 3), counts, 4
     )
-    return torch.cat([parents, path, pick(input_ids, num_accepted).unsqueeze(1)], 1)
+    return torch.cat([parents, path, pick(input_ids, num_committed).unsqueeze(1)], 1)
 
 
-@_check("packing the likeliest drafts", lambda: [-torch.rand(3, 4).cumsum(1), _pass(3)[1]])
-def _(model: TinyModel, scores: Tensor, schedule: Tensor) -> Tensor:
-    rows, _ = split_schedule(schedule, 3)
-    return torch.cat(pack_rows(rows, keep_best(rows, scores, 7), 4, 7)[1])
+@_check("keeping the likeliest drafts", lambda: [-torch.rand(3, 4).cumsum(1), _pass(3)[1]])
+def _(model: TinyModel, scores: Tensor, upload: Tensor) -> Tensor:
+    input_batch, _ = split_upload(upload, 3)
+    return torch.cat(prune(input_batch, keep_best(input_batch, scores, 7), 4, 7)[1])
 
 
 def _routed() -> list[Tensor]:
@@ -325,7 +318,7 @@ def _(model: TinyModel, hidden: Tensor, logits: Tensor) -> tuple[Tensor, ...]:
     return dynamic(hidden), static(hidden), dynamic_experts(*routed), static_experts(*routed)
 
 
-@_check("experts in MXFP4", _routed, _BOTH[1:], applies_to=lambda device: device.has_mxfp4)
+@_check("experts in MXFP4", _routed, _BOTH[1:], applies_to=lambda device: device.kernels.has_mxfp4)
 def _(model: TinyModel, hidden: Tensor, logits: Tensor) -> Tensor:
     return model.mxfp4_experts(hidden, *_route(logits))
 
@@ -338,10 +331,10 @@ def _(model: TinyModel, values: Tensor) -> tuple[Tensor, ...]:
 
 
 @_check("the blocks within a window", lambda: _pass(3, 6))
-def _(model: TinyModel, starts: Tensor, schedule: Tensor) -> Tensor:
-    rows, blocks = split_schedule(schedule, 3)
-    layout = lay_out_tokens(rows, starts, blocks[0], 4 * rows.size, _BLOCK)
-    return blocks_in_window(layout, blocks, 3, _BLOCK, Window(20))
+def _(model: TinyModel, starts: Tensor, upload: Tensor) -> Tensor:
+    input_batch, blocks = split_upload(upload, 3)
+    layout = lay_out_tokens(input_batch, starts, blocks, 4 * input_batch.num_reqs, _BLOCK)
+    return blocks_in_window(layout, blocks, 3, _BLOCK, Window(20)).data
 
 
 @_check(
@@ -360,9 +353,9 @@ def _recurrent() -> list[Tensor]:
 
 @_check("the gated delta rule, which needs exact float32", _recurrent)
 def _(
-    model: TinyModel, state: Tensor, num_accepted: Tensor, *rest: Tensor
+    model: TinyModel, state: Tensor, num_committed: Tensor, *rest: Tensor
 ) -> tuple[Tensor, Tensor]:
     betas, times, queries, keys, values = rest
     tokens = recurrence.DeltaRuleInputs(queries, keys, values, betas.sigmoid(), -F.softplus(times))
     outputs, updates = recurrence.deferred_delta_rule(state, tokens)
-    return outputs, recurrence.apply_updates(state, updates, num_accepted)
+    return outputs, recurrence.apply_updates(state, updates, num_committed)

@@ -11,14 +11,14 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
 from hpu_specdec.buckets.choice import buckets_for
-from hpu_specdec.compat.mistakes import explain
+from hpu_specdec.compat.server.mistakes import explain
 from hpu_specdec.config.limits import min_cache_blocks
 from hpu_specdec.config.snapshots import num_snapshots, recurrent_state_bytes
 from hpu_specdec.config.validation import FP8_CACHES
 from hpu_specdec.devices import device_class
 from hpu_specdec.drafters import drafter_class
 from hpu_specdec.drafters.base import DrafterSize
-from hpu_specdec.models.latent_attention import LatentAttention
+from hpu_specdec.models.attention.latent import LatentAttention
 from hpu_specdec.runner import summary
 from hpu_specdec.tools.doctor.lines import Line
 from hpu_specdec.tools.doctor.start_up import start_without_weights
@@ -41,7 +41,7 @@ def deployment_lines(words: list[str]) -> Iterator[Line]:
 def _graphs(config: VllmConfig) -> Iterator[Line]:
     prefill, decode = buckets_for(config, device_class().limits)
     yield Line("buckets", summary.describe_buckets(prefill, decode))
-    target, draft = len(prefill.shapes + decode.shapes), sum(s.width > 1 for s in decode.shapes)
+    target, draft = len(prefill.shapes + decode.shapes), sum(s.query_len > 1 for s in decode.shapes)
     detail = (
         f"{target} shapes of the target and {draft} of the drafter, and small graphs around them"
     )

@@ -26,7 +26,7 @@ def seconds_per_call(device: Device, function: Callable[[], object], calls: int)
 
 
 def empty_call_seconds(device: Device) -> float:
-    graph, value = device.graph("doctor", _add_one), device.upload(torch.zeros(1))
+    graph, value = device.graphs.wrap("doctor", _add_one), device.upload(torch.zeros(1))
     return seconds_per_call(device, lambda: graph(value), 100)
 
 
@@ -52,10 +52,10 @@ def weight_bytes_per_second(device: Device) -> float:
     linear = nn.Linear(_WEIGHT_SIZE, _WEIGHT_SIZE, bias=False, device="meta")
     linear.weight = nn.Parameter(torch.full(linear.weight.shape, 1 / _WEIGHT_SIZE), False)
     model = nn.Sequential(linear)
-    device.adopt(model)
+    device.load_module(model)
     # A device may hold the weight in fewer bytes than it came in.
     read = _PRODUCTS * sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
-    graph, row = device.graph("doctor", _multiply), device.upload(torch.ones(1, _WEIGHT_SIZE))
+    graph, row = device.graphs.wrap("doctor", _multiply), device.upload(torch.ones(1, _WEIGHT_SIZE))
     return read / seconds_per_call(device, lambda: graph(model, row), 2)
 
 

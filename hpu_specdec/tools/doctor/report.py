@@ -14,6 +14,7 @@ import torch
 from hpu_specdec.config.plugins import SELECT_US, gaudi_plugins
 from hpu_specdec.config.validation import check_vllm_version
 from hpu_specdec.devices import Device, device_class
+from hpu_specdec.devices.kernels import Kernels
 from hpu_specdec.devices.signatures import tensors_in
 from hpu_specdec.tools.doctor import measurements
 from hpu_specdec.tools.doctor.checks import CHECKS, Check, TinyModel
@@ -51,7 +52,7 @@ def _device_lines() -> Iterator[Line]:
         return
     yield from (Line(*fact) for fact in device.describe().items())
 
-    device.capturing, splits = True, []
+    device.graphs.capturing, splits = True, []
     for check in (each for each in CHECKS if each.applies_to(device)):
         for dtype in check.dtypes:
             subject = f"{check.name} ({str(dtype).removeprefix('torch.')})"
@@ -106,22 +107,22 @@ def _installation(target_device: str | None) -> Iterator[Line]:
 
 def _run_check(device: Device, check: Check, dtype: torch.dtype) -> tuple[str, dict[str, float]]:
     """Capture as warm-up does, and replay twice on other inputs."""
-    on_host, on_device = TinyModel(Device).to(dtype), TinyModel(device).to(dtype)
+    on_host, on_device = TinyModel(Kernels()).to(dtype), TinyModel(device.kernels).to(dtype)
     on_host.add_quantised_layers()
     on_device.add_quantised_layers()
-    device.adopt(on_device)
-    graph = device.graph("doctor", partial(check.function, on_device), on_device)
+    device.load_module(on_device)
+    graph = device.graphs.wrap("doctor", partial(check.function, on_device), on_device)
     first, second = (
         [(t.to(dtype) if t.is_floating_point() else t).clone() for t in check.inputs()]
         for _ in range(2)
     )
     fallbacks, traces, began = device.cpu_fallbacks(), device.counters.traces, time.perf_counter()
-    with device.compile_only([on_device.table]):
-        uploaded, compilations = list(map(device.upload, first)), device.compilations()
-        for _ in range(device.warm_up_runs):
+    with device.graphs.compile_only([on_device.table]):
+        uploaded, compilations = list(map(device.upload, first)), device.graphs.compilations()
+        for _ in range(device.graphs.warm_up_runs):
             graph(*uploaded)
         device.synchronize()
-        recipes = device.compilations() - compilations
+        recipes = device.graphs.compilations() - compilations
     figures = {"capture_seconds": time.perf_counter() - began}
     if device.counters.traces > traces:
         figures["splits"] = max(recipes - 1, 0)
@@ -131,10 +132,10 @@ def _run_check(device: Device, check: Check, dtype: torch.dtype) -> tuple[str, d
     def replay() -> list[torch.Tensor]:
         on_device.table.zero_()
         device.synchronize()
-        compilations = device.compilations()
+        compilations = device.graphs.compilations()
         results = list(tensors_in(graph(*uploaded)))
         device.synchronize()
-        if device.compilations() > compilations:
+        if device.graphs.compilations() > compilations:
             raise AssertionError("a replay compiled")
         reads = [device.read(result) for result in [*results, on_device.table]]
         on_device.table.zero_()  # A read must not see what is queued after it.

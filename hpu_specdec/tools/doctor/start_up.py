@@ -27,7 +27,7 @@ from vllm.entrypoints.openai.models.protocol import LoRAModulePath
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from hpu_specdec.models.loading import LoadedModel, build_without_weights
+from hpu_specdec.models.loading.loader import LoadedModel, build_without_weights
 
 
 class Deployment(NamedTuple):

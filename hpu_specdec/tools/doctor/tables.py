@@ -20,10 +20,10 @@ def check_table(device: Device) -> tuple[str, dict[str, float]]:
     expected = torch.randint(-99, 99, _SHAPE).float()  # Sums of whole numbers are exact.
     state: Any = nn.Module()
     state.register_buffer("table", expected.clone())
-    device.adopt(state)
-    read = device.graph("doctor", partial(_read, state), state)
-    write = device.graph("doctor", partial(_write, state), state)
-    for _ in range(device.warm_up_runs + _ROUNDS):
+    device.load_module(state)
+    read = device.graphs.wrap("doctor", partial(_read, state), state)
+    write = device.graphs.wrap("doctor", partial(_write, state), state)
+    for _ in range(device.graphs.warm_up_runs + _ROUNDS):
         rows = torch.randperm(len(expected))[:4]
         uploaded = device.upload(rows.int())
         write(uploaded, read(uploaded)[0])

@@ -17,16 +17,23 @@ _MAX_GRID_SIDE = 24  # the most sizes in a grid, and the most edges in blocks fo
 
 def our_defaults(plan: TuningPlan) -> list[list[Bucket]]:
     sizes = plan.max_model_len, plan.block_size, Ranges()
-    prefills = prefill_buckets(GAUDI, plan.max_prefill_rows, plan.max_prefill_tokens, *sizes).shapes
-    decodes = decode_buckets(GAUDI, plan.max_decode_rows, [1], *sizes).shapes
-    return [[(s.width, s.blocks) for s in prefills], [(s.rows, s.blocks) for s in decodes]]
+    prefills = prefill_buckets(
+        GAUDI, plan.max_prefill_batch, plan.max_prefill_tokens, *sizes
+    ).shapes
+    decodes = decode_buckets(GAUDI, plan.max_decode_batch, [1], *sizes).shapes
+    return [
+        [(s.query_len, s.blocks) for s in prefills],
+        [(s.batch_size, s.blocks) for s in decodes],
+    ]
 
 
 def our_default_graphs(plan: TuningPlan) -> int:
     """Wide rows have fewer of the default buckets than narrow ones."""
     sizes = plan.max_model_len, plan.block_size, Ranges()
-    decodes = decode_buckets(GAUDI, plan.max_decode_rows, plan.widths, *sizes).shapes
-    return len(our_defaults(plan)[0]) + sum(plan.decode_graphs(shape.width) for shape in decodes)
+    decodes = decode_buckets(GAUDI, plan.max_decode_batch, plan.widths, *sizes).shapes
+    return len(our_defaults(plan)[0]) + sum(
+        plan.decode_graphs(shape.query_len) for shape in decodes
+    )
 
 
 def best_grids(demand: Demand, spacing: Callable, most: int) -> list[Choice]:

@@ -69,14 +69,14 @@ class Demand:
 
     def _decode_price(self, rows: Any, blocks: Any, width: int) -> Any:
         tokens, depth = rows * width, min(width - 1, self.plan.drafts)
-        if width in self.plan.packed_widths:  # Packing saves nothing below the free tokens.
+        if width in self.plan.pruned_widths:  # Packing saves nothing below the free tokens.
             tokens = np.maximum(self._room(rows, width), np.minimum(tokens, GAUDI.free_tokens))
         per_context = max(_READING_CONTEXT, width * _SCORING_CONTEXT) * (1 + depth * _DRAFT)
         return tokens + rows * (width - 1) * _DRAFT + blocks * self.plan.block_size * per_context
 
     def _room(self, rows: Any, width: int) -> Any:
         """The tokens that the target runs on. Packed verify has room for half of the drafts."""
-        if width not in self.plan.packed_widths:
+        if width not in self.plan.pruned_widths:
             return rows * width
         return np.where(rows * width > GAUDI.free_tokens, rows * (width + 1) // 2, rows * width)
 
@@ -113,7 +113,7 @@ class Demand:
 
     def dropped_drafts(self, buckets: Iterable[Bucket]) -> int:
         """Count the drafts for which packed verify has no room. They are neither run nor waste."""
-        if not (self.decoding and self.plan.packed_widths):
+        if not (self.decoding and self.plan.pruned_widths):
             return 0
         rows, blocks, passes = self._cells
         padded_rows = np.zeros_like(rows)
@@ -126,7 +126,7 @@ class Demand:
 def no_demand(plan: TuningPlan) -> tuple[Demand, Demand]:
     """Return an empty demand for prefill, and one for decode."""
     prefill_top = plan.max_prefill_tokens, plan.request_blocks
-    tops = prefill_top, (plan.max_decode_rows, plan.max_decode_blocks)
+    tops = prefill_top, (plan.max_decode_batch, plan.max_decode_blocks)
     if (cells := max(size * blocks for size, blocks in tops)) > 2**24:
         raise ValueError(f"These sizes allow {cells:,} shapes of pass, and the limit is {2**24:,}.")
     prefill, decode = (

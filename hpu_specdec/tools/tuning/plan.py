@@ -32,7 +32,7 @@ class TuningPlan:
     hold_out: float = 0.0
     # Only a trace gives these.
     recorded_widths: tuple[int, ...] = ()
-    packed_widths: tuple[int, ...] = ()
+    pruned_widths: tuple[int, ...] = ()
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -59,16 +59,16 @@ class TuningPlan:
         return most if self.for_vllm_gaudi else min(most, GAUDI.max_prefill_tokens)
 
     @property
-    def max_prefill_rows(self) -> int:
-        return 1 if self.for_vllm_gaudi else min(self.max_num_seqs, GAUDI.prefill_rows[-1])
+    def max_prefill_batch(self) -> int:
+        return 1 if self.for_vllm_gaudi else min(self.max_num_seqs, GAUDI.prefill_batch_sizes[-1])
 
     @property
-    def max_decode_rows(self) -> int:
+    def max_decode_batch(self) -> int:
         most = min(self.max_num_seqs, self.max_num_batched_tokens)
-        return most if self.for_vllm_gaudi else min(most, GAUDI.max_decode_rows)
+        return most if self.for_vllm_gaudi else min(most, GAUDI.max_decode_batch)
 
     @property
     def max_decode_blocks(self) -> int:  # over all its requests
-        most = self.max_decode_rows * self.request_blocks
+        most = self.max_decode_batch * self.request_blocks
         ours = max(self.request_blocks, GAUDI.max_decode_context // self.block_size)
         return most if self.for_vllm_gaudi else min(most, ours)

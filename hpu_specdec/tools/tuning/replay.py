@@ -4,7 +4,7 @@ import numba
 import numpy as np
 from tqdm import tqdm
 
-from hpu_specdec.buckets.packing import prefill_cost
+from hpu_specdec.buckets.prefill_batching import prefill_cost
 from hpu_specdec.config.limits import GAUDI
 from hpu_specdec.config.numba_cache import compile_with_cache
 from hpu_specdec.tools.tuning.demand import Demand, no_demand
@@ -20,7 +20,7 @@ def replay(plan: TuningPlan, requests: np.ndarray) -> tuple[Demand, Demand]:
     """`requests` is [n, 3] and in order: arrival in seconds, prompt length, output length."""
     prefill, decode = no_demand(plan)
     engine = (plan.max_num_seqs, plan.max_num_batched_tokens, plan.block_size, plan.drafts)
-    packing = plan.max_prefill_rows, plan.for_vllm_gaudi
+    packing = plan.max_prefill_batch, plan.for_vllm_gaudi
     rates = (plan.step_ms / 1000, plan.token_ms / 1000, float(plan.acceptance))
     counts = prefill.counts[0], decode.counts[0]  # A replay has one width.
     with tqdm(desc="Replaying", total=len(requests), unit="request", unit_scale=True) as bar:

@@ -149,7 +149,7 @@ def _with_widths(plan: TuningPlan, passes: list[tuple], notes: list[str]) -> Tun
         return plan
     if plan.for_vllm_gaudi:
         notes.append(f"vllm-gaudi has no trees or adaptive k, so each row counts as {chain[0]}.")
-        return replace(plan, recorded_widths=(), packed_widths=())
+        return replace(plan, recorded_widths=(), pruned_widths=())
     listed = ", ".join(map(str, plan.widths))
     notes.append(f"A decode's rows have the width{'s' * (len(plan.widths) > 1)} {listed}.")
     if old:

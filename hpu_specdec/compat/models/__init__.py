@@ -1,0 +1,1 @@
+"""Corrections to vLLM's model classes, and uses of their private names."""

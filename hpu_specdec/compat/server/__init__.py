@@ -1,0 +1,1 @@
+"""Corrections to vLLM's HTTP server and its validation of requests."""

@@ -1,0 +1,44 @@
+"""The operations that a device may replace with fused kernels of its own."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hpu_specdec.ops.attention import dense_attention, sum_by_request
+from hpu_specdec.ops.sample.truncation import cutoff
+
+
+class FP8Casts(NamedTuple):
+    """How a device turns values of any shape into FP8 codes and back, under a scale [1]."""
+
+    encode: Callable[[Tensor, Tensor], Tensor]  # A value that is too large gets the largest code.
+    decode: Callable[[Tensor, Tensor, torch.dtype], Tensor]
+    storage_dtype: torch.dtype
+    widening: float = 1.0  # A checkpoint's scales grow by this where the codes stop short of 448.
+
+
+class PagedKernels(NamedTuple):
+    """Attention that reads a cache's blocks where they lie. The shapes are `PagedAttention`'s."""
+
+    # It takes the cache, new keys or values, `slot_mapping` and `head_rows`.
+    write: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+    # It takes the queries, both caches, `head_rows`, the metadata's `block_ids`, `mask` and
+    # `req_indices`, a list with any `DraftKeys`, and the sinks, the scale and the soft cap.
+    attend: Callable[..., Tensor]
+    nan_on_overflow: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # as in `ops.finite`
+    max_dense_tokens: int  # A lone request that has more tokens goes to `dense_attention`.
+
+
+class Kernels:
+    """By default they are the plain functions of `ops/`."""
+
+    fp8: FP8Casts
+
+    def __init__(self) -> None:
+        self.dense_attention: Callable[..., Tensor] = dense_attention
+        self.sum_by_request: Callable[..., Tensor] = sum_by_request
+        self.cutoff: Callable[..., Tensor] = cutoff
+        self.paged: dict[torch.dtype, PagedKernels] = {}  # by the dtype of the cache
+        self.has_mxfp4 = True  # whether a graph can hold experts in that format

@@ -1,0 +1,1 @@
+"""Attention over a paged KV cache, in place of vLLM's layers."""

@@ -1,0 +1,1 @@
+"""Building a model with vLLM, and checking what it loads."""

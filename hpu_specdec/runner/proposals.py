@@ -1,0 +1,98 @@
+"""The graphs before and after the proposers: from the slot tables to beams, and on to a tree."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import VllmConfig
+
+from hpu_specdec.config.widths import verify_widths
+from hpu_specdec.drafters.base import Drafter, DraftInputs, Noise
+from hpu_specdec.models.parallel import from_first_rank
+from hpu_specdec.ops.beams import Beams, best_nodes, start_beams
+from hpu_specdec.ops.input_batch import BlockList, InputBatch, split_upload
+from hpu_specdec.ops.pruning import keep_best, prune
+from hpu_specdec.ops.trees import build_tree, chain_parents, lay_out_tree
+from hpu_specdec.runner.batch import Batch, ModelInput
+from hpu_specdec.runner.inputs import InputBuilder
+from hpu_specdec.runner.sample.flags import SamplingFlags
+from hpu_specdec.runner.states.slot_tables import PLACEHOLDER_TOKEN_ID, SlotTables
+
+
+class ProposalBuilder:
+    def __init__(
+        self, config: VllmConfig, inputs: InputBuilder, tables: SlotTables, drafter: Drafter
+    ) -> None:
+        assert config.speculative_config is not None
+        self._inputs, self._tables, self._drafter = inputs, tables, drafter
+        self._max_drafts, self._block_size = config.num_speculative_tokens, drafter.block_size
+        self._has_other_ranks = config.parallel_config.tensor_parallel_size > 1
+        self._samples_drafts = config.speculative_config.draft_sample_method == "probabilistic"
+        self._beam_widths = {each.num_nodes: each.beam_width for each in verify_widths(config)}
+        graphs = drafter.device.graphs
+        self._start = graphs.wrap("inputs", self._gather_start, tables, *drafter.modules)
+        self._finish = graphs.wrap("inputs", self._gather_tree, tables)
+
+    def has_branches(self, batch: Batch) -> bool:
+        return self._beam_widths[batch.shape.query_len] > 1
+
+    def start(self, batch: Batch) -> tuple[DraftInputs, BlockList, Noise | None]:
+        """Return what a proposer starts from. There is noise if it is to sample its drafts."""
+        beam_width = self._beam_widths[batch.shape.query_len]
+        inputs, blocks, noise = self._start(batch.upload, batch.num_reqs, beam_width)
+        is_random = self._samples_drafts and SamplingFlags.RANDOM in batch.flags
+        return inputs, blocks, noise if is_random else None
+
+    def finish(
+        self, batch: Batch, drafted: DraftInputs, blocks: BlockList, grammar_drafts: Tensor
+    ) -> ModelInput:  # [B, W]
+        """Each request's `input_ids` are its last token, and then the best drafts of its beams."""
+        input_batch, beams = drafted.input_batch, drafted.beams
+        return self._finish(input_batch, blocks, beams, grammar_drafts, batch.num_kept_tokens)
+
+    # What follows runs inside graphs.
+
+    def _gather_start(
+        self, upload: Tensor, num_reqs: int, beam_width: int
+    ) -> tuple[DraftInputs, BlockList, Noise]:  # [8, B + N]
+        (input_batch, blocks), tables = split_upload(upload, num_reqs), self._tables
+
+        def of_requests(table: Any) -> Tensor:  # [slots, ...] -> [B, ...]
+            return table.index_select(0, input_batch.slots)
+
+        limits = input_batch.num_drafts, input_batch.is_chain, self._max_drafts, beam_width
+        previous_hidden_states = of_requests(tables.previous_hidden_states)
+        inputs = DraftInputs(
+            beams=start_beams(tables.last_tokens(input_batch), *limits),
+            hidden_states=self._drafter.prepare(previous_hidden_states, beam_width),
+            positions=of_requests(tables.num_computed_tokens),
+            input_batch=input_batch,
+        )
+        return inputs, blocks, Noise(of_requests(tables.temperatures), of_requests(tables.seeds))
+
+    def _gather_tree(
+        self,
+        input_batch: InputBatch,
+        blocks: BlockList,
+        beams: Beams,
+        grammar_drafts: Tensor,  # [B, W]
+        num_kept_tokens: int | None,
+    ) -> ModelInput:
+        input_ids, parents, scores = best_nodes(beams, grammar_drafts.shape[1])
+        input_ids = torch.where(grammar_drafts == PLACEHOLDER_TOKEN_ID, input_ids, grammar_drafts)
+        parents = torch.where(input_batch.is_chain.unsqueeze(1), chain_parents(input_ids), parents)
+        # Ranks that rounded a draft differently would accept different numbers of tokens.
+        if self._has_other_ranks:
+            input_ids, parents = from_first_rank(torch.stack([input_ids, parents], 1)).unbind(1)
+        pruning = None
+        if num_kept_tokens is not None:
+            counts = keep_best(input_batch, scores, num_kept_tokens)
+            counts = from_first_rank(counts) if self._has_other_ranks else counts
+            input_batch, pruning = prune(input_batch, counts, input_ids.shape[1], num_kept_tokens)
+        tree = build_tree(parents.clone(memory_format=torch.contiguous_format), self._max_drafts)
+        chain = self._inputs.gather(input_batch, blocks, input_ids.contiguous())
+        layout, previous = chain.layout, chain.previous_hidden_states
+        # A chain is laid out as a prefill is, and so shares the trace of the target's first region.
+        if beams.token_ids.shape[2] > 1:
+            layout = lay_out_tree(layout, tree, self._block_size)
+        return ModelInput(chain.input_ids, layout, blocks, input_batch, previous, tree, pruning)

@@ -1,0 +1,1 @@
+"""What the runner keeps from step to step. All of it can change a request's text."""
