@@ -53,6 +53,7 @@ pytest.register_assert_rewrite("tests.support")
 from hpu_specdec import logger  # noqa: E402
 from hpu_specdec.devices import device_class  # noqa: E402
 from tests.support.devices import DEVICE, LAZY, not_on_sim, wide  # noqa: E402
+from tests.support.dynamo import dynamo_once  # noqa: E402
 from tests.support.edges import TIGHT  # noqa: E402
 from tests.support.engine import Engine, release_closed_engines, speculation  # noqa: E402
 from tests.support.models import make_head, save_head, save_letters, save_target  # noqa: E402
@@ -88,10 +89,12 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _small_regions():
-    """Dynamo takes seconds for each layer of a region. Tests of the regions put the limit back."""
+def _little_for_dynamo():
+    """It takes seconds for each layer of a region. Tests of the regions put the limit back."""
     if DEVICE == "sim":
         device_class().limits = replace(device_class().limits, max_region_layers=1)
+    with dynamo_once():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ MAX_LOGPROBS = 128
 # takes at least a byte, and a tokenizer may add a space of its own.
 MAX_BAD_WORD_BYTES = 8192
 MAX_BAD_WORD_TOKENS = 2 * MAX_BAD_WORD_BYTES
-_USUAL_WIDTH = 9  # The limits on a decode are for rows of up to this many tokens.
+_USUAL_WIDTH = 9  # The limits on a decode are for queries of up to this many tokens.
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Limits:
     fine_buckets: bool  # two sizes of a batch or a prefill for each doubling, not one
 
     def for_width(self, width: int) -> "Limits":
-        """Wider rows leave room for fewer, so that a pass needs no more memory."""
+        """Longer queries leave room for fewer requests, so that a pass needs no more memory."""
         factor = 1 << (cdiv(width, _USUAL_WIDTH) - 1).bit_length()
         return replace(
             self,

@@ -19,7 +19,7 @@ from hpu_specdec.ops.sample.sampling import scaled_noise
 
 
 class DraftInputs(NamedTuple):
-    """What a drafter starts from, for each row of a decode pass."""
+    """What a drafter starts from, for each request of a decode pass."""
 
     beams: Beams  # Every node is still the last token, which the target has sampled but not read.
     hidden_states: Any  # what `prepare` made of the states from which that token was sampled
@@ -28,7 +28,7 @@ class DraftInputs(NamedTuple):
 
 
 class TargetPass(NamedTuple):
-    """A pass of the target, as a chain of tokens in each row. Some of them may be rejected."""
+    """A pass of the target, as a chain of tokens for each request. Some of them may be rejected."""
 
     input_ids: Tensor  # [B, W], or [1, T] in a prefill
     layout: TokenLayout
@@ -160,7 +160,7 @@ def put_drafts(
     beams: Beams,
     step: Tensor | int,  # [1]
     logits: Tensor,  # [B, A, V] after each node of depth `step`, or [B, 1, V] if alike after all
-    positions: Tensor,  # [B] of each row's last token
+    positions: Tensor,  # [B] of each request's last token
     noise: Noise | None,
     offsets: Tensor | None = None,  # [V] or [B, V] from the columns of `logits` to the target's ids
 ) -> Beams:

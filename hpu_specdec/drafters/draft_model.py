@@ -102,7 +102,7 @@ class ModelDrafter(Drafter):
     def _gather_first_inputs(
         self,
         token_ids: Tensor,  # [B, K, 1]
-        positions: Tensor,  # [B] of each row's last token
+        positions: Tensor,  # [B] of each request's last token
         input_batch: InputBatch,
         blocks: BlockList,
         previous_ids: Tensor,  # [B, 1] the token before that
@@ -122,10 +122,10 @@ class ModelDrafter(Drafter):
 
     def _lay_out(
         self, positions: Tensor, input_batch: InputBatch, blocks: BlockList, steps: Tensor
-    ) -> TokenLayout:  # as above, with the steps [W] from each row's position to its places
+    ) -> TokenLayout:  # as above, with the steps [W] from each request's position to its places
         places = positions.unsqueeze(1) + steps
         req_indices = arange(input_batch.num_reqs, positions).unsqueeze(1) + steps * 0
-        # The cache has room for no more drafts than the row wants.
+        # The cache has room for no more drafts than the request wants.
         is_real = steps < input_batch.query_lens.unsqueeze(1)
         tokens = req_indices.flatten(), places.flatten(), is_real.flatten()
         return _shifted(place_tokens(*tokens, input_batch, blocks, self.block_size))

@@ -101,9 +101,9 @@ class DeltaRule(nn.Module):
         self,
         slots: Tensor,  # [B]
         num_committed: Tensor,  # [B] in the slot's latest pass
-        is_fresh: Tensor,  # [B, 1, 1] whether the row starts at position 0
+        is_fresh: Tensor,  # [B, 1, 1] whether the request starts at position 0
     ) -> tuple[Tensor, Tensor]:  # [B, Hv, Dk, Dv], [B, K - 1, C]
-        """Return each row's state and convolution inputs as of its last accepted token."""
+        """Return each request's state and convolution inputs as of its last accepted token."""
         tables = self.states, self.updates, self.inputs
         state, updates, inputs = (table.index_select(0, slots) for table in tables)
         pending = ops.StateUpdates(*updates.split([self.key_size, len(self.norm_weight), 1], 3))
@@ -188,7 +188,7 @@ class Recurrence(nn.Module):
     def gather_states(
         self, region: nn.Module, input_batch: InputBatch | None, layout: TokenLayout
     ) -> tuple[tuple[Tensor, ...], ...]:
-        """Gather the pass's rows for each recurrent layer of a region, in a graph of its own.
+        """Gather the requests' states for each recurrent layer of a region, in a graph of its own.
 
         Gaudi's compiler copies a whole table that one graph first reads and then writes.
         """

@@ -1,4 +1,4 @@
-"""Attention over a paged cache. Every block is gathered once, however wide the rows are.
+"""Attention over a paged cache. Every block is gathered once, however long the queries are.
 
 A cache is `[Hkv * P * S, D]`. Heads come first so that gathered blocks feed a matrix product
 without being transposed, and it is flat so that a write is one `index_copy_` on dimension 0.
@@ -15,12 +15,12 @@ from hpu_specdec.ops.attention_metadata import AttentionMetadata
 from hpu_specdec.ops.finite import zero_overflow
 from hpu_specdec.ops.layout import arange
 
-# This is below any score but finite, so that a row which sees no key gives zeros and not NaN.
+# This is below any score but finite, so that a query which sees no key gives zeros and not NaN.
 _FLOOR = -1e30
 
 
 class DraftKeys(NamedTuple):
-    """The keys and values of C drafts in each row. A drafter keeps these out of its cache."""
+    """The keys and values of C drafts of each request. A drafter keeps these out of its cache."""
 
     keys: Tensor  # [B, C, Hkv * D]
     values: Tensor  # [B, C, Hkv * D]
@@ -115,8 +115,8 @@ def sum_by_request(
     req_indices: Tensor,  # [N]
     one_hot: Tensor,  # [B, N]
 ) -> Tensor:  # [B, X]
-    """Add up the blocks of each row. A Gaudi's indexed sums are not safe on repeated indices."""
-    # Zero times a NaN would carry the NaN into every other row.
+    """Add up the blocks of each request. A Gaudi's indexed sums are not safe on repeated indices."""
+    # Zero times a NaN would carry the NaN into every other request.
     return one_hot.to(values.dtype) @ values.nan_to_num(0.0, 0.0, 0.0)
 
 
@@ -132,30 +132,32 @@ def flat_attention(
 ) -> Tensor:  # [B, W, Hq, D]
     """Attention for many requests, at a cost that follows N and not B times the longest.
 
-    Each block meets all the queries of its row in one product, and takes a softmax of its own.
+    Each block meets all the queries of its request in one product, and takes a softmax of its own.
     Only the blocks' small results are then rescaled and added up, so the scores are read once.
     The values are asked for only when the keys are done with, so that only one of them is held.
     """
     _, _, mask, req_indices, one_hot = attn_metadata
     assert mask is not None and req_indices is not None and one_hot is not None
-    rows, width, heads, head_size = queries.shape
+    num_reqs, query_len, heads, head_size = queries.shape
     keys = next(blocks)
     _, kv_heads, block_size, _ = keys.shape
 
-    by_head = (queries * scale).transpose(1, 2).reshape(rows, kv_heads, -1, head_size)
+    by_head = (queries * scale).transpose(1, 2).reshape(num_reqs, kv_heads, -1, head_size)
     scores = _capped(by_head.index_select(0, req_indices) @ keys.transpose(2, 3), soft_cap)
     del keys
-    scores = (scores.view(-1, heads, width, block_size) + mask.unsqueeze(1)).float().flatten(1, 2)
+    scores = (
+        (scores.view(-1, heads, query_len, block_size) + mask.unsqueeze(1)).float().flatten(1, 2)
+    )
     block_peaks = scores.amax(2).clamp_min(_FLOOR)  # [N, Hq * W]
     weights = (scores - block_peaks.unsqueeze(2)).exp()
     parts = weights.to(queries.dtype).unflatten(1, (kv_heads, -1)) @ next(blocks)
 
-    floors = block_peaks.new_full((rows, heads * width), _FLOOR)
+    floors = block_peaks.new_full((num_reqs, heads * query_len), _FLOOR)
     if sinks is not None:
-        floors = sinks.float().view(1, -1, 1).expand(rows, -1, width).reshape(rows, -1)
-    if drafts is not None:  # They are like one more block of each row.
+        floors = sinks.float().view(1, -1, 1).expand(num_reqs, -1, query_len).reshape(num_reqs, -1)
+    if drafts is not None:  # They are like one more block of each request.
         own_keys, own_values = (x.unflatten(2, (kv_heads, -1)).transpose(1, 2) for x in drafts[:2])
-        own_scores = (by_head @ own_keys.transpose(2, 3)).view(rows, heads, width, -1)
+        own_scores = (by_head @ own_keys.transpose(2, 3)).view(num_reqs, heads, query_len, -1)
         own_scores = (own_scores + drafts.mask.unsqueeze(1)).float().flatten(1, 2)
         floors = own_scores.amax(2).clamp_min(_FLOOR)
     peaks = floors.index_reduce(0, req_indices, block_peaks, "amax")
@@ -166,7 +168,7 @@ def flat_attention(
     if drafts is not None:
         own_weights = (own_scores - peaks.unsqueeze(2)).exp()
         totals = totals + own_weights.sum(2)
-    # A row's highest score has weight 1, so only a row without keys has a total below 1.
+    # A request's highest score has weight 1, so only a request without keys has a total below 1.
     totals = totals.clamp_min(1.0)
     shares = (factors / totals.index_select(0, req_indices)).unsqueeze(2)
     parts = (parts.flatten(1, 2) * shares).to(queries.dtype).flatten(1)
@@ -174,4 +176,4 @@ def flat_attention(
     if drafts is not None:
         own_shares = (own_weights / totals.unsqueeze(2)).to(queries.dtype)
         output = output + (own_shares.unflatten(1, (kv_heads, -1)) @ own_values).flatten(1)
-    return output.view(rows, heads, width, head_size).transpose(1, 2)
+    return output.view(num_reqs, heads, query_len, head_size).transpose(1, 2)

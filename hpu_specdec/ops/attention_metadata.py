@@ -21,7 +21,7 @@ class AttentionMetadata(NamedTuple):
     # Without it, attention is causal.
     mask: Tensor | None = None
     # Only flat attention has these two.
-    req_indices: Tensor | None = None  # [N] the row that each block belongs to
+    req_indices: Tensor | None = None  # [N] the request that each block belongs to
     one_hot: Tensor | None = None  # [B, N] the same as a matrix
 
 
@@ -58,7 +58,7 @@ def blocks_in_window(
         ((by_token == blocks.req_indices) & is_reached).sum(0, dtype=torch.int32).clamp_max(1)
     )
 
-    # A row of t tokens reaches size - 1 + t positions, which may begin and end within a block.
+    # A request of t tokens reaches size - 1 + t positions, which may begin and end within a block.
     most = (num_reqs * (window.size + 2 * block_size - 3) + len(queries)) // block_size
     places = arange(min(most, len(block_ids)), block_ids)
     # The block for place i is the one before which i needed blocks have passed.
@@ -119,7 +119,7 @@ def build_attention_metadata(
 
 
 def context_metadata(
-    ends: Tensor,  # [B] the first position that is not in each row's cache
+    ends: Tensor,  # [B] the first position that is not in each request's cache
     positions: Tensor,  # [B, W] of the queries
     blocks: BlockList,
     block_size: int,
@@ -127,7 +127,7 @@ def context_metadata(
     window: Window | None = None,
     hides_first_key: bool = False,
 ) -> AttentionMetadata:
-    """For drafts, which attend to all their row's cache and write nothing to it."""
+    """For drafts, which attend to all their request's cache and write nothing to it."""
     req_indices = blocks.req_indices
     keys = (blocks.positions.unsqueeze(1) + arange(block_size, req_indices)).unsqueeze(1)
     queries = positions.index_select(0, req_indices).unsqueeze(2)

@@ -18,13 +18,13 @@ _UNLIKELY = -1e4  # the log-probability of a token that nobody has drafted, or w
 class Beams(NamedTuple):
     token_ids: Tensor  # [B, K, A] always valid ids
     parents: Tensor  # [B, K, A] each node's place in the depth before
-    # This is the log-probability of the path to each node, or -inf where the row may have no node.
+    # This is the log-probability of the path to each node, or -inf where there may be no node.
     scores: Tensor  # [B, K, A]
 
 
 def start_beams(
     last_token_ids: Tensor,  # [B]
-    num_drafts: Tensor,  # [B] the depth that each row may reach
+    num_drafts: Tensor,  # [B] the depth that each request may reach
     is_chain: Tensor,  # [B] bool
     max_drafts: int,
     beam_width: int,
@@ -82,7 +82,7 @@ def add_branch(
     beams: Beams,
     token_ids: Tensor,  # [B, K] the last token, and then a chain of drafts
     scores: Tensor,  # [B, K] of that chain, as in `Beams`
-    num_drafts: Tensor,  # [B] 0 where a row has no such chain
+    num_drafts: Tensor,  # [B] 0 where a request has no such chain
     is_chain: Tensor,  # [B] bool
 ) -> Beams:
     """The chain becomes one more branch of a tree. Where only a chain fits, it replaces that."""

@@ -12,7 +12,7 @@ from hpu_specdec.ops.input_batch import NULL_BLOCK, BlockList, InputBatch
 
 
 class TokenLayout(NamedTuple):
-    """Where each token of a pass stands. Padding stands at position 0 of row 0.
+    """Where each token of a pass stands. Padding stands at position 0 of request 0.
 
     The two kinds of position are equal in a chain of tokens. They are kept apart because drafts
     that are alternatives to each other have one position, and each needs a place in the cache.
@@ -20,9 +20,9 @@ class TokenLayout(NamedTuple):
 
     req_indices: Tensor  # [T] the request that it belongs to
     positions: Tensor  # [T] in its text, which RoPE reads
-    cache_positions: Tensor  # [T] in its row's blocks, which the mask compares
+    cache_positions: Tensor  # [T] in its request's blocks, which the mask compares
     slot_mapping: Tensor  # [T] block * S + offset, in the null block for padding
-    # This is `Tree.ancestors`. Without it, a token attends to all that precede it in its row.
+    # This is `Tree.ancestors`. Without it, a token attends to all that precede it in its request.
     ancestors: Tensor | None = None  # [B, W, W]
 
 
@@ -32,12 +32,12 @@ def arange(size: int, like: Tensor) -> Tensor:  # [size] in int32, on the device
 
 def lay_out_tokens(
     input_batch: InputBatch,
-    starts: Tensor,  # [B] the position of each row's first token
+    starts: Tensor,  # [B] the position of each request's first token
     blocks: BlockList,
     num_tokens: int,  # T
     block_size: int,
 ) -> TokenLayout:
-    """Lay out a pass in which the tokens of each row are a chain."""
+    """Lay out a pass in which the tokens of each request are a chain."""
     indices = arange(num_tokens, starts)
     req_indices = (input_batch.query_start_loc <= indices.unsqueeze(1)).sum(
         1, dtype=torch.int32
@@ -49,7 +49,7 @@ def lay_out_tokens(
 
 
 def place_tokens(
-    req_indices: Tensor,  # [T] each token's row
+    req_indices: Tensor,  # [T] each token's request
     positions: Tensor,  # [T]
     is_real: Tensor,  # [T] false for padding
     input_batch: InputBatch,
@@ -71,7 +71,7 @@ def place_tokens(
 
 
 def offsets_in_query(layout: TokenLayout, input_batch: InputBatch) -> Tensor:  # [T]
-    """Number the tokens of each row from 0. Padding counts on, past the end of row 0."""
+    """Number the tokens of each request from 0. Padding counts on, past the end of request 0."""
     indices = arange(len(layout.req_indices), layout.req_indices)
     return indices - input_batch.query_start_loc.index_select(0, layout.req_indices)
 

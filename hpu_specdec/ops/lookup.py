@@ -1,4 +1,4 @@
-"""Finding the end of each row's text earlier in that text, to see what followed it there."""
+"""Finding the end of each request's text earlier in that text, to see what followed it there."""
 
 import torch
 from torch import Tensor
@@ -8,17 +8,17 @@ from hpu_specdec.ops.layout import arange
 
 
 def continue_match(
-    texts: Tensor,  # [N, S] the tokens in the pass's blocks; stale from each row's position on
+    texts: Tensor,  # [N, S] the tokens in the pass's blocks; stale from each request's position on
     blocks: BlockList,
     block_start_loc: Tensor,  # [B]
-    positions: Tensor,  # [B] of each row's last token
+    positions: Tensor,  # [B] of each request's last token
     last_tokens: Tensor,  # [B]
     longest: int,
     count: int,
 ) -> tuple[Tensor, Tensor]:  # [B, count] the tokens that followed, [B] the length of the match
     """Take the longest match of up to `longest` tokens, and of those the latest.
 
-    A row's blocks are listed in order, so its text is one stretch of the flattened blocks.
+    A request's blocks are listed in order, so its text is one stretch of the flattened blocks.
     """
     req_indices, block_size = blocks.req_indices, texts.shape[1]
 
@@ -31,7 +31,7 @@ def continue_match(
             by_block.new_zeros(len(positions)).index_reduce(0, req_indices, by_block, "amax").int()
         )
 
-    # Each place is a token's position in its own row's text.
+    # Each place is a token's position in its own request's text.
     places = blocks.positions.unsqueeze(1) + arange(block_size, texts)
     flat = torch.where(places == of_request(positions), of_request(last_tokens), texts).flatten()
 

@@ -1,6 +1,6 @@
-"""The shape of each row's drafts, as data. A chain is the tree whose every node has one child.
+"""The shape of each request's drafts, as data. A chain is the tree whose every node has one child.
 
-Node 0 of a row is its last token, and a parent comes before its children.
+Node 0 of a request is its last token, and a parent comes before its children.
 """
 
 from typing import NamedTuple
@@ -31,7 +31,7 @@ def build_tree(parents: Tensor, max_depth: int) -> Tree:  # [B, W]
     # Each product doubles how far up the tree a node reaches.
     for _ in range(max(max_depth - 1, 0).bit_length()):
         reached = (reached @ reached).clamp_max(1.0)
-    # Padding may lie deeper than any draft, and must still see its row's context.
+    # Padding may lie deeper than any draft, and must still see its request's context.
     return Tree(parents, (reached > 0) | (nodes == 0))
 
 
@@ -45,10 +45,10 @@ def lay_out_tree(chain: TokenLayout, tree: Tree, block_size: int) -> TokenLayout
 
 
 def accepted_path(
-    input_ids: Tensor,  # [B, W] each row's last token, then its drafts
+    input_ids: Tensor,  # [B, W] each request's last token, then its drafts
     sampled: Tensor,  # [B, W] the target's token after each of those
     tree: Tree,
-    query_lens: Tensor,  # [B] tokens of each row that are not padding
+    query_lens: Tensor,  # [B] tokens of each request that are not padding
     length: int,  # that no path exceeds
 ) -> tuple[Tensor, Tensor]:  # [B, length] its nodes, followed by zeros; [B] how many it has
     """Find the longest path on which each draft is the token that was sampled after its parent."""

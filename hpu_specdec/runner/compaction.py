@@ -13,7 +13,7 @@ from hpu_specdec.runner.batch import ModelInput, QueuedPass
 
 
 class PathCompactor:
-    """Moves the keys and values of each row's accepted path to the places of their positions.
+    """Moves the keys and values of each request's accepted path to the places of their positions.
 
     They were rotated for those positions already. One graph reads them and another writes them,
     since a Gaudi would copy a whole cache that one graph did both to.

@@ -30,7 +30,7 @@ PAYOFF_COUNTERS = {
     "plain_seconds": ("The time that plain decoding would have needed for the same tokens.",),
     "decode_seconds": ("Time in decode passes, with their drafting and the host.",),
     "plain_decode_seconds": ("The time of as many passes without drafts.",),
-    "decodes": ("Steps of a request, by the drafts' depth and the width of its row.", "k", "nodes"),
+    "decodes": ("Steps of a request, by the drafts' depth and its query length.", "k", "nodes"),
     "decoded_tokens": ("Tokens that those steps gave.",),
     "drafts": ("Drafts that were verified.", "position"),
     "accepted_drafts": ("Drafts that were accepted.", "position"),

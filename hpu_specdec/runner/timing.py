@@ -33,7 +33,7 @@ class TargetCosts(NamedTuple):
     per_token: float  # of context
 
     def plain_share(self, num_reqs: int, tokens: int, context: int) -> float:
-        """How much of the time for so many tokens a pass with one token for each row would need."""
+        """How much of the time for so many tokens a pass of plain decoding would need."""
         attention = self.per_token * context
         return min((self._seconds(num_reqs) + attention) / (self._seconds(tokens) + attention), 1)
 

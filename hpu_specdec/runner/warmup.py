@@ -65,7 +65,7 @@ def capture_graphs(runner: HPUModelRunner) -> None:
 
 def _prefills(runner: HPUModelRunner) -> Iterator[Callable[[], None]]:
     buckets, batch_sizes = runner.batcher.prefill_buckets, runner.batcher.prefill_batch_sizes
-    # The sampler sees one token of each row, whatever the shape.
+    # The sampler sees one token of each request, whatever the shape.
     for num_reqs in reversed(batch_sizes):
         for flags in _SAMPLER_VARIANTS:
             yield partial(dummy_prefill, runner, buckets.shapes[0], num_reqs, flags)

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 from vllm import LLM, SamplingParams
 
-from tests.support.devices import DEVICE, also_lazy, on_gaudi, wide, without_dynamo
+from tests.support.devices import DEVICE, also_lazy, on_gaudi, wide
+from tests.support.dynamo import without_dynamo
 from tests.support.engine import BLOCK, MAX_LEN, prompt, speculation
 
 TARGET, HEAD = os.environ.get("GAUDI_CI_TARGET"), os.environ.get("GAUDI_CI_HEAD")

@@ -16,9 +16,9 @@ from tests.support.devices import (
     when_compiling,
     wide,
     wide_on_sim,
-    without_dynamo,
     worker_start,
 )
+from tests.support.dynamo import without_dynamo
 from tests.support.engine import Engine, assert_drafts, prompt, speculation
 from tests.support.fp8 import FORMATS, change_config, fp8_layers, save_fp8
 from tests.support.learning import settings

@@ -18,7 +18,8 @@ from hpu_specdec.training.decode_setup import open_run
 from hpu_specdec.training.target import vocabulary_weights
 from tests.support.architectures import change_config
 from tests.support.block_heads import make_block_head
-from tests.support.devices import DEVICE, not_on_sim, on_gaudi, wide, without_dynamo
+from tests.support.devices import DEVICE, not_on_sim, on_gaudi, wide
+from tests.support.dynamo import without_dynamo
 from tests.support.engine import Engine, assert_drafts, prompt, speculation
 from tests.support.fp8 import FORMATS, change_tensors, fp8_layers, rename_tensors, save_fp8
 from tests.support.models import HIDDEN, make_head, save_head

@@ -8,7 +8,8 @@ from safetensors.torch import load_file, save_file
 
 from hpu_specdec.models.lora.checkpoint import read_adapter
 from tests.support.architectures import assert_equal_to
-from tests.support.devices import DEVICE, without_dynamo
+from tests.support.devices import DEVICE
+from tests.support.dynamo import without_dynamo
 from tests.support.engine import Engine, prompt
 from tests.support.families import save_qwen3_5
 from tests.support.lora import merged, save_adapter

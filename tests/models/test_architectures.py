@@ -15,13 +15,8 @@ from tests.support.architectures import (
     save_tiny,
     small_engine,
 )
-from tests.support.devices import (
-    marked,
-    not_on_sim,
-    wide,
-    wide_on_sim,
-    without_dynamo,
-)
+from tests.support.devices import marked, not_on_sim, wide, wide_on_sim
+from tests.support.dynamo import without_dynamo
 from tests.support.engine import BLOCK, assert_drafts, prompt, speculation
 from tests.support.models import make_head, save_head, save_target
 from tests.support.operators import gathered_blocks

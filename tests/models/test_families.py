@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from tests.support import edges
-from tests.support.devices import DEVICE, not_on_sim, wide, wide_on_sim, without_dynamo
+from tests.support.devices import DEVICE, not_on_sim, wide, wide_on_sim
+from tests.support.dynamo import without_dynamo
 from tests.support.engine import assert_drafts, prompt
 from tests.support.operators import gathered_blocks, per_steady_step
 from tests.support.pairs import for_this_device

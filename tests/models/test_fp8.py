@@ -12,16 +12,8 @@ from tests.support.architectures import (
     change_config,
     small_engine,
 )
-from tests.support.devices import (
-    DEVICE,
-    also_lazy,
-    marked,
-    not_on_sim,
-    on_sim,
-    wide,
-    wide_on_sim,
-    without_dynamo,
-)
+from tests.support.devices import DEVICE, also_lazy, marked, not_on_sim, on_sim, wide, wide_on_sim
+from tests.support.dynamo import without_dynamo
 from tests.support.engine import Engine, assert_drafts, prompt, speculation
 from tests.support.families import EXPERTS
 from tests.support.fp8 import (

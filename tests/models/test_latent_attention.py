@@ -11,7 +11,8 @@ from tests.support.architectures import (
     change_config,
     small_engine,
 )
-from tests.support.devices import marked, not_on_sim, wide, without_dynamo
+from tests.support.devices import marked, not_on_sim, wide
+from tests.support.dynamo import without_dynamo
 from tests.support.engine import BLOCK, assert_drafts, prompt
 from tests.support.families import save_routed_in_groups
 from tests.support.fp8 import fp8_layers, save_fp8

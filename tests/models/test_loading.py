@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 from vllm import ModelRegistry
 
 from hpu_specdec.devices.layers import Rotary
-from tests.support.devices import not_on_sim, on_gaudi, without_dynamo
+from tests.support.devices import not_on_sim, on_gaudi
+from tests.support.dynamo import without_dynamo
 from tests.support.engine import Engine, prompt
 from tests.support.families import save_routed_in_groups
 from tests.support.fp8 import change_tensors

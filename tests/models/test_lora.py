@@ -14,7 +14,8 @@ from vllm.lora.request import LoRARequest
 
 from tests.support import edges
 from tests.support.architectures import assert_equal_to, save_tiny, small_engine
-from tests.support.devices import also_lazy, not_on_sim, wide, without_dynamo
+from tests.support.devices import also_lazy, not_on_sim, wide
+from tests.support.dynamo import without_dynamo
 from tests.support.engine import BLOCK, MAX_LEN, Engine, prompt, speculation
 from tests.support.fp8 import save_fp8
 from tests.support.lora import merged, save_adapter

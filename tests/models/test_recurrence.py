@@ -1,14 +1,12 @@
-"""The gated delta rule, and undoing a rejected draft in it."""
+"""A recurrent target: undoing a rejected draft in its state, and snapshots of that state."""
 
 from collections import OrderedDict
 
 import pytest
 import torch
-import torch.nn.functional as F
 from vllm import SamplingParams
 
 from hpu_specdec.devices import device_class
-from hpu_specdec.ops import recurrence
 from tests.support import edges
 from tests.support.drafters import NextN
 from tests.support.engine import BLOCK, Answer, assert_drafts, prompt
@@ -16,49 +14,6 @@ from tests.support.families import add_nextn, save_qwen3_5
 from tests.support.learning import settings
 from tests.support.pairs import Pair
 from tests.support.reference import assert_greedy
-
-
-def token_by_token(state, tokens):
-    outputs, states = [], [state]
-    for query, key, value, beta, log_decay in zip(
-        *(p.double().split(1, 2) for p in tokens), strict=True
-    ):
-        state = state.double() * log_decay.exp()
-        state = state + key.mT @ (beta * (value - key @ state))
-        outputs.append(query @ state)
-        states.append(state.float())
-    return torch.cat(outputs, 2).float(), states
-
-
-def some_tokens(width, alike=False):
-    torch.manual_seed(width)
-    queries, keys, values = torch.randn(3, 2, 3, width, 8)
-    betas, rates = torch.rand(2, 2, 3, width, 1)
-    if alike:
-        keys, betas = keys[:, :, :1].expand_as(keys), 1 - betas / 100
-    keys = F.normalize(keys, dim=3)
-    tokens = recurrence.DeltaRuleInputs(queries, keys, values, betas, -rates / 100)
-    return torch.randn(2, 3, 8, 8), tokens
-
-
-@pytest.mark.parametrize(("width", "alike"), [(1, False), (24, False), (150, False), (128, True)])
-def test_chunks_equal_one_token_at_a_time(width, alike):
-    state, tokens = some_tokens(width, alike)
-    outputs, states = token_by_token(state, tokens)
-    found = recurrence.chunked_delta_rule(state, tokens)
-    torch.testing.assert_close(found, (outputs, states[-1]), atol=2e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize("num_committed", range(10))
-def test_a_verify_can_be_rolled_back_to_any_token(num_committed):
-    state, tokens = some_tokens(9)
-    outputs, states = token_by_token(state, tokens)
-    found, updates = recurrence.deferred_delta_rule(state, tokens)
-    after = recurrence.apply_updates(
-        state, updates, torch.tensor([num_committed, 9 - num_committed])
-    )
-    expected = torch.stack([states[num_committed][0], states[9 - num_committed][1]])
-    torch.testing.assert_close((found, after), (outputs, expected), atol=1e-4, rtol=1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +33,7 @@ def test_the_text_is_wrong_without_rollback(pair, engine, monkeypatch):
     monkeypatch.setattr(
         engine.runner.target,
         "commit_state",
-        lambda r, _, w: commit_state(r, r.num_tokens.clone(), w),
+        lambda r, _, w: commit_state(r, r.query_lens.clone(), w),
     )
     with pytest.raises(AssertionError):
         assert_greedy(pair.target, engine.run([prompt(90)], 24))

@@ -6,7 +6,8 @@ import pytest
 
 from hpu_specdec.config.validation import THROUGH_TRANSFORMERS
 from tests.support.architectures import answer_prompts, assert_equal_to, save_tiny, small_engine
-from tests.support.devices import not_on_sim, wide, wide_on_sim, without_dynamo, worker_start
+from tests.support.devices import not_on_sim, wide, wide_on_sim, worker_start
+from tests.support.dynamo import without_dynamo
 from tests.support.engine import assert_drafts, prompt, speculation
 from tests.support.fp8 import fp8_layers
 from tests.support.lora import merged, save_adapter

@@ -7,7 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.devices import also_lazy, not_on_sim, wide, wide_on_sim, without_dynamo
+from tests.support.devices import also_lazy, not_on_sim, wide, wide_on_sim
+from tests.support.dynamo import without_dynamo
 from tests.support.engine import BLOCK, Engine, prompt, speculation
 from tests.support.lora import save_adapter
 from tests.support.models import VOCAB

@@ -7,7 +7,8 @@ import pytest
 
 from hpu_specdec.devices import device_class
 from hpu_specdec.scheduler.adaptive import StepCosts
-from tests.support.devices import on_sim, when_compiling, wide_on_sim, without_dynamo
+from tests.support.devices import on_sim, when_compiling, wide_on_sim
+from tests.support.dynamo import without_dynamo
 from tests.support.engine import Engine, assert_drafts, prompt, speculation
 from tests.support.learning import settings
 from tests.support.models import save_target

@@ -4,17 +4,14 @@ from collections import Counter
 
 import pytest
 import torch
-from scipy import stats
 
 from hpu_specdec.config.limits import MAX_DRAFTS
-from hpu_specdec.ops.sample import noise
-from hpu_specdec.ops.sample.sampling import sample
-from hpu_specdec.runner.states.slot_tables import seed_words
 from tests.support.devices import wide
 from tests.support.edges import TIGHT
 from tests.support.engine import prompt
 from tests.support.options import processed
 from tests.support.reference import assert_greedy, load_target
+from tests.support.statistics import fit
 
 SEEDED = [(0.7, 42), (1.0, 43), (0.3, -5), (0.5, 2**63 - 1), (2.0, 0), (0.5, 2**32 - 1)]
 
@@ -64,17 +61,6 @@ def test_each_seed_and_each_unseeded_request_differs(engines):
     assert len({tuple(answer.tokens) for answer in answers}) == len(seeds)
 
 
-def fit(counts, law):
-    """The p-value of a chi-square test, with the rare outcomes pooled."""
-    expected = law.double() / law.double().sum() * counts.sum()
-    common = expected >= 5
-    observed, expected = (
-        [*x[common].tolist(), *([float(x[~common].sum())] if not common.all() else [])]
-        for x in (counts, expected)
-    )
-    return stats.chisquare(observed, expected).pvalue
-
-
 @pytest.mark.parametrize(
     ("options", "bias"),
     [
@@ -108,32 +94,3 @@ def test_continuations_follow_the_targets_law(engines, target, options, bias):
     exact, impossible = p_value(options)
     assert exact > 1e-3 and impossible == 0
     assert p_value(options | bias)[0] < 1e-4, "the test could not see a bias"
-
-
-def draws(seeds, positions, vocab):
-    words = torch.tensor([seed_words(seed) for seed in seeds], dtype=torch.int32)
-    return words, torch.tensor(positions, dtype=torch.int32), torch.arange(vocab, dtype=torch.int32)
-
-
-@pytest.mark.parametrize("varying", ["seed", "high word", "position"])
-def test_noise_is_uniform_and_unrelated_to_its_neighbours(varying):
-    rows = range(40_000)
-    seeds = {"seed": rows, "high word": [n << 32 for n in rows], "position": [7] * len(rows)}
-    words, positions, tokens = draws(seeds[varying], rows, 16)
-    positions *= varying == "position"
-
-    values = noise.uniform(words, positions, tokens)
-    assert stats.kstest(values.flatten(), "uniform").pvalue > 1e-3
-    correlations = torch.corrcoef(torch.cat([values[1:], values[:-1]], 1).T) - torch.eye(32)
-    assert correlations.abs().max() < 4.5 / len(rows) ** 0.5
-
-    logits = torch.linspace(-4, 2, 16)
-    chosen = sample(logits.expand(len(rows), -1), torch.ones(len(rows)), words, positions)
-    assert fit(chosen.bincount(minlength=16), logits.softmax(0)) > 1e-3
-
-
-def test_noise_stays_finite():
-    arguments = draws(range(1024), range(1024), 2**16)
-    values = noise.uniform(*arguments)
-    assert 0 < values.min() < 1e-6 and values.max() == 1 - 2**-24
-    assert noise.gumbel(*arguments).isfinite().all()

@@ -17,8 +17,8 @@ from tests.support.devices import (
     when_compiling,
     wide,
     wide_on_sim,
-    without_dynamo,
 )
+from tests.support.dynamo import without_dynamo
 from tests.support.engine import Engine, prompt, speculation
 from tests.support.learning import assert_captured, take_samples
 from tests.support.models import make_head, save_head, save_target

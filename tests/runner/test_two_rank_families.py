@@ -10,14 +10,8 @@ from safetensors.torch import load_file, save_file
 from hpu_specdec.drafters.mtp import deepseek as mtp_deepseek  # noqa: F401  # So that forked ranks need not import it.
 from tests.support import edges
 from tests.support.architectures import assert_equal_to, save_tiny, small_engine
-from tests.support.devices import (
-    not_on_sim,
-    runs_first,
-    wide,
-    wide_on_sim,
-    without_dynamo,
-    worker_start,
-)
+from tests.support.devices import not_on_sim, runs_first, wide, wide_on_sim, worker_start
+from tests.support.dynamo import without_dynamo
 from tests.support.engine import Engine, prompt, speculation
 from tests.support.families import EXPERTS
 from tests.support.fp8 import save_fp8

@@ -6,16 +6,8 @@ import pytest
 import torch
 
 from tests.support import edges
-from tests.support.devices import (
-    DEVICE,
-    LAZY,
-    also_lazy,
-    on_gaudi,
-    runs_first,
-    wide,
-    without_dynamo,
-    worker_start,
-)
+from tests.support.devices import DEVICE, LAZY, also_lazy, on_gaudi, runs_first, wide, worker_start
+from tests.support.dynamo import without_dynamo
 from tests.support.engine import Engine, prompt, speculation
 from tests.support.learning import assert_captured, other_head, settings, take_samples, until
 from tests.support.models import save_head

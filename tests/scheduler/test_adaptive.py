@@ -10,7 +10,8 @@ from hpu_specdec.devices.cpu.device import CPUDevice
 from hpu_specdec.devices.cpu.replay import TracedGraphs
 from hpu_specdec.runner import timing
 from hpu_specdec.scheduler.adaptive import AdaptiveK, Choice, StepCosts
-from tests.support.devices import DEVICE, without_dynamo
+from tests.support.devices import DEVICE
+from tests.support.dynamo import without_dynamo
 from tests.support.engine import Engine, assert_drafts, prompt, speculation
 from tests.support.learning import settings
 from tests.support.lookup import assert_lookups, repeating

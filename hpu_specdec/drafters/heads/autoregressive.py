@@ -67,13 +67,14 @@ class HeadDrafter(Drafter):
 
     def prepare(self, aux_hidden_states: Tensor, beam_width: int) -> BeamState:  # [B, F]
         hidden = self.head.fuse(aux_hidden_states)
-        rows, spec = len(hidden), self._caches[0].spec
+        num_reqs, spec = len(hidden), self._caches[0].spec
         size = len(self._steps) * beam_width, spec.num_kv_heads * spec.head_size
         return BeamState(
             hidden.unsqueeze(1).expand(-1, beam_width, -1).clone(memory_format=_CONTIGUOUS),
-            hidden.new_full((rows, beam_width, size[0]), -math.inf),
+            hidden.new_full((num_reqs, beam_width, size[0]), -math.inf),
             tuple(
-                (hidden.new_zeros(rows, *size), hidden.new_zeros(rows, *size)) for _ in self._caches
+                (hidden.new_zeros(num_reqs, *size), hidden.new_zeros(num_reqs, *size))
+                for _ in self._caches
             ),
         )
 
@@ -98,14 +99,14 @@ class HeadDrafter(Drafter):
         self,
         beams: Beams,
         state: BeamState,
-        starts: Tensor,  # [B] the position of each row's last token
+        starts: Tensor,  # [B] the position of each request's last token
         blocks: BlockList,
         step: Tensor,  # [1]
         noise: Noise | None,
     ) -> tuple[Beams, BeamState]:
         """Run the head on the nodes of one depth, and choose those of the next."""
         tokens, parents = at_depth(beams.token_ids, step), at_depth(beams.parents, step)
-        # A row at the end of the context wants no more drafts, but gets them with the others.
+        # A request at the end of the context wants no more drafts, but gets them with the others.
         positions = (starts + step).clamp_max(self._last_position).unsqueeze(1).expand_as(tokens)
         beam_width = tokens.shape[1]
         columns = torch.arange(state.mask.shape[2], dtype=torch.int32, device=tokens.device)
@@ -116,8 +117,8 @@ class HeadDrafter(Drafter):
         keys_values: list[tuple[Tensor, Tensor]] = []
 
         def joined(earlier: Tensor, new: Tensor) -> Tensor:  # [B, k * A, X], [B * A, X]
-            spread = new.unflatten(0, tokens.shape).index_select(1, places)
-            return torch.where((depths == step).unsqueeze(1), spread, earlier)
+            repeated = new.unflatten(0, tokens.shape).index_select(1, places)
+            return torch.where((depths == step).unsqueeze(1), repeated, earlier)
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             earlier, window = state.keys_values[layer], self._windows[layer]

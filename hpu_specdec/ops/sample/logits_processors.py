@@ -12,7 +12,7 @@ BANNED = -1e30
 
 
 class Words(NamedTuple):
-    """Each row's bad words, their tokens laid end to end."""
+    """Each request's bad words, their tokens laid end to end."""
 
     tokens: Tensor  # [B, M] int32
     firsts: Tensor  # [B, M] bool: this token starts a word
@@ -33,12 +33,12 @@ def _by_token(
 
     A Gaudi's indexed maximum is safe on repeated indices, and its indexed sum is not.
     """
-    rows, selections, _ = values.shape
-    firsts = arange(rows * selections, tokens) * vocab_size
-    index = firsts.view(rows, selections, 1) + tokens.unsqueeze(1)
-    spread = values.new_zeros(rows * selections * vocab_size)
-    spread = spread.index_reduce(0, index.flatten(), values.flatten(), "amax")
-    return spread.view(rows, selections, vocab_size)
+    num_reqs, selections, _ = values.shape
+    firsts = arange(num_reqs * selections, tokens) * vocab_size
+    index = firsts.view(num_reqs, selections, 1) + tokens.unsqueeze(1)
+    counts = values.new_zeros(num_reqs * selections * vocab_size)
+    counts = counts.index_reduce(0, index.flatten(), values.flatten(), "amax")
+    return counts.view(num_reqs, selections, vocab_size)
 
 
 def count_tokens(
@@ -46,7 +46,7 @@ def count_tokens(
     counted: Tensor,  # [B, N, W] bool
     vocab_size: int,
 ) -> Tensor:  # [B, N, V] float32
-    """Count how often each token occurs, in each of N selections from each row."""
+    """Count how often each token occurs, in each of N selections from each request."""
     is_same = tokens.unsqueeze(2) == tokens.unsqueeze(1)
     return _by_token(tokens, counted.float() @ is_same.float(), vocab_size)
 

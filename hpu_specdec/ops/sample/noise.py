@@ -31,7 +31,7 @@ def uniform(
     tokens: Tensor,  # [V] or [T, V] int32
 ) -> Tensor:  # [T, V] float32, strictly inside (0, 1)
     low, high = seeds.unbind(1)
-    # With only one key of 32 bits, a busy server would soon give two rows the same noise.
+    # With only one key of 32 bits, a busy server would soon give two tokens the same noise.
     first_key = _scramble(_scramble(_scramble(low) + high) + positions)
     second_key = _scramble(_scramble(_scramble(high) + positions) + low)
 

@@ -34,7 +34,7 @@ def think(
 
 
 def think_along_tree(
-    states: Tensor,  # [B, 2 + L] after each row's last token
+    states: Tensor,  # [B, 2 + L] after each request's last token
     input_ids: Tensor,  # [B, W]
     parents: Tensor,  # [B, W] as in `Tree`
     max_depth: int,

@@ -1,4 +1,4 @@
-"""Deciding which of a row's drafts are accepted."""
+"""Deciding which of a request's drafts are accepted."""
 
 import torch
 from torch import Tensor, nn

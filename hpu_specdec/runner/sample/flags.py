@@ -1,4 +1,4 @@
-"""Which of the sampler's stages a request needs. A pass runs a stage only if some row needs it."""
+"""Which of the sampler's stages a request needs. A pass runs no other."""
 
 from enum import Flag, auto
 

@@ -137,7 +137,7 @@ class LogitsProcessors(nn.Module):
         num_committed: Tensor,  # [B]
         history: History,
     ) -> None:
-        """Add the accepted tokens to each row's history."""
+        """Add the accepted tokens to each request's history."""
         counts, thinking, word_due = history
         slots = self.tables.processor_slots.index_select(0, input_batch.slots)
         steps = arange(sampled.shape[1], sampled)

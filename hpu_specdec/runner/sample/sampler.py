@@ -33,7 +33,7 @@ class Sampler:
     """A token depends on the logits, its request's options and history, and its position.
 
     Each stage is a graph of its own, from logits to logits, so that a combination of options
-    needs no further graph. A stage changes nothing in a row that does not need it. A batch that
+    needs no further graph. A stage changes nothing in a request that does not need it. A batch that
     needs no stage goes from hidden states to accepted tokens in one graph.
     """
 
@@ -162,7 +162,7 @@ class Sampler:
         self, logits: Tensor, input_batch: InputBatch, is_top_p: Tensor
     ) -> Tensor:  # [T, V]
         temperatures, top_k, top_p, min_p = self._cutoffs(input_batch, logits)
-        # A row with a small top-k has had its top-p, which a second time would cut it further.
+        # A request with a small top-k has had its top-p, which a second time would cut it further.
         limits = torch.where(top_k > SMALL_TOP_K, torch.where(is_top_p, top_p, top_k), math.inf)
         return truncate(logits, temperatures, limits, min_p, is_top_p, self._device.kernels.cutoff)
 

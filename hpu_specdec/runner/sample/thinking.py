@@ -58,7 +58,7 @@ class ThinkingBudgets(nn.Module):
         input_ids: Tensor,  # [B, W]
         parents: Tensor,  # [B, W]
         max_depth: int,
-    ) -> tuple[Tensor, Tensor]:  # [B, W, V], and the rows' states for `update`
+    ) -> tuple[Tensor, Tensor]:  # [B, W, V], and the requests' states for `update`
         states = self.states.index_select(0, slots)
         at_nodes = think_along_tree(states, input_ids, parents, max_depth, self.markers)
         return force_end(logits, at_nodes, self.ending, self.prefixes), states

@@ -92,7 +92,7 @@ class SlotTables(nn.Module):
         num_committed: Tensor,  # [B]
         sampled: Tensor,  # [B, K or fewer], and [B, 1] in a prefill
     ) -> None:
-        """Move each row past its accepted tokens, and keep what it sampled for the host."""
+        """Move each request past its accepted tokens, and keep what it sampled for the host."""
         slots = input_batch.slots.long()
         num_computed = self.num_computed_tokens.index_select(0, slots) + num_committed
         self.num_computed_tokens.index_copy_(0, slots, num_computed)
