@@ -115,7 +115,7 @@ def sum_by_request(
     req_indices: Tensor,  # [N]
     one_hot: Tensor,  # [B, N]
 ) -> Tensor:  # [B, X]
-    """Add up the blocks of each request. A Gaudi's indexed sums are not safe on repeated indices."""
+    """Add up each request's blocks. A Gaudi's indexed sums are not safe on repeated indices."""
     # Zero times a NaN would carry the NaN into every other request.
     return one_hot.to(values.dtype) @ values.nan_to_num(0.0, 0.0, 0.0)
 

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from tests.support.engine import speculation
+from tests.support.fake_runner import FakeRunner
 from tests.support.models import save_letters
 from tests.support.mxfp4 import save_mxfp4
 
@@ -86,3 +87,14 @@ def test_the_docs_name_each_alteration():
     page = (Path(__file__).parents[2] / "docs" / "vllm.md").read_text()
     names = [re.findall(r"\w+", alteration)[-1] for alteration in ALTERED]
     assert [name for name in names if name not in page] == []
+
+
+def test_the_methods_that_we_replace_on_one_object(pairs):
+    options = {"enable_prefix_caching": True, "language_model_only": True}
+    scheduler = FakeRunner(pairs("qwen3_5+mtp").target, **options).scheduler
+    manager = scheduler.kv_cache_manager
+    objects = scheduler, manager, manager.coordinator, manager.block_pool
+    found = {
+        name for each in objects for name in vars(each) if callable(getattr(type(each), name, 0))
+    }
+    assert found == {"find_longest_cache_hit"}

@@ -19,6 +19,7 @@ from hpu_specdec.ops.attention import dense_attention
 from hpu_specdec.tools.doctor import report
 from hpu_specdec.tools.doctor.report import doctor
 from tests.support.devices import LAZY, also_lazy, on_gaudi, on_sim, when_compiling, when_lazy, wide
+from tests.support.dynamo import always_dynamo
 from tests.support.engine import BLOCK, MAX_LEN, Engine, prompt, speculation
 from tests.support.operators import gathered_blocks, per_steady_step
 from tests.support.reference import assert_greedy
@@ -45,11 +46,12 @@ def test_verify_gathers_the_blocks_of_a_plain_decode(engines, lengths):
 
 @wide
 def test_nothing_compiles_after_ready(target, head_folder, monkeypatch):
-    """In an engine of its own, with several sizes of context and of chunk."""
+    """In an engine that is compiled whole, with several sizes of context and of chunk."""
     monkeypatch.setenv("VLLM_DECODE_BLOCK_BUCKET_MIN", "16")
     monkeypatch.setenv("VLLM_PROMPT_QUERY_BUCKET_MIN", "64")
-    engine, dice = Engine(target, speculation(head_folder), True, max_num_seqs=7), random.Random(0)
-    engine.watching = False
+    with always_dynamo():
+        engine = Engine(target, speculation(head_folder), True, max_num_seqs=7)
+    engine.watching, dice = False, random.Random(0)
     batcher, seen, greedy = engine.runner.batcher, set(), []
     build = batcher._build
     batcher._build = lambda shape, *rest: seen.add(shape) or build(shape, *rest)
@@ -65,6 +67,18 @@ def test_nothing_compiles_after_ready(target, head_folder, monkeypatch):
     assert seen == {*batcher.prefill_buckets.shapes, *batcher.decode_buckets.shapes}
     assert engine.stats["captures_after_warmup"] == engine.stats["compilations_after_warmup"] == 0
     assert_greedy(target, greedy)
+    if LAZY:
+        return
+    # `benchmarks/graphs.py` counts the traces of a deep model, which takes minutes.
+    assert engine.stats["traces"] <= 80 < engine.stats["graphs"]
+
+    monkeypatch.setenv("VLLM_FULL_WARMUP", "true")  # From here on, Dynamo skips its guards.
+    engine.worker.device.graphs.on_ready()
+    try:
+        assert torch._dynamo.eval_frame._stance.skip_guard_eval_unsafe
+        assert_greedy(target, engine.run([prompt(9)], 6) + engine.run([prompt(40), prompt(2)], 6))
+    finally:
+        torch.compiler.set_stance()
 
 
 @pytest.mark.parametrize(("max_len", "most"), [(4096, 90), (32768, 120)])
@@ -191,7 +205,8 @@ def test_the_doctor_counts_graph_splits(capsys, monkeypatch):
     check = report.Check("split", split, lambda: [torch.randn(4)], (torch.float32,), None)
     monkeypatch.setattr(report, "CHECKS", [check])
     monkeypatch.setattr(report, "_MEASUREMENTS", {})
-    assert doctor() and "| graph splits | ok | 1 in 1 graphs |" in capsys.readouterr().out
+    with always_dynamo():
+        assert doctor() and "| graph splits | ok | 1 in 1 graphs |" in capsys.readouterr().out
 
 
 @on_sim
@@ -265,15 +280,3 @@ def test_a_prefill_of_8192_tokens_in_a_context_of_131072(monkeypatch, softmax):
     shapes = (1, 32, 8192, 128), (1, 8, 2**17, 128), (1, 8, 2**17, 128), (8192, 2**17)
     queries, *rest = (device.zeros(shape, torch.bfloat16) for shape in shapes)
     assert device.kernels.dense_attention(queries, *rest, 1.0).shape == queries.shape
-
-
-@when_compiling
-def test_guards_may_be_skipped_after_warm_up(engines, target, monkeypatch):
-    engine = engines()
-    monkeypatch.setenv("VLLM_FULL_WARMUP", "true")
-    engine.worker.device.graphs.on_ready()
-    try:
-        assert torch._dynamo.eval_frame._stance.skip_guard_eval_unsafe
-        assert_greedy(target, engine.run([prompt(9)], 6) + engine.run([prompt(40), prompt(2)], 6))
-    finally:
-        torch.compiler.set_stance()

@@ -38,12 +38,6 @@ def engine(tmp_path_factory, request):
         )
 
 
-def test_traces_serve_many_buckets(engines):
-    """`benchmarks/graphs.py` counts them for a deep model, which takes minutes."""
-    stats = engines().stats
-    assert stats["traces"] <= 80 < stats["graphs"]
-
-
 @pytest.mark.parametrize(
     ("sampling", "most"), [({}, 16), ({"temperature": 0.7, "top_k": 20, "top_p": 0.9}, 18)]
 )

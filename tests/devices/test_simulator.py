@@ -10,6 +10,7 @@ import torch
 
 from hpu_specdec.devices import device_class
 from tests.support.devices import LAZY, also_lazy, on_sim, when_compiling, when_lazy
+from tests.support.dynamo import always_dynamo
 
 pytestmark = [on_sim, also_lazy]
 
@@ -18,7 +19,7 @@ pytestmark = [on_sim, also_lazy]
 def device():
     device = device_class()()
     device.graphs.capturing = True
-    with torch.inference_mode():
+    with torch.inference_mode(), always_dynamo():
         yield device
 
 

@@ -9,7 +9,6 @@ from safetensors.torch import load_file, save_file
 from hpu_specdec.models.lora.checkpoint import read_adapter
 from tests.support.architectures import assert_equal_to
 from tests.support.devices import DEVICE
-from tests.support.dynamo import without_dynamo
 from tests.support.engine import Engine, prompt
 from tests.support.families import save_qwen3_5
 from tests.support.lora import merged, save_adapter
@@ -30,9 +29,8 @@ PEFT = {
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory):
     target = save_qwen3_5(tmp_path_factory.mktemp("qwen3_5"))
-    with without_dynamo():
-        options = {"enable_lora": True, "language_model_only": True}
-        return Engine(target, enforce_eager=DEVICE == "cpu", **options)
+    options = {"enable_lora": True, "language_model_only": True}
+    return Engine(target, enforce_eager=DEVICE == "cpu", **options)
 
 
 def read(engine, request):

@@ -1,12 +1,11 @@
 """Architectures of which our code knows nothing. `scripts/sweep` tries all that vLLM has."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
 from torch.testing import assert_close
 
 from hpu_specdec.ops.attention_metadata import Window, blocks_in_window
+from hpu_specdec.ops.input_batch import block_list
 from hpu_specdec.ops.layout import TokenLayout
 from tests.support.architectures import (
     WINDOW,
@@ -16,7 +15,6 @@ from tests.support.architectures import (
     small_engine,
 )
 from tests.support.devices import marked, not_on_sim, wide, wide_on_sim
-from tests.support.dynamo import without_dynamo
 from tests.support.engine import BLOCK, assert_drafts, prompt, speculation
 from tests.support.models import make_head, save_head, save_target
 from tests.support.operators import gathered_blocks
@@ -38,9 +36,7 @@ from tests.support.reference import assert_greedy, greedy_choices
 )
 def test_tokens_and_logprobs_equal_transformers(architecture, tmp_path):
     model = save_tiny(architecture, tmp_path)
-    # Of these, gpt-oss has the most for Dynamo to trace: a window, sinks and experts.
-    with nullcontext() if "GptOss" in architecture else without_dynamo():
-        answers = answer_prompts(small_engine(tmp_path))
+    answers = answer_prompts(small_engine(tmp_path))
     assert_equal_to(model, answers)
     assert any(verify.drafts for answer in answers for verify in answer.verifies)
 
@@ -73,12 +69,14 @@ def test_a_window_lists_exactly_the_blocks_that_it_reaches(window, width):
         rows = torch.arange(2).repeat_interleave(width).int()
         layout = TokenLayout(rows, positions, positions, positions + BLOCK)
         listed = torch.arange(16).int()
-        blocks = torch.stack([listed + 1, listed // 8, listed % 8 * BLOCK])
+        blocks = block_list(listed + 1, listed // 8, listed % 8 * BLOCK)
         found = blocks_in_window(layout, blocks, 2, BLOCK, window)
 
         first = start - (start % window.size if window.is_chunked else window.size - 1)
         own = range(max(first, 0) // BLOCK, (start + width - 1) // BLOCK + 1)
-        assert_close(found[:, found[0] > 0], blocks[:, [*own, *(8 + n for n in own)]])
+        assert_close(
+            found.data[:, found.block_ids > 0], blocks.data[:, [*own, *(8 + n for n in own)]]
+        )
 
 
 @not_on_sim

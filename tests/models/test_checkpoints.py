@@ -13,7 +13,6 @@ from vllm.model_executor.model_loader import BaseModelLoader, register_model_loa
 from hpu_specdec.models.compared import COMPARED
 from tests.support.architectures import assert_equal_to, change_config, save_tiny
 from tests.support.devices import DEVICE, not_on_sim, wide
-from tests.support.dynamo import without_dynamo
 from tests.support.engine import Engine, prompt
 from tests.support.families import EXPERTS, save_routed_in_groups
 from tests.support.fp8 import FORMATS, change_tensors, fp8_layers, rename_tensors, save_fp8
@@ -38,8 +37,7 @@ class StreamedLoader(BaseModelLoader):
 
 
 def serve(folder, **options):
-    with without_dynamo():
-        return Engine(folder, enforce_eager=DEVICE == "cpu", **options)
+    return Engine(folder, enforce_eager=DEVICE == "cpu", **options)
 
 
 def assert_serves(checkpoint, twin, **options):

@@ -1,13 +1,10 @@
 """Recurrent and mixture-of-experts targets, with NextN, EAGLE-3 and a draft model."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
 
 from tests.support import edges
 from tests.support.devices import DEVICE, not_on_sim, wide, wide_on_sim
-from tests.support.dynamo import without_dynamo
 from tests.support.engine import assert_drafts, prompt
 from tests.support.operators import gathered_blocks, per_steady_step
 from tests.support.pairs import for_this_device
@@ -35,17 +32,26 @@ HARDEST_EDGES = [
 
 
 @pytest.fixture(scope="module", params=for_this_device(ON_THE_CPU, ON_SIM))
-def served(request, pairs):
+def warmed(request, pairs):
     pair = pairs(request.param)
-    # The first has most that is new to Dynamo: recurrent layers, experts and snapshots.
-    latent = ["_run_region", "_draft_one", "_write_cache"] * ("deepseek" in request.param)
-    tracing = nullcontext() if request.param == ON_SIM[0] else without_dynamo(but_for=latent)
-    with pytest.MonkeyPatch.context() as patch, tracing:
+    with pytest.MonkeyPatch.context() as patch:
         for name, value in BUCKETS.items():
             patch.setenv(f"VLLM_{name}", value)
         engine = pair.engine(warm=True, enable_prefix_caching=True, **edges.TIGHT)
-    engine.fallbacks_before = engine.stats["cpu_fallbacks"]  # They are the whole process's.
     return pair, engine
+
+
+@pytest.fixture
+def served(warmed):
+    """Whatever a test does with the engine, nothing may compile, and no slot may stay in use."""
+    before = warmed[1].stats
+    yield warmed
+    stats = warmed[1].stats
+    assert stats["steps"] > before["steps"]
+    assert stats["captures_after_warmup"] == 0 == stats["slots_in_use"]
+    # These two count for the whole process.
+    for key in ("compilations_after_warmup", "cpu_fallbacks"):
+        assert stats[key] == before[key]
 
 
 def test_tokens_equal_generate_and_counts_the_reference(served):
@@ -100,10 +106,3 @@ def test_one_read_and_one_upload_a_step(served):
 def test_verify_gathers_each_block_once(served):
     _, engine = served
     assert gathered_blocks(engine, [17, 2, 3])[1] == 4
-
-
-def test_nothing_has_compiled(served):
-    _, engine = served
-    stats = engine.stats
-    assert stats["captures_after_warmup"] == stats["compilations_after_warmup"] == 0
-    assert stats["slots_in_use"] == 0 and stats["cpu_fallbacks"] == engine.fallbacks_before

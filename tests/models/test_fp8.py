@@ -1,7 +1,5 @@
 """FP8 weights and caches. The CPU equals the dequantised model, and a card is near it."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -13,7 +11,6 @@ from tests.support.architectures import (
     small_engine,
 )
 from tests.support.devices import DEVICE, also_lazy, marked, not_on_sim, on_sim, wide, wide_on_sim
-from tests.support.dynamo import without_dynamo
 from tests.support.engine import Engine, assert_drafts, prompt, speculation
 from tests.support.families import EXPERTS
 from tests.support.fp8 import (
@@ -80,8 +77,7 @@ def test_a_card_is_near_it_whatever_the_batch(source, tmp_path, monkeypatch, nam
     if DEVICE == "sim":
         monkeypatch.setattr("hpu_specdec.devices.sim.card.CARD.chip", chip)
     checkpoint, twin = save_fp8(source, tmp_path, name)
-    with nullcontext() if "cache" in name else without_dynamo():
-        engine = Engine(checkpoint)
+    engine = Engine(checkpoint)
     [alone] = engine.run([prompt(60)], 2, prompt_logprobs=0)
     among = engine.run([prompt(60), prompt(9)], 3, prompt_logprobs=0)
     own = errors(twin, [alone])

@@ -12,7 +12,6 @@ from tests.support.architectures import (
     small_engine,
 )
 from tests.support.devices import marked, not_on_sim, wide
-from tests.support.dynamo import without_dynamo
 from tests.support.engine import BLOCK, assert_drafts, prompt
 from tests.support.families import save_routed_in_groups
 from tests.support.fp8 import fp8_layers, save_fp8
@@ -31,8 +30,7 @@ IN_FP8 = r"(?<!eh)_proj\w*\.weight$"
 )
 def test_logprobs_equal_transformers_in_both_forms(tmp_path, options):
     save_routed_in_groups(tmp_path, "deepseek_v3", num_hidden_layers=2, **options)
-    with without_dynamo():
-        engine = small_engine(tmp_path)
+    engine = small_engine(tmp_path)
     assert_equal_to(load_target(str(tmp_path)), answer_prompts(engine))
     for layer in engine.runner.attention.values():
         [cache] = layer.caches
@@ -58,10 +56,11 @@ def test_block_fp8_equals_its_dequantised_twin_and_so_does_its_head(pairs, tmp_p
 def test_weights_and_cache_in_fp8(pairs, tmp_path):
     pair = pairs(DEEPSEEK)
     checkpoint, twin = save_fp8(pair.target, tmp_path, "fp8 block", IN_FP8)
-    with without_dynamo():
-        engine = pair._replace(target=checkpoint).engine(kv_cache_dtype="fp8", dtype="bfloat16")
-    answers = engine.run([prompt(30), prompt(5)], 24)
-    assert_greedy(twin, answers, share=0.6)
+    pair = pair._replace(target=checkpoint)
+    engine, plain = (pair.engine(k, kv_cache_dtype="fp8") for k in (3, 0))
+    answers, expected = (each.run([prompt(30), prompt(5)], 24) for each in (engine, plain))
+    assert [answer.tokens for answer in answers] == [answer.tokens for answer in expected]
+    assert_greedy(twin, answers, share=0.85)  # The twin's cache is not rounded.
     assert all(layer.keys.itemsize == 1 for layer in engine.runner.attention.values())
     assert max(answers[0].bursts) > 1
 

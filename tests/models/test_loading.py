@@ -10,7 +10,6 @@ from vllm import ModelRegistry
 
 from hpu_specdec.devices.layers import Rotary
 from tests.support.devices import not_on_sim, on_gaudi
-from tests.support.dynamo import without_dynamo
 from tests.support.engine import Engine, prompt
 from tests.support.families import save_routed_in_groups
 from tests.support.fp8 import change_tensors
@@ -31,7 +30,7 @@ def most_written_bytes_on_the_host(folder, monkeypatch):
         totals.append(sum(each().nbytes() for each in written if each() is not None))
         return loaded
 
-    with monkeypatch.context() as patch, without_dynamo():
+    with monkeypatch.context() as patch:
         patch.setattr(model_class, "load_weights", watched)
         engine = Engine(folder, enforce_eager=True)
     assert sum(isinstance(each, Rotary) for each in engine.worker.get_model().modules()) == 1

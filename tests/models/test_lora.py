@@ -15,7 +15,6 @@ from vllm.lora.request import LoRARequest
 from tests.support import edges
 from tests.support.architectures import assert_equal_to, save_tiny, small_engine
 from tests.support.devices import also_lazy, not_on_sim, wide
-from tests.support.dynamo import without_dynamo
 from tests.support.engine import BLOCK, MAX_LEN, Engine, prompt, speculation
 from tests.support.fp8 import save_fp8
 from tests.support.lora import merged, save_adapter
@@ -39,9 +38,7 @@ def adapters(target, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def engine(target, head_folder):
-    # Dynamo traces what LoRA adds: the layers, the mask and the copy into a slot.
-    compiled = "_run_region", "_mask", "_assign_slot", "_write_rows"
-    with pytest.MonkeyPatch.context() as patch, without_dynamo(but_for=compiled):
+    with pytest.MonkeyPatch.context() as patch:
         for name in ("PROMPT_QUERY", "DECODE_BS", "DECODE_BLOCK"):
             patch.setenv(f"VLLM_{name}_BUCKET_MIN", "1024")
         return Engine(target, speculation(head_folder), warm=True, **LORA, **edges.TIGHT)

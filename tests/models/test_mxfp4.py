@@ -5,7 +5,6 @@ import torch
 
 from tests.support.architectures import answer_prompts, assert_equal_to, small_engine
 from tests.support.devices import DEVICE, not_on_sim, on_gaudi, when_compiling
-from tests.support.dynamo import without_dynamo
 from tests.support.engine import prompt
 from tests.support.fp8 import change_tensors
 from tests.support.mxfp4 import save_mxfp4
@@ -22,8 +21,7 @@ def test_it_equals_its_dequantised_model(tmp_path):
 @when_compiling
 def test_intels_operator_gives_nearly_the_same(tmp_path):
     model = save_mxfp4(tmp_path)
-    with without_dynamo(but_for=["_run_region"]):
-        engine = small_engine(tmp_path, None)
+    engine = small_engine(tmp_path, None)
     [answer] = engine.run([prompt(9)], 1, prompt_logprobs=0)
     found = [next(iter(each.values())).logprob for each in answer.output.prompt_logprobs[1:]]
     tokens = torch.tensor([answer.prompt])

@@ -1,13 +1,10 @@
 """Architectures that vLLM has only through its Transformers back end."""
 
-from contextlib import nullcontext
-
 import pytest
 
 from hpu_specdec.config.validation import THROUGH_TRANSFORMERS
 from tests.support.architectures import answer_prompts, assert_equal_to, save_tiny, small_engine
 from tests.support.devices import not_on_sim, wide, wide_on_sim, worker_start
-from tests.support.dynamo import without_dynamo
 from tests.support.engine import assert_drafts, prompt, speculation
 from tests.support.fp8 import fp8_layers
 from tests.support.lora import merged, save_adapter
@@ -31,9 +28,8 @@ def _leave_transformers_as_it_is(monkeypatch):
 )
 def test_tokens_and_logprobs_equal_transformers(name, tmp_path):
     model = save_tiny(name, tmp_path)
-    with nullcontext() if name == ONE else without_dynamo():
-        engine = small_engine(tmp_path, max_num_seqs=3)
-        assert_equal_to(model, answer_prompts(engine))
+    engine = small_engine(tmp_path, max_num_seqs=3)
+    assert_equal_to(model, answer_prompts(engine))
 
 
 @wide

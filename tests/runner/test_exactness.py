@@ -9,7 +9,6 @@ from vllm import SamplingParams
 
 from hpu_specdec.devices import device_class
 from tests.support.devices import DEVICE, also_lazy, marked, not_on_sim, wide, wide_on_sim
-from tests.support.dynamo import without_dynamo
 from tests.support.edges import EDGES, TIGHT
 from tests.support.engine import Answer, Engine, assert_drafts, prompt, speculation
 from tests.support.models import make_head, save_head, save_target
@@ -61,8 +60,7 @@ def test_targets_with_the_properties_of_real_ones(tmp_path, model_type):
     head = make_head(target, steps=120, **{key: options[key] for key in ("vocab_size", "head_dim")})
     sizes = {"block_size": 128, "max_model_len": 384, "max_num_batched_tokens": 128}
     config = speculation(save_head(head, tmp_path / "head"))
-    with without_dynamo():
-        engine = Engine(target, config, max_num_seqs=2, num_gpu_blocks_override=16, **sizes)
+    engine = Engine(target, config, max_num_seqs=2, num_gpu_blocks_override=16, **sizes)
 
     # Drafts cross the ends of the first two blocks, and the last prompt finds one in the cache.
     answers = engine.run([prompt(120), prompt(250)], 16)

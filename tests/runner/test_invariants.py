@@ -56,7 +56,7 @@ def check_steady_steps(engine, batch):
     used = {operator for operator, _ in operators.calls}
     assert aten.index_copy_ in used
     outside_kernels = [path.name for path in reads if path.parent.name != "cpu"]
-    assert outside_kernels == ["output.py"] * 6
+    assert outside_kernels == ["input_batch.py", "output.py"] * 6, "the upload, and the one read"
     assert not used & {aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.nonzero}
 
 

@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.devices import also_lazy, not_on_sim, wide, wide_on_sim
-from tests.support.dynamo import without_dynamo
 from tests.support.engine import BLOCK, Engine, prompt, speculation
 from tests.support.lora import save_adapter
 from tests.support.models import VOCAB
@@ -176,8 +175,7 @@ def test_projections_that_overflow_in_a_prefill_beside_the_base(target, lora_eng
 
 @pytest.fixture(scope="module")
 def lora_engine(target, tmp_path_factory):
-    with without_dynamo():
-        engine = Engine(target, enable_lora=True, max_lora_rank=8)
+    engine = Engine(target, enable_lora=True, max_lora_rank=8)
     return engine, tmp_path_factory.mktemp("adapters")
 
 

@@ -7,11 +7,9 @@ import pytest
 
 from hpu_specdec.devices import device_class
 from hpu_specdec.scheduler.adaptive import StepCosts
-from tests.support.devices import on_sim, when_compiling, wide_on_sim
-from tests.support.dynamo import without_dynamo
+from tests.support.devices import wide_on_sim
 from tests.support.engine import Engine, assert_drafts, prompt, speculation
 from tests.support.learning import settings
-from tests.support.models import save_target
 from tests.support.operators import per_steady_step
 from tests.support.reference import assert_greedy
 from tests.support.workloads import VARIANTS
@@ -45,8 +43,7 @@ def path_logprobs(head, tokens, known, count):
 
 @pytest.fixture(scope="module")
 def engine(target, head_folder):
-    with without_dynamo():
-        return pruning_engine(target, head_folder, warm=True, disable_log_stats=False)
+    return pruning_engine(target, head_folder, warm=True, disable_log_stats=False)
 
 
 def test_text_drafts_and_metrics(engine, target, head):
@@ -88,22 +85,9 @@ def test_every_option_gives_what_it_gives_alone(engine):
 
 
 def test_trees_and_lookup_compete_for_the_same_places(target, head_folder):
-    with without_dynamo():
-        engine = pruning_engine(target, head_folder, ours={"tree_nodes": 25, "lookup": True})
+    engine = pruning_engine(target, head_folder, ours={"tree_nodes": 25, "lookup": True})
     answers = engine.run([*PROMPTS[:7], prompt(4) * 5], 20)
     assert_greedy(target, answers)
     first_steps = [[len(v.drafts) for v in answer.verifies[:3]] for answer in answers]
     assert {sum(step) for step in zip(*first_steps, strict=True)} == {16}  # of 8 times 4
     assert len({count for own in first_steps for count in own}) > 2
-
-
-@on_sim
-@when_compiling
-def test_dynamo_takes_a_packed_pass(tmp_path, head_folder):
-    target = save_target(tmp_path, rms_norm_eps=3e-5)
-    new = ["_gather_verify_inputs", "_pack_inputs", "_run_region", "_run_last_region"]
-    with without_dynamo(but_for=[*new, "_choose_greedily"]):
-        engine = pruning_engine(target, head_folder)
-    answers = engine.run(PROMPTS, 6)
-    assert_greedy(target, answers)
-    assert any(not verify.drafts for answer in answers for verify in answer.verifies[:2])

@@ -12,6 +12,7 @@ from vllm import envs
 from hpu_specdec.runner import metrics
 from hpu_specdec.runner.observers.payoff import PayoffMeter
 from hpu_specdec.runner.timing import TargetCosts
+from tests.support.clock import clock_of_graphs
 from tests.support.engine import Engine, prompt, speculation
 from tests.support.learning import settings
 from tests.support.workloads import WORDS
@@ -78,12 +79,24 @@ def test_drafting_for_a_grammar_is_not_the_hosts_time(engines, monkeypatch):
     assert take(engine)["seconds", "draft"] > 2.5 * len(answer.verifies)
 
 
-def test_timing_a_batch_that_takes_several_passes(target, head_folder, monkeypatch):
+@pytest.mark.parametrize("seconds_a_draft", [1, 100], ids=["a gain", "a loss"])
+def test_the_estimate_is_what_a_plain_engine_shows(
+    target, head_folder, monkeypatch, seconds_a_draft
+):
+    """With these buckets, a batch that start-up times takes several passes."""
+    clock = clock_of_graphs(monkeypatch, target=10, draft=seconds_a_draft)
     monkeypatch.setenv("VLLM_DECODE_BLOCK_BUCKET_MIN", "8")
     monkeypatch.setenv("VLLM_DECODE_BLOCK_BUCKET_MAX", "8")
-    engine = Engine(target, speculation(head_folder), warm=True, max_num_seqs=16)
-    engine.run([prompt(9)], 9)
-    assert metrics.speed_up(take(engine)) > 0 and engine.stats["captures_after_warmup"] == 0
+    monkeypatch.setenv("VLLM_DECODE_BS_BUCKET_STEP", "8")
+    monkeypatch.setenv("VLLM_PROMPT_QUERY_BUCKET_MIN", "1024")
+    engine, times = Engine(target, speculation(head_folder), warm=True), []
+    for each in (Engine(target), engine):
+        began = clock.now
+        each.run([prompt(9)], 100)
+        times.append(clock.now - began)
+    assert metrics.speed_up(take(engine)) == pytest.approx(times[0] / times[1], rel=0.06)
+    assert (times[0] > times[1]) == (seconds_a_draft == 1)
+    assert engine.stats["captures_after_warmup"] == 0
 
 
 def test_the_profiler_names_the_spans(target, head_folder, tmp_path):

@@ -13,12 +13,9 @@ from tests.support.devices import (
     also_lazy,
     marked,
     not_on_sim,
-    on_sim,
-    when_compiling,
     wide,
     wide_on_sim,
 )
-from tests.support.dynamo import without_dynamo
 from tests.support.engine import Engine, prompt, speculation
 from tests.support.learning import assert_captured, take_samples
 from tests.support.models import make_head, save_head, save_target
@@ -40,7 +37,7 @@ def beam_width(engine):
 
 @pytest.fixture(scope="module")
 def engine(target, head_folder):
-    with pytest.MonkeyPatch.context() as patch, without_dynamo():
+    with pytest.MonkeyPatch.context() as patch:
         for name, value in BUCKETS.items():
             patch.setenv(f"VLLM_{name}", value)
         options = edges.TIGHT | with_trees(NODES)
@@ -122,20 +119,6 @@ def test_nothing_has_compiled(engine):
     assert engine.stats["captures_after_warmup"] == engine.stats["compilations_after_warmup"] == 0
 
 
-@on_sim
-@when_compiling
-def test_dynamo_takes_the_graphs_of_a_tree(tmp_path, head_folder):
-    # With a constant of its own, this target shares no trace with the engines that are open.
-    target = save_target(tmp_path, rms_norm_eps=2e-5)
-    new = ["_draft_one", "_continue", "_gather_verify_inputs", "_read_path", "_write_path"]
-    new += ["_run_first_region"] * 2  # It builds the mask: of the prompt, and of the tree.
-    with without_dynamo(but_for=new):
-        engine = Engine(target, speculation(head_folder), **with_trees(8, lookup=True))
-    answers = engine.run([prompt(3) * 3], 10)
-    assert_greedy(target, answers)
-    assert max(answers[0].bursts) > 1 and engine.stats["traces"] == len(new)
-
-
 @pytest.mark.parametrize(
     ("nodes", "depth", "asynchronous"), [(2, 7, True), (5, 7, False), (64, 7, True)]
 )
@@ -143,8 +126,7 @@ def test_dynamo_takes_the_graphs_of_a_tree(tmp_path, head_folder):
 def test_other_sizes_at_every_edge(target, head_folder, nodes, depth, asynchronous):
     config = speculation(head_folder, depth, draft_sample_method="probabilistic")
     options = edges.TIGHT | with_trees(nodes) | {"async_scheduling": asynchronous}
-    with without_dynamo():
-        engine = Engine(target, config, **options)
+    engine = Engine(target, config, **options)
     for edge in edges.EDGES:
         assert_greedy(target, edge(engine))
     seeded = {"temperature": 1.0, "seed": 5}
@@ -202,8 +184,7 @@ def test_nextn_makes_trees(pairs, monkeypatch):
 
 def test_lookup_adds_a_branch_and_the_recorder_sees_the_path(target, head_folder, tmp_path):
     ours = with_trees(8, lookup=True, spool=tmp_path)
-    with without_dynamo():
-        engine = Engine(target, speculation(head_folder), **ours)
+    engine = Engine(target, speculation(head_folder), **ours)
     answers = engine.run([prompt(6) * 4, prompt(9)], 50)
     assert_greedy(target, answers)
     assert_captured(target, take_samples(engine, tmp_path), answers)
@@ -248,9 +229,8 @@ def test_adaptive_k_chooses_the_nodes(target, head_folder):
 @wide
 @also_lazy
 def test_an_fp8_cache(target, head_folder):
-    with without_dynamo():
-        plain = Engine(target, kv_cache_dtype="fp8").run([prompt(20), prompt(7)], 30)
-        engine = Engine(target, speculation(head_folder), kv_cache_dtype="fp8", **with_trees(9))
+    plain = Engine(target, kv_cache_dtype="fp8").run([prompt(20), prompt(7)], 30)
+    engine = Engine(target, speculation(head_folder), kv_cache_dtype="fp8", **with_trees(9))
     answers = engine.run([prompt(20), prompt(7)], 30)
     assert [answer.tokens for answer in answers] == [answer.tokens for answer in plain]
     assert assert_longest_paths(answers)

@@ -1,7 +1,6 @@
 """The other families and drafters under tensor parallelism. The CPU device runs these too."""
 
 import gc
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from hpu_specdec.drafters.mtp import deepseek as mtp_deepseek  # noqa: F401  # S
 from tests.support import edges
 from tests.support.architectures import assert_equal_to, save_tiny, small_engine
 from tests.support.devices import not_on_sim, runs_first, wide, wide_on_sim, worker_start
-from tests.support.dynamo import without_dynamo
+from tests.support.dynamo import dynamo_once, without_dynamo
 from tests.support.engine import Engine, prompt, speculation
 from tests.support.families import EXPERTS
 from tests.support.fp8 import save_fp8
@@ -41,8 +40,9 @@ def test_text_and_acceptance(pairs, name, monkeypatch):
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", worker_start())
     is_split = name.startswith(("mixtral", "deepseek", "glm"))  # The others' experts are sliced.
     options = {"tensor_parallel_size": 2, "enable_expert_parallel": is_split}
-    # Only the first has anything for Dynamo that no test of one rank has.
-    with nullcontext() if "qwen" in name else without_dynamo():
+    # These have the collectives, which are all that no test of one rank shows Dynamo.
+    collectives = "_run_first_region", "_draft_one", "_gather_tree", "_compute_logits"
+    with dynamo_once(only=collectives if "glm" in name else ()):
         engine = pair.engine(max_num_seqs=1, max_num_batched_tokens=24, **options)
     try:
         answers = engine.run([prompt(45), prompt(9)], 20, logprobs=3)

@@ -2,16 +2,13 @@
 
 import random
 from collections import Counter
-from types import SimpleNamespace
+from dataclasses import replace
 
 import pytest
 
-from hpu_specdec.devices.cpu.device import CPUDevice
-from hpu_specdec.devices.cpu.replay import TracedGraphs
-from hpu_specdec.runner import timing
 from hpu_specdec.scheduler.adaptive import AdaptiveK, Choice, StepCosts
+from tests.support.clock import clock_of_graphs
 from tests.support.devices import DEVICE
-from tests.support.dynamo import without_dynamo
 from tests.support.engine import Engine, assert_drafts, prompt, speculation
 from tests.support.learning import settings
 from tests.support.lookup import assert_lookups, repeating
@@ -124,10 +121,7 @@ def test_a_head_that_adds_too_little_to_lookup_rests_until_it_would_pay():
 @pytest.mark.parametrize("asynchronous", [True, pytest.param(False, marks=pytest.mark.wide)])
 def test_lookup_drafts_alone_in_an_engine(target, head, head_folder, asynchronous, few_buckets):
     ours = settings(adaptive=True, lookup=True)
-    with without_dynamo():
-        engine = Engine(
-            target, speculation(head_folder), True, async_scheduling=asynchronous, **ours
-        )
+    engine = Engine(target, speculation(head_folder), True, async_scheduling=asynchronous, **ours)
     engine.run([prompt(3)], 1)
     adaptive_k = engine.scheduler.draft_policy.adaptive_k
     assert list(adaptive_k.costs[LOOKUP].passes) == [1, 2, 3]
@@ -186,21 +180,7 @@ def test_in_an_engine(target, head, head_folder, asynchronous, monkeypatch):
 
 
 def test_start_up_reports_the_times_that_it_measured(target, head_folder, few_buckets, monkeypatch):
-    """On a clock that only graphs move: 10 for a target's region, and 1 for each draft."""
-    clock, graphs = [0], TracedGraphs
-
-    def timed(self, family, function, state, wrap=graphs._wrap):
-        graph = wrap(self, family, function, state)
-
-        def run(*args):
-            clock[0] += {"target": 10, "draft": 1, "lookup": 0.25}.get(family, 0)
-            return graph(*args)
-
-        return run
-
-    monkeypatch.setattr(graphs, "_wrap", timed)
-    monkeypatch.setattr(CPUDevice, "timestamp", lambda self: clock[0])
-    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    clock_of_graphs(monkeypatch, target=10, draft=1, lookup=0.25)
     engine = Engine(target, speculation(head_folder), **settings(adaptive=True, lookup=True))
     costs, verify = (
         engine.scheduler.draft_policy.adaptive_k.costs,
@@ -208,3 +188,12 @@ def test_start_up_reports_the_times_that_it_measured(target, head_folder, few_bu
     )
     assert costs[BOTH].passes == {0: [verify], **{k: [verify + k + 0.25] for k in (1, 2, 3)}}
     assert costs[LOOKUP].passes == {k: [verify + 0.25] for k in (1, 2, 3)}
+
+
+def test_wrong_costs_mislead_it_by_no_more_than_they_are_wrong():
+    """Start-up's times are kept for good. If drafts seemed a fifth cheaper, it loses less."""
+    passes = {
+        k: [seconds * (0.8 if k else 1) for seconds in own] for k, own in COSTS.passes.items()
+    }
+    adaptive_k = AdaptiveK(3, {HEAD: replace(COSTS, passes=passes)})
+    assert 0.8 < pace(adaptive_k, 0.7, rows=8)[1] < 0.95

@@ -129,7 +129,8 @@ def _unwritten_codes(weight):
 
 def _record_without_dynamo(monkeypatch):
     """Check each graph once for each shape. A later call only makes its outputs anew."""
-    device = device_class()
+    device_class()
+    from hpu_specdec.devices.hpu.graphs import CompiledGraphs
     from hpu_specdec.devices.signatures import tensors_in
     from hpu_specdec.devices.sim.card import mapped
     from hpu_specdec.devices.sim.graphs import Tape
@@ -137,14 +138,16 @@ def _record_without_dynamo(monkeypatch):
     def call(self, family, outputs, function, *args):
         if not self.capturing:
             return function(*args)
-        if (key := (function, signature(args))) not in self._capture._shapes:
-            self._capture._shapes.add(key)
+        if (key := (function, signature(args))) not in self._shapes:
+            self._shapes.add(key)
             tape = Tape(lambda: function(*args), list(tensors_in(args)))
             outputs[key] = mapped(partial(torch.empty_like, device="meta"), tape.result)
             self.counters.graphs[family] += 1
         return mapped(lambda t: torch.empty(t.shape, dtype=t.dtype, device="sim"), outputs[key])
 
-    monkeypatch.setattr(device, "_graph", lambda self, name, f, _: partial(call, self, name, {}, f))
+    monkeypatch.setattr(
+        CompiledGraphs, "_wrap", lambda self, name, f, _: partial(call, self, name, {}, f)
+    )
 
 
 def save_with_drafter(name, folder):
