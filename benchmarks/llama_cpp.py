@@ -30,8 +30,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hpu_specdec import DEMO_HEAD, DEMO_TARGET
+from hpu_specdec.tools.bench.args import BenchArgs
 from hpu_specdec.tools.bench.backends import VllmBackend
-from hpu_specdec.tools.bench.plan import BenchPlan, Configuration
 from hpu_specdec.tools.bench.prompts import load_prompts
 from hpu_specdec.tools.server import free_port
 
@@ -142,9 +142,9 @@ def main(options: argparse.Namespace, stack: ExitStack) -> None:
     for kind in options.kinds:
         write_gguf(options.target, folder / kind, kind)
         sides[f"llama.cpp {kind}"] = stack.enter_context(llama_server(folder / kind))
-    plan = BenchPlan(options.target, options.head, [], "", [1], folder, dtype="float32")
+    args = BenchArgs(options.target, options.head, [], "", [1], folder, dtype="float32")
     for name in ("plain", *options.compare):
-        sides[name] = VllmBackend(plan, Configuration.parse(name), MAX_LEN)
+        sides[name] = VllmBackend(args, name, MAX_LEN)
 
     prompts = AutoTokenizer.from_pretrained(options.target).apply_chat_template(
         load_prompts(options.prompts)[:: options.every],

@@ -6,14 +6,15 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, get_args
 
-from hpu_specdec import DEMO_HEAD, DEMO_TARGET
+from hpu_specdec import DEMO_TARGET
 from hpu_specdec.config.limits import MAX_DRAFTS
-from hpu_specdec.tools.bench.plan import MAX_CONCURRENCY, BenchPlan, Configuration
-from hpu_specdec.tools.tuning.plan import ENGINE_RANGES, FORMATS, MAX_GRAPHS, TIME_UNITS, TuningPlan
+from hpu_specdec.tools.bench.args import MAX_CONCURRENCY, BenchArgs
+from hpu_specdec.tools.tuning.args import FORMATS, MAX_BLOCK_SIZE, TIME_UNITS, TuningArgs
 from hpu_specdec.training.config import MAX_DRAFT_LAYERS, Method, OfflineConfig, read_train_config
 
 _TAKE_VLLMS_FLAGS = ("train", "bench", "doctor")
@@ -40,10 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             demo(**options)
         elif command == "bench":
             os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-            plan = _bench_plan(**options | (_bench_engine(own_words) if unknown else {}))
-            from hpu_specdec.tools.bench.run import bench
-
-            bench(plan)
+            _bench(options, unknown)
         elif command == "tune-buckets":
             from hpu_specdec.tools.tuning.run import tune_buckets
 
@@ -59,10 +57,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0 if doctor(options["json_path"], unknown, target_device) else 1
         else:
             _train(options, own_words if unknown else None)
-    except (ValueError, OSError) as error:
-        from hpu_specdec.compat.server.mistakes import explain
+    except (ValueError, OSError, RecursionError) as error:
+        from hpu_specdec.compat.mistakes import explain
 
-        print(f"hpu-specdec {command}: {explain(error)}", file=sys.stderr)
+        # A RecursionError is how Python's parsers refuse such a file.
+        cause = "a file is nested too deeply." if type(error) is RecursionError else explain(error)
+        print(f"hpu-specdec {command}: {cause}", file=sys.stderr)
         return 2 if command == "compare" else 1  # There, 1 means a real difference.
     except KeyboardInterrupt:
         hint = " Run the same command to go on." if command == "train" else ""
@@ -93,21 +93,13 @@ def _train(options: dict[str, Any], words: list[str] | None) -> None:
     train(config)
 
 
-def _bench_engine(words: list[str]) -> dict[str, Any]:
+def _bench(options: dict[str, Any], words: list[str]) -> None:
+    """Only vLLM's parser can tell the TARGET among `words` from the value of one of its flags."""
+    from hpu_specdec.tools.bench.run import bench
     from hpu_specdec.training.engine_args import parse_engine_args
 
-    _bench_flags(ours := argparse.ArgumentParser())
-    engine = parse_engine_args(ours.parse_known_args(words)[1], "bench")
-    return {"target": engine.pop("target", DEMO_TARGET), "engine": engine}
-
-
-def _bench_plan(
-    target: str, head: str | None, compare: list[str] | None, concurrency: list[int], **options: Any
-) -> BenchPlan:
-    head = head or (DEMO_HEAD if target == DEMO_TARGET else None)
-    compare = compare or ["ngram:3", *(["eagle3:3", "eagle3:3+adaptive"] if head else [])]
-    configurations = [Configuration.parse(name) for name in dict.fromkeys(["plain", *compare])]
-    return BenchPlan(target, head, configurations, concurrency=sorted({*concurrency}), **options)
+    engine = parse_engine_args(words, "bench")
+    bench(BenchArgs(engine.pop("target", DEMO_TARGET), engine=engine, **options))
 
 
 def _within(kind: type, low: float, high: float = math.inf) -> Callable[[str], float]:
@@ -148,75 +140,51 @@ def _doctor_options(doctor: argparse.ArgumentParser) -> None:
 
 
 def _compare_options(compare: argparse.ArgumentParser) -> None:
-    add = compare.add_argument
+    add, option = compare.add_argument, partial(_add_option, compare)
     add("urls", metavar="URL", nargs=2, help="of a running server, such as http://localhost:8000")
-    add("--prompts", default="chat", help="a file, or chat or edit (default: %(default)s)")
-    for name, parse, default, meaning in [
-        ("--every", _within(int, 1), 1, "take every nth prompt"),
-        ("--max-tokens", _within(int, 1), 128, "the longest answer"),
-        ("--tolerance", _within(float, 0), 0.5, "in log-probability; the mean may be half of it"),
-    ]:
-        add(name, type=parse, default=default, help=f"{meaning} (default: %(default)s)")
+    _prompt_options(compare)
+    option("--tolerance", _within(float, 0), 0.5, "in log-probability; the mean may be half of it")
 
 
 def _demo_options(demo: argparse.ArgumentParser) -> None:
-    demo.add_argument(
-        "--prompt",
-        dest="prompts",
-        metavar="TEXT",
-        action="append",
-        help="ask this instead of the built-in questions; may be repeated",
-    )
-    demo.add_argument(
-        "--max-tokens",
-        type=_within(int, 1, 1024),
-        default=128,
-        help="the longest answer (default: %(default)s)",
-    )
+    meaning = "ask this instead of the built-in questions; may be repeated"
+    demo.add_argument("--prompt", dest="prompts", metavar="TEXT", action="append", help=meaning)
+    _add_option(demo, "--max-tokens", _within(int, 1, 1024), 128, "the longest answer")
 
 
 def _bench_options(bench: argparse.ArgumentParser) -> None:
-    add = bench.add_argument
-    add("target", metavar="TARGET", nargs="?", default=DEMO_TARGET, help="(default: %(default)s)")
-    bench.epilog = "Other options are vLLM's engine arguments, such as --tensor-parallel-size."
-    _bench_flags(bench)
-
-
-def _bench_flags(bench: argparse.ArgumentParser) -> None:
-    add = bench.add_argument
+    bench.usage = "%(prog)s [TARGET] [options]"
+    bench.epilog = f"The default TARGET is {DEMO_TARGET}. Other options go to vLLM."
+    add, option = bench.add_argument, partial(_add_option, bench)
     add("--head", help="the drafter, where one is needed (default: ours, for the default target)")
-    add(
-        "--compare",
-        nargs="+",
-        metavar="NAME",
-        help="beside plain: transformers, transformers-lookup, or "
-        "METHOD:K[+lookup][+adaptive][+fp8][+treeN][@HEAD]",
-    )
-    add("--prompts", default="chat", help="a file, or chat or edit (default: %(default)s)")
+    names = "transformers[-lookup], or METHOD:K[+lookup][+adaptive][+fp8][+treeN][@HEAD]"
+    add("--compare", dest="configurations", nargs="+", metavar="NAME", help=names)
+    _prompt_options(bench)
     add("--concurrency", nargs="+", type=_within(int, 1, MAX_CONCURRENCY), default=[1, 4])
-    add("--output", type=Path, default=Path("bench"), help="a folder (default: %(default)s)")
+    option("--output", Path, "bench", "a folder")
     add("--rounds", type=_within(int, 1), help="at each concurrency (default: to use each prompt)")
-    for name, parse, meaning in [
-        ("every", _within(int, 1), "take every nth prompt"),
-        ("peer_every", _within(int, 1), "run transformers, which is slow, in every nth round"),
-        ("max_tokens", _within(int, 1), "the longest answer"),
-        ("temperature", _within(float, 0, 2), "of the answers"),
-    ]:
-        _add_number(bench, BenchPlan, name, parse, meaning)
+    option("--peer-every", _within(int, 1), 1, "run the slow transformers in every nth round")
+    option("--temperature", _within(float, 0, 2), 0.0, "of the answers")
     add("--draft-sample-method", choices=["greedy", "probabilistic"], default="greedy")
-    add("--dtype", choices=["auto", "float32", "bfloat16"], default=BenchPlan.dtype)
+    add("--dtype", choices=["auto", "float32", "bfloat16"], default="auto")
     add("--one-at-a-time", action="store_true", help="hold one configuration, and not all at once")
+
+
+def _prompt_options(parser: argparse.ArgumentParser) -> None:
+    _add_option(parser, "--prompts", str, "chat", "a file, or chat or edit")
+    _add_option(parser, "--every", _within(int, 1), 1, "take every nth prompt")
+    _add_option(parser, "--max-tokens", _within(int, 1), 128, "the longest answer")
 
 
 def _tuning_options(tune: argparse.ArgumentParser) -> None:
     add = tune.add_argument
     add("source", metavar="TRACE", type=Path, help="a shape trace, or a log of requests")
-    add("--output", type=Path, default=Path("buckets.json"), help="(default: %(default)s)")
+    _add_option(tune, "--output", Path, "buckets.json", "the bucket file")
     add("--report", type=Path, help="the HTML page (default: the output, ending in .html)")
-    add("--format", choices=FORMATS, default=TuningPlan.format, help="of the output")
+    add("--format", choices=FORMATS, help="of the output")
     add("--time-unit", choices=TIME_UNITS, help="of a log's times (default: as the log suggests)")
     for name, parse, meaning in [
-        ("max_graphs", _within(int, 1, MAX_GRAPHS), "of prefill, verify and draft together"),
+        ("max_graphs", _within(int, 1, 512), "of prefill, verify and draft together"),
         ("max_model_len", _within(int, 2, 2**24), "as for vllm serve"),
         ("max_num_seqs", _within(int, 1, 4096), "as for vllm serve"),
         ("max_num_batched_tokens", _within(int, 2, 2**20), "as for vllm serve"),
@@ -226,25 +194,17 @@ def _tuning_options(tune: argparse.ArgumentParser) -> None:
         ("token_ms", _within(float, 0, 1e6), "and for each of those"),
         ("hold_out", _within(float, 0, 0.9), "score on this last share, and tune on the rest"),
     ]:
-        _add_number(tune, TuningPlan, name, parse, meaning)
-    for flags, name in [
-        (["--block-size"], "block_size"),
-        (["--num-speculative-tokens", "-k"], "drafts"),
-    ]:
-        parse = _within(int, *ENGINE_RANGES[name])
-        default = f"a trace's own, else {getattr(TuningPlan, name)}"
-        add(*flags, dest=name, metavar="N", type=parse, help=f"(default: {default})")
+        _add_option(tune, f"--{name.replace('_', '-')}", parse, getattr(TuningArgs, name), meaning)
+    own = "(default: a trace's own, else {})".format
+    add("--block-size", type=_within(int, 1, MAX_BLOCK_SIZE), help=own(TuningArgs.block_size))
+    flags = "--num-speculative-tokens", "-k"
+    add(*flags, dest="drafts", type=_within(int, 0, MAX_DRAFTS), help=own(TuningArgs.drafts))
 
 
-def _add_number(
-    parser: argparse.ArgumentParser, defaults: type, name: str, parse: Callable, meaning: str
+def _add_option(
+    parser: argparse.ArgumentParser, flag: str, parse: Callable, default: Any, meaning: str
 ) -> None:
-    parser.add_argument(
-        f"--{name.replace('_', '-')}",
-        type=parse,
-        default=getattr(defaults, name),
-        help=f"{meaning} (default: %(default)s)",
-    )
+    parser.add_argument(flag, type=parse, default=default, help=f"{meaning} (default: {default})")
 
 
 def _train_options(train: argparse.ArgumentParser) -> None:

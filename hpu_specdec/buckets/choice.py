@@ -7,7 +7,7 @@ from pathlib import Path
 from vllm.config import VllmConfig
 
 from hpu_specdec.buckets.files import BucketFile, VllmGaudisFile, read_ours, read_vllm_gaudis
-from hpu_specdec.buckets.ladders import Ladder, Ranges
+from hpu_specdec.buckets.ranges import BucketRange, Ranges
 from hpu_specdec.buckets.shapes import Buckets, decode_buckets, listed_buckets, prefill_buckets
 from hpu_specdec.config.environment import set_variables
 from hpu_specdec.config.limits import Limits, cdiv
@@ -37,7 +37,7 @@ def ignored_bucket_options(config: VllmConfig) -> Iterator[tuple[str, str]]:
     outranked = []
     if file and file.prefill:
         outranked.append(("PROMPT_(QUERY|SEQ|CTX)", "the bucket file has buckets for prefill"))
-    elif Ladder.read("PROMPT_QUERY").given:
+    elif BucketRange.read("PROMPT_QUERY").given:
         outranked.append(("PROMPT_SEQ", "the range VLLM_PROMPT_QUERY_BUCKET takes its place"))
     if file and file.decode:
         outranked.append(("DECODE_(BS|BLOCK)", "the bucket file has buckets for decode"))

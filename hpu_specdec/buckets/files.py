@@ -8,7 +8,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from hpu_specdec.buckets.ladders import MAX_SHAPES
+from hpu_specdec.buckets.ranges import MAX_SHAPES
+from hpu_specdec.config.jsonfiles import first_error
 from hpu_specdec.config.limits import cdiv
 from hpu_specdec.config.textfiles import file_error, read_lines
 
@@ -35,13 +36,9 @@ def read_ours(path: Path, block_size: int) -> BucketFile:
     try:
         buckets = BucketFile.model_validate_json("".join(read_lines(path, MAX_FILE_BYTES)))
     except ValidationError as error:
-        first = error.errors()[0]
-        where = "".join(f", {part}" for part in first["loc"])
-        raise ValueError(f"{path}{where}: not a bucket file: {first['msg']}.") from None
+        raise file_error(path, f"not a bucket file ({first_error(error)})") from None
     if buckets.block_size != block_size:
-        raise ValueError(
-            f"{path} was tuned for blocks of {buckets.block_size} tokens, not {block_size}."
-        )
+        raise ValueError(f"{path} is for blocks of {buckets.block_size} tokens, not {block_size}.")
     return buckets
 
 
@@ -60,10 +57,7 @@ def read_vllm_gaudis(path: Path, block_size: int) -> VllmGaudisFile:
             # `product` writes out every range, even beside one that is empty.
             listed += prod(len(field) or 1 for field in fields)
             if listed > MAX_LISTED:
-                raise ValueError(
-                    f"the limit is {MAX_SHAPES:,} buckets of a kind, "
-                    f"and {MAX_LISTED:,} in all with their repeats"
-                )
+                raise ValueError(f"the limit is {MAX_LISTED:,} buckets in all, with their repeats")
             for rows, query, blocks in product(*fields):
                 if min(rows, query) < 1 or blocks < (query == 1):
                     raise ValueError("a size is too small")
@@ -74,9 +68,7 @@ def read_vllm_gaudis(path: Path, block_size: int) -> VllmGaudisFile:
                     is_batched |= rows > 1
             if max(len(prefill), len(decode)) > MAX_SHAPES:
                 raise ValueError(f"the limit is {MAX_SHAPES:,} buckets of a kind")
-        except MemoryError:  # This is how Python's parser reports some kinds of deep nesting.
-            raise file_error(path, RecursionError(), number) from None
-        except (SyntaxError, ValueError, RecursionError) as error:
+        except (SyntaxError, ValueError) as error:
             raise file_error(path, getattr(error, "msg", error), number) from None
     if not prefill and not decode:
         raise ValueError(f"{path} holds no buckets.")

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from hpu_specdec.buckets.ladders import MAX_SHAPES, Ranges
+from hpu_specdec.buckets.ranges import MAX_SHAPES, Ranges
 from hpu_specdec.config.limits import Limits, cdiv
 
 

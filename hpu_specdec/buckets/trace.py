@@ -10,8 +10,6 @@ from pathlib import Path
 from hpu_specdec import logger
 
 FORMAT, VERSION = "hpu-specdec-trace", 3
-# Before version 3 no width is recorded, and before version 2 a prefill has one chunk.
-READABLE_VERSIONS = 1, 2, 3
 MAX_BYTES = 64 * 2**20
 
 
@@ -41,38 +39,26 @@ class TraceWriter:
     def _open(self) -> None:
         check_trace(self._path)
         self._file = self._path.open("ab", buffering=0)
-        self._size = self._file.tell()
         # A restart appends to the file. It starts a new line, since a kill may have cut the last.
-        self._write("\n" * bool(self._size) + self._header)
+        self._write("\n" * bool(self._file.tell()) + self._header)
 
     def prefill(self, chunks: Iterable[tuple[int, int]]) -> None:
         """Each chunk is its first position and its number of tokens."""
-        self._record("p", *chain.from_iterable(chunks))
+        self._write(json.dumps(["p", *chain.from_iterable(chunks)], separators=(",", ":")))
 
     def decode(self, rows: int, tokens: int, blocks: int, width: int) -> None:
-        self._record("d", rows, tokens, blocks, width)
+        self._write(json.dumps(["d", rows, tokens, blocks, width], separators=(",", ":")))
 
-    def _record(self, *sizes: str | int) -> None:
+    def _write(self, line: str) -> None:
         if self._file.closed:
             return
         try:
             if not os.fstat(self._file.fileno()).st_nlink:  # The file has been deleted.
                 self._file.close()
                 self._open()
-        except (OSError, ValueError) as error:
-            self._stop(error)
-        if not self._file.closed:
-            self._write(json.dumps(sizes, separators=(",", ":")))
-
-    def _write(self, line: str) -> None:
-        try:
-            if self._size + len(line) >= MAX_BYTES:
+            if self._file.tell() + len(line) >= MAX_BYTES:
                 raise OSError(f"it has reached its limit of {MAX_BYTES >> 20} MiB")
-            self._size += self._file.write(f"{line}\n".encode())
-        except OSError as error:
-            self._stop(error)
-
-    def _stop(self, error: Exception) -> None:
-        """Serving matters more than the trace."""
-        logger.warning("hpu-specdec stops writing the trace %s: %s.", self._path, error)
-        self._file.close()
+            self._file.write(f"{line}\n".encode())
+        except (OSError, ValueError) as error:  # Serving matters more than the trace.
+            logger.warning("hpu-specdec stops writing the trace %s: %s.", self._path, error)
+            self._file.close()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
+from hpu_specdec.config.jsonfiles import first_error
 from hpu_specdec.config.limits import MAX_TREE_NODES
 
 if TYPE_CHECKING:
@@ -60,19 +61,16 @@ def settings_of(config: "VllmConfig") -> Settings:
                 f"hpu-specdec does not support the entry {key!r} in --additional-config. "
                 f'Its settings go in {{"{ENTRY}": {{...}}}}.'
             )
-    given = extra.get(ENTRY, {})
-    try:
-        return Settings.model_validate(given)
-    except ValidationError as error:
-        first = error.errors()[0]
-    if not first["loc"]:
+    if not isinstance(given := extra.get(ENTRY, {}), dict):
         fault = f"{given!r} as its --additional-config entry, which must be an object"
-    elif first["type"] == "extra_forbidden":
+    elif unknown := [key for key in given if key not in Settings.model_fields]:
         known = ", ".join(Settings.model_fields)
-        fault = f"the setting {first['loc'][0]!r} in --additional-config, only {known}"
+        fault = f"the setting {unknown[0]!r} in --additional-config, only {known}"
     else:
-        reason = first["msg"].lower().removeprefix("value error, ")
-        fault = f"{first['input']!r} for the setting {first['loc'][0]!r}: {reason}"
+        try:
+            return Settings.model_validate(given)
+        except ValidationError as error:
+            fault = first_error(error, "the setting {!r}")
     raise ValueError(f"hpu-specdec does not support {fault}.")
 
 

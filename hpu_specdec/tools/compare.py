@@ -30,39 +30,40 @@ class Difference(NamedTuple):
         return self.gap <= tolerance and self.mean <= tolerance / 2
 
 
-class Server:
-    def __init__(self, url: str, max_tokens: int) -> None:
-        self.url, self._max_tokens = url, max_tokens
-        self.tokens, self.seconds = 0, 0.0
+class Client:
+    """It asks a server for greedy answers."""
+
+    def __init__(self, url: str, **options: Any) -> None:
+        self.url, self.tokens, self.seconds = url, 0, 0.0
         base_url = url.rstrip("/").removesuffix("/v1") + "/v1"
         key = os.environ.get("VLLM_API_KEY", "unused")
-        self._client = openai.OpenAI(base_url=base_url, api_key=key, max_retries=0)
-        with self._asking():
+        self._client = openai.OpenAI(base_url=base_url, api_key=key, max_retries=0, **options)
+        with self.explaining_errors():
             self._model = self._client.models.list().data[0].id
 
-    def time(self, messages: Any) -> None:
+    def time(self, chat: Any, max_tokens: int) -> None:
         """Logprobs slow a step down, so this is a request of its own."""
         began = time.perf_counter()
-        with self._asking():
-            self.tokens += self._ask(messages).usage.completion_tokens
+        with self.explaining_errors():
+            self.tokens += self.ask(chat, max_tokens).usage.completion_tokens
         self.seconds += time.perf_counter() - began
 
-    def score(self, messages: Any) -> list[Position]:
-        with self._asking():
-            reply = self._ask(messages, logprobs=True, top_logprobs=_ALTERNATIVES)
+    def score(self, chat: Any, max_tokens: int) -> list[Position]:
+        with self.explaining_errors():
+            reply = self.ask(chat, max_tokens, logprobs=True, top_logprobs=_ALTERNATIVES)
             return [
                 {each.token: each.logprob for each in (chosen, *chosen.top_logprobs)}
                 for chosen in reply.choices[0].logprobs.content
             ]
 
-    def _ask(self, messages: Any, **options: Any) -> Any:
+    def ask(self, chat: Any, max_tokens: int, **options: Any) -> Any:
         # A model's generation config may bring a penalty, which logprobs would not show.
         extra = {"repetition_penalty": 1.0, "return_tokens_as_token_ids": True}
-        options |= {"temperature": 0, "max_tokens": self._max_tokens, "extra_body": extra}
-        return self._client.chat.completions.create(model=self._model, messages=messages, **options)
+        options |= {"temperature": 0, "max_tokens": max_tokens, "extra_body": extra}
+        return self._client.chat.completions.create(model=self._model, messages=chat, **options)
 
     @contextmanager
-    def _asking(self) -> Iterator[None]:
+    def explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except openai.APIError as error:
@@ -89,11 +90,11 @@ def difference(first: Sequence[Position], second: Sequence[Position]) -> Differe
 def compare(urls: list[str], prompts: str, every: int, max_tokens: int, tolerance: float) -> bool:
     """True if every difference is within rounding."""
     chats = load_prompts(prompts)[::every]
-    servers, differences = [Server(url, max_tokens) for url in urls], []
+    servers, differences = list(map(Client, urls)), []
     for number, chat in enumerate(tqdm(chats, "Asking", unit="prompt", disable=None)):
         for server in servers[:: -1 if number % 2 else 1]:  # They take turns at going first.
-            server.time(chat)
-        differences.append(difference(*(server.score(chat) for server in servers)))
+            server.time(chat, max_tokens)
+        differences.append(difference(*(server.score(chat, max_tokens) for server in servers)))
 
     print("| Prompt | Text | Largest difference in log-probability | Mean | Verdict |")
     print("|---|---|---|---|---|")

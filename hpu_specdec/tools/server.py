@@ -1,4 +1,7 @@
-"""Running a real `vllm serve` on loopback for as long as it is needed."""
+"""Running a real `vllm serve` on loopback for as long as it is needed.
+
+vLLM's own `ServerProcess` turns on the routes for developers, keeps no log, and only kills.
+"""
 
 import os
 import signal
@@ -9,34 +12,24 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from http.client import HTTPConnection
 from pathlib import Path
+from typing import NamedTuple
+from urllib.request import ProxyHandler, build_opener
 
 _HOST = "127.0.0.1"
 _READY_SECONDS = 3600  # The first start downloads the model, and on a Gaudi compiles it.
 _EXIT_SECONDS = 30
 
 
-@dataclass
-class Server:
+class Server(NamedTuple):
     process: subprocess.Popen
-    port: int
+    url: str
     log: Path
 
-    @property
-    def url(self) -> str:
-        return f"http://{_HOST}:{self.port}"
-
     def healthy(self) -> bool:
-        connection = HTTPConnection(_HOST, self.port, timeout=5)
-        try:
-            connection.request("GET", "/health")
-            return connection.getresponse().status == 200
-        except OSError:
-            return False
-        finally:
-            connection.close()
+        with suppress(OSError), build_opener(ProxyHandler({})).open(f"{self.url}/health", None, 5):
+            return True
+        return False
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
         deadline = time.monotonic() + _READY_SECONDS
@@ -69,7 +62,7 @@ def launch(model: str, arguments: Sequence[str], **settings: str) -> Iterator[Se
             start_new_session=True,
         )
         try:
-            yield Server(process, port, Path(log.name))
+            yield Server(process, f"http://{_HOST}:{port}", Path(log.name))
         finally:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):

@@ -167,8 +167,8 @@ def _read_yaml(path: Path) -> Any:
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
         raise file_error(path, f"not YAML or JSON ({problem})", mark and mark.line + 1) from None
-    except RecursionError as error:
-        raise file_error(path, error) from None
+    except RecursionError:
+        raise file_error(path, "it is nested too deeply") from None
     except Exception as error:  # PyYAML passes on whatever its conversion of a value raises.
         raise file_error(path, f"a value does not fit its type ({error!s:.80})") from None
     raise file_error(path, f"the limit is {MAX_VALUES:,} keys and values, with aliases written out")

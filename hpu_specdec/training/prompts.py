@@ -8,7 +8,7 @@ from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
-from hpu_specdec.config.jsonfiles import json_records
+from hpu_specdec.config.jsonfiles import json_values
 from hpu_specdec.config.textfiles import file_error, read_lines
 
 Conversation = list[dict[str, str]]
@@ -16,8 +16,8 @@ Conversation = list[dict[str, str]]
 MAX_FILE_BYTES = 2**30
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_LIST_OF_OBJECTS = re.compile(r'\s*\[\s*\{\s*"')
-_CONVERSATION = re.compile(r'\[\s*\{\s*"(role|content|from|value)"')
+# No plain text starts as JSON does: with a list of objects, or with an object that ends its line.
+_JSON_START = re.compile(r'\s*(\[\s*\{\s*"|\{\s*"[^"]*"\s*:.*\}\s*$)', re.MULTILINE)
 _ROLES = {
     **dict.fromkeys(("human", "user"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "assistant"), "assistant"),
@@ -39,33 +39,31 @@ def digest(value: Any) -> str:
 
 
 def numbered_prompts(path: Path) -> Iterator[tuple[int, Conversation]]:
-    """Yield each prompt with the number of its line."""
+    """Yield each prompt with the number of the line on which it, or the list with it, starts."""
     text = "".join(read_lines(path, MAX_FILE_BYTES))
-    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _looks_like_json(text):
-        records = json_records(path, text, whole=_CONVERSATION)
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text):
+        values = json_values(path, text)
     else:
-        records = ((n, line.strip()) for n, line in enumerate(text.split("\n"), 1) if line.strip())
-    for number, record in records:
-        try:
-            prompt = _conversation(record)
-            if any(_SURROGATE.search(part) for message in prompt for part in message.values()):
-                raise ValueError("it has half of an escaped character")
-        except (ValueError, RecursionError) as error:
-            raise file_error(path, error, number) from None
-        if prompt:
-            yield number, prompt
+        values = ((n, line.strip()) for n, line in enumerate(text.split("\n"), 1) if line.strip())
+    for line, value in values:
+        records = _records(value)
+        for number, record in enumerate(records, 1):
+            try:
+                prompt = _conversation(record)
+                if any(_SURROGATE.search(part) for message in prompt for part in message.values()):
+                    raise ValueError("it has half of an escaped character")
+            except ValueError as error:
+                cause = f"item {number}: {error}" if records is value else error
+                raise file_error(path, cause, line) from None
+            if prompt:
+                yield line, prompt
 
 
-def _looks_like_json(text: str) -> bool:
-    """Whether it is a list of objects or has an object on its first line, as no plain text does."""
-    try:
-        if _LIST_OF_OBJECTS.match(text) and text[-99:].rstrip().endswith("]"):
-            return True
-        return isinstance(json.loads(text.lstrip().partition("\n")[0]), dict)
-    except json.JSONDecodeError:
-        return False
-    except (ValueError, RecursionError):  # It is JSON that is too large to read, and is refused.
-        return text.lstrip().startswith("{")
+def _records(value: Any) -> list[Any]:
+    match value:
+        case [{"role": _} | {"from": _}, *_]:  # A list of messages is one conversation.
+            return [value]
+    return value if isinstance(value, list) else [value]
 
 
 def _conversation(record: Any) -> Conversation:

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from vllm import SamplingParams
 
-from hpu_specdec.buckets.ladders import Ladder, Ranges
+from hpu_specdec.buckets.ranges import BucketRange, Ranges
 from hpu_specdec.buckets.shapes import Buckets, Shape, decode_buckets, prefill_buckets
 from hpu_specdec.config.environment import ignored_variables
 from hpu_specdec.config.limits import GAUDI
@@ -21,14 +21,14 @@ PARAMS = SamplingParams()
 cpu_device = cache(CPUDevice)
 
 
-def test_ladders():
-    assert Ladder().sizes(1, 7) == [1, 2, 4, 7]
-    assert Ladder().sizes(5, 32, fine=True) == [6, 8, 12, 16, 24, 32]
-    assert Ladder().sizes(16, 5, fine=True) == [5]
+def test_the_sizes_of_a_range():
+    assert BucketRange().sizes(1, 7) == [1, 2, 4, 7]
+    assert BucketRange().sizes(5, 32, fine=True) == [6, 8, 12, 16, 24, 32]
+    assert BucketRange().sizes(16, 5, fine=True) == [5]
     # vllm-gaudi's own example, and then on to the largest size that can occur.
-    assert Ladder(2, 32, 64).sizes(1, 64) == [2, 4, 8, 16, 32, 64]
-    assert Ladder(3, 32, 96).sizes(1, 300) == [3, 6, 12, 24, 32, 64, 96, 128, 256, 300]
-    assert Ladder(0, 2).sizes(0, 7) == [0, 2, 4, 6, 7]
+    assert BucketRange(2, 32, 64).sizes(1, 64) == [2, 4, 8, 16, 32, 64]
+    assert BucketRange(3, 32, 96).sizes(1, 300) == [3, 6, 12, 24, 32, 64, 96, 128, 256, 300]
+    assert BucketRange(0, 2).sizes(0, 7) == [0, 2, 4, 6, 7]
 
 
 def test_vllm_gaudis_ranges(monkeypatch):
@@ -126,7 +126,7 @@ def test_shapes_grow_slowly_with_length():
 
 
 def test_a_wide_tree_has_few_rows_and_leaves_narrow_passes_theirs():
-    ranges = Ranges(batches=Ladder(least=32, step=32))
+    ranges = Ranges(batches=BucketRange(least=32, step=32))
     buckets = decode_buckets(GAUDI, 256, [1, 7, 128], 8192, 128, ranges)
     assert buckets.of_query_len(100).largest == (16, 128, 256)
     assert buckets.of_query_len(2).largest == (256, 7, 4096)

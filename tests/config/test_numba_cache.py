@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from hpu_specdec.tools.tuning.plan import TuningPlan
+from hpu_specdec.tools.tuning.args import TuningArgs
 
 KERNEL = """
 from hpu_specdec.devices.cpu.kernels import FLOATS, kernel, unpack
@@ -75,5 +75,5 @@ def test_the_tuner_without_a_cache(monkeypatch, tmp_path):
     leave_no_folder_to_write(monkeypatch, tmp_path)
     spec = importlib.util.find_spec("hpu_specdec.tools.tuning.replay")
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    prefill, _ = module.replay(TuningPlan(tmp_path, tmp_path), np.array([[0.0, 100, 5]]))
+    prefill, _ = module.replay(TuningArgs(tmp_path, tmp_path), np.array([[0.0, 100, 5]]))
     assert prefill.unpadded.tokens == 100

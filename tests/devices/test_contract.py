@@ -10,7 +10,7 @@ import pytest
 import torch
 from vllm import envs
 
-from hpu_specdec.buckets.ladders import Ranges
+from hpu_specdec.buckets.ranges import Ranges
 from hpu_specdec.buckets.shapes import decode_buckets, prefill_buckets
 from hpu_specdec.devices import device_class
 from hpu_specdec.devices.hpu import environment

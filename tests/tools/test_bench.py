@@ -1,11 +1,13 @@
 """`hpu-specdec bench` counts what really happened. Its times are not judged here."""
 
 import json
+from multiprocessing import get_context
+from types import SimpleNamespace
 
 import pytest
 
 from hpu_specdec.cli import main
-from tests.support.devices import wide
+from tests.support.devices import runs_first, wide, worker_start
 from tests.support.engine import prompt
 
 
@@ -47,7 +49,11 @@ def test_a_sweep(bench, head, head_folder, engines, tmp_path, capfd):
 
 
 @wide
-def test_one_configuration_at_a_time_on_two_ranks(bench, head_folder, tmp_path):
+@runs_first
+def test_one_configuration_at_a_time_on_two_ranks(bench, head_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", method := worker_start())
+    processes = SimpleNamespace(get_context=lambda _: get_context(method))
+    monkeypatch.setattr("hpu_specdec.tools.bench.run.multiprocessing", processes)
     options = ["--head", head_folder, "--compare", "eagle3:2", "--every", 4, "--max-tokens", 12]
     options += ["--additional-config", json.dumps(ours := {"hpu_specdec": {"lookup": True}})]
     assert bench("-tp", 2, "--enforce-eager", "--concurrency", 2, *options) == 0

@@ -1,16 +1,19 @@
 """`hpu-specdec doctor MODEL` tells from configs alone what an engine would turn out to have."""
 
 import json
+import os
 import shutil
-import subprocess
-import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from unittest.mock import patch
 
 import pytest
 
+from hpu_specdec.cli import main
 from hpu_specdec.devices import Device
 from hpu_specdec.tools.doctor import report
 from tests.support.architectures import change_config
-from tests.support.devices import also_lazy
+from tests.support.devices import also_lazy, runs_first, worker_start
 from tests.support.engine import Engine, speculation
 from tests.support.families import EXPERTS
 from tests.support.fp8 import save_inc
@@ -34,16 +37,12 @@ REFUSED = [
     (SPOOL, {}, "others can open it"),
     ('--additional-config {"hpu_specdec":{"trace":"SMALL/config.json"}}', {}, "is not a trace"),
 ]
-# It has a process of its own, since it makes a process group and leaves vLLM tables without data.
-SCRIPT = """
-import json, os, sys
-from unittest.mock import patch
-from hpu_specdec.cli import main
-for variables, words in json.loads(sys.argv[1]):
+
+
+def status_of(variables, words):
     with patch.dict(os.environ, variables):
         os.environ.pop("VLLM_TARGET_DEVICE")
-        print("status", main(["doctor", *words]))
-"""
+        return main(["doctor", *words])
 
 
 def run_doctor(folder, runs):
@@ -53,12 +52,11 @@ def run_doctor(folder, runs):
         (variables, [*map(str, words), "--json", str(files[name])])
         for name, (variables, words) in runs.items()
     ]
-    output = subprocess.check_output(
-        [sys.executable, "-c", SCRIPT, json.dumps(commands)], text=True
-    )
-    statuses = [line.split()[1] for line in output.splitlines() if line.startswith("status")]
+    # It makes a process group and leaves vLLM tables without data, so it has a process of its own.
+    with ProcessPoolExecutor(1, get_context(worker_start())) as process:
+        statuses = list(process.map(status_of, *zip(*commands, strict=True)))
     reports = {name: json.loads(file.read_text())["lines"] for name, file in files.items()}
-    assert statuses == ["0" if all(n["ok"] for n in each) else "1" for each in reports.values()]
+    assert statuses == [0 if all(n["ok"] for n in each) else 1 for each in reports.values()]
     return {name: {line["subject"]: line for line in each} for name, each in reports.items()}
 
 
@@ -66,7 +64,7 @@ def is_ok(report):
     return all(line["ok"] for line in report.values())
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def reports(target, head_folder, tmp_path_factory):
     tmp_path = tmp_path_factory.mktemp("doctor")
     without_weights = shutil.ignore_patterns("*.safetensors")
@@ -138,6 +136,7 @@ def test_it_refuses_what_the_server_would(reports, words, variables, cause):
     assert not line["ok"] and cause in line["detail"]
 
 
+@runs_first
 def test_it_passes_what_the_server_would(reports):
     assert is_ok(reports["adapter"]) and is_ok(reports["experts"])
     assert not is_ok(reports["less than one"])

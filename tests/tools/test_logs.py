@@ -46,6 +46,9 @@ FORMS = {
         json.dumps({"arrival_ms": t * 1000, "input_length": a, "output_length": b, "id": [1]})
         for t, a, b in ROWS
     ),
+    "a JSON list": json.dumps(
+        [{"time": t, "input_len": a, "output_len": b} for t, a, b in ROWS], indent=1
+    ),
     "Mooncake": json_lines(lambda t: int((t - 100) * 1000), hash_ids=[0, 1]),
     "Mooncake's columns in seconds": json_lines(lambda t: t - 100, hash_ids=[0, 1]),
     "vllm bench serve": json.dumps(
@@ -58,10 +61,9 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 @pytest.mark.parametrize("form", FORMS)
-def test_forms(tmp_path, form, encoding):
-    (path := tmp_path / "log").write_text(FORMS[form], encoding, newline="")
+def test_forms(tmp_path, form):
+    (path := tmp_path / "log").write_text(FORMS[form], "utf-8", newline="")
     assert read_log(path).tolist() == EXPECTED
 
 
@@ -91,7 +93,10 @@ def test_forms(tmp_path, form, encoding):
         (f"{HEADER}\n1,2,3\ncaf\udce9,2,3", "line 3: not Unicode text"),
         (f"{HEADER}\n1,2,3\n1{' ' * 20_000}2,2,3", "line 3: .* limit of 100 characters"),
         (f"{HEADER}\n1,{'0.' * 2000},3", "line 2: the prompt .* limit of 100 characters"),
-        ("[" * 5000 + "]" * 5000, "line 1: it is nested too deeply"),
+        (f"{HEADER}\n45246.76,2,3\n45247.5,2,3", "line 2: .* count of days; give --time-unit"),
+        (f"{HEADER}\n5,2,3\n1.250,2,3", "line 3: .* decimals or thousands"),
+        (f"{HEADER}\n2024-03-01 9:00 CET,2,3", "line 2: .* nor a date"),
+        (f"{HEADER}\n" + "1,2,3\n" * 5000 + "caf\udce9,2,3", "line 5002: not Unicode text"),
         (f'{{"time": {"1" * 5000}}}', "line 1: .* 5000 digits"),
         (
             '{"time": 1, "input_len": 2, "output_len": 3}\n'
@@ -112,6 +117,7 @@ def test_broken_and_ambiguous_files(tmp_path, text, complaint):
     [
         (0, {}, None, 3000),
         (0, {}, "ms", 3),
+        (45_000, {}, "days", 3000 * 86_400),
         (10**12, {}, "ns", 3e-6),
         (0, {"hash_ids": []}, "s", 3000),
         (0, {"hash_ids": [], "chat_id": 1}, None, 3000),
@@ -129,6 +135,11 @@ def test_the_unit_of_whole_numbers(tmp_path, start, others, unit, seconds):
 def test_encodings_with_and_without_a_byte_order_mark(tmp_path, encoding, mark):
     (path := tmp_path / "log").write_text(mark + FORMS["Mooncake"], encoding)
     assert read_log(path).tolist() == EXPECTED
+
+
+def test_a_mark_in_every_time_is_a_decimal_mark(tmp_path):
+    (path := tmp_path / "log").write_text("time;input_len;output_len\n1,250;1,250;3\n2,750;2,500;3")
+    assert read_log(path).tolist() == [[0, 1250, 3], [1.5, 2500, 3]]
 
 
 def test_dates_take_no_unit(tmp_path):

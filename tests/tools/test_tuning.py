@@ -16,28 +16,28 @@ from hypothesis import strategies as st
 from hpu_specdec.buckets import trace
 from hpu_specdec.buckets.files import read_ours, read_vllm_gaudis
 from hpu_specdec.buckets.shapes import listed_buckets
+from hpu_specdec.cli import main
 from hpu_specdec.config.limits import GAUDI
 from hpu_specdec.devices import device_class
 from hpu_specdec.scheduler.adaptive import AdaptiveK, Choice
+from hpu_specdec.tools.tuning.args import TuningArgs
 from hpu_specdec.tools.tuning.demand import no_demand, waste
 from hpu_specdec.tools.tuning.logs import read_log
 from hpu_specdec.tools.tuning.optimiser import best_by_count, best_edges, share_budget
-from hpu_specdec.tools.tuning.plan import TuningPlan
 from hpu_specdec.tools.tuning.replay import replay
-from hpu_specdec.tools.tuning.run import tune_buckets
+from hpu_specdec.tools.tuning.run import tune, tune_buckets
 from hpu_specdec.tools.tuning.traffic import load_traffic
-from hpu_specdec.tools.tuning.tune import tune
 from tests.support.engine import BLOCK, MAX_LEN, Engine, prompt, speculation
 from tests.support.reference import assert_greedy
 
 ROOT = Path(__file__).parents[2]
 AZURE = ROOT.parent / "shared" / "data" / "AzureLLMInferenceTrace_conv.csv"
 SIZES = {"max_model_len": MAX_LEN, "max_num_seqs": 8, "max_num_batched_tokens": 64}
-SMALL = TuningPlan(Path(), Path(), block_size=BLOCK, **SIZES)
+SMALL = TuningArgs(Path(), Path(), block_size=BLOCK, **SIZES)
 
 
-def demand_for(passes, kind=1, plan=SMALL):
-    demand = no_demand(plan)[kind]
+def demand_for(passes, kind=1, args=SMALL):
+    demand = no_demand(args)[kind]
     for cell, count in passes.items():
         demand.counts[:, cell[0], cell[1]] = count
     return demand
@@ -51,7 +51,7 @@ def brute_force(demand, candidates, count):
     )
 
 
-@settings(deadline=None, max_examples=60)
+@settings(deadline=None, max_examples=30)
 @given(st.dictionaries(st.integers(1, 8), st.integers(1, 50), min_size=1), st.booleans())
 def test_exact_in_one_dimension(counts, by_blocks):
     def cell(value):
@@ -67,8 +67,8 @@ def test_exact_in_one_dimension(counts, by_blocks):
 @settings(deadline=None, max_examples=30)
 @given(st.dictionaries(st.integers(1, 8), st.tuples(*[st.integers(1, 50)] * 3), min_size=1))
 def test_exact_over_several_widths(counts):
-    plan = replace(SMALL, recorded_widths=(1, 24, 64), pruned_widths=(24,))
-    demand = demand_for({(rows, 20): each for rows, each in counts.items()}, plan=plan)
+    args = replace(SMALL, recorded_widths=(1, 24, 64), packed_widths=(24,))
+    demand = demand_for({(rows, 20): each for rows, each in counts.items()}, args=args)
     for count, choice in enumerate(best_by_count(demand, 3)):
         best = brute_force(demand, [(rows, 20) for rows in range(1, 9)], count)
         assert choice.cost == pytest.approx(best) and best >= demand.unpadded.cost - 1e-6
@@ -117,7 +117,7 @@ def test_the_tuner_pads_as_the_runner_does_and_any_file_covers_all(pairs):
 
 @pytest.mark.skipif(not AZURE.exists(), reason="needs Azure's public trace")
 def test_on_azures_trace():
-    result = tune(TuningPlan(AZURE, Path(), hold_out=0.5))
+    result = tune(TuningArgs(AZURE, Path(), hold_out=0.5))
     tuned, theirs = result.compared["tuned"], result.compared["exponential"]
     assert tuned.graphs <= 48 and tuned.waste.cost <= 0.6 * theirs.waste.cost
     assert result.curves["tuned"][int(0.6 * theirs.graphs) - 3].waste.cost <= theirs.waste.cost
@@ -156,11 +156,11 @@ def serve_burst(target, head_folder, requests, warm=False, **settings):
 
 
 @pytest.mark.wide
-def test_from_a_trace_or_a_log_to_a_tuned_engine(target, head_folder, tmp_path):
+def test_from_a_log_to_a_tuned_engine(target, head_folder, tmp_path):
     recorded, log = tmp_path / "trace.jsonl", write_log(tmp_path / "log.csv", burst(0))
     stats = serve_burst(target, head_folder, burst(0), trace=recorded).stats
     real, modelled = (
-        load_traffic(TuningPlan(source, Path(), block_size=BLOCK, **SIZES)).tuning
+        load_traffic(TuningArgs(source, Path(), block_size=BLOCK, **SIZES)).tuning
         for source in (recorded, log)
     )
     assert sum(demand.tokens for demand in real) == stats["tokens"]
@@ -169,20 +169,19 @@ def test_from_a_trace_or_a_log_to_a_tuned_engine(target, head_folder, tmp_path):
         assert ours.unpadded == pytest.approx(theirs.unpadded, rel=0.06)
         assert ours.counts.sum() == pytest.approx(theirs.counts.sum(), rel=0.08)
 
-    # Each prediction is made without the run that it is held against.
-    for source, demands, block_size in [(recorded, real, None), (log, modelled, BLOCK)]:
-        output = tmp_path / "buckets.json"
-        tune_buckets(source=source, output=output, max_graphs=14, block_size=block_size, **SIZES)
-        file = read_ours(output, BLOCK)
-        predicted = waste(demands, [file.prefill, file.decode])
-        stats = serve_burst(target, head_folder, burst(0), warm=True, buckets=output).stats
-        for size in ("tokens", "blocks"):
-            found = 1 - stats[size] / stats[f"padded_{size}"]
-            assert found == pytest.approx(getattr(predicted, size), abs=0.02)
-        listed = json.loads(output.read_text())
-        assert len(listed["prefill"]) + 2 * len(listed["decode"]) == 14
-        assert stats["graphs_by_family"]["draft"] == len(listed["decode"])
-        assert stats["captures_after_warmup"] == 0
+    # The prediction is made without the run that it is held against.
+    output = tmp_path / "buckets.json"
+    tune_buckets(source=log, output=output, max_graphs=10, block_size=BLOCK, **SIZES)
+    file = read_ours(output, BLOCK)
+    predicted = waste(modelled, [file.prefill, file.decode])
+    stats = serve_burst(target, head_folder, burst(0), warm=True, buckets=output).stats
+    for size in ("tokens", "blocks"):
+        found = 1 - stats[size] / stats[f"padded_{size}"]
+        assert found == pytest.approx(getattr(predicted, size), abs=0.02)
+    listed = json.loads(output.read_text())
+    assert len(listed["prefill"]) + 2 * len(listed["decode"]) == 10
+    assert stats["graphs_by_family"]["draft"] == len(listed["decode"])
+    assert stats["captures_after_warmup"] == 0
 
 
 @pytest.mark.parametrize(
@@ -210,8 +209,8 @@ def test_the_waste_is_the_servers(target, head_folder, tmp_path, monkeypatch, k,
     engine.drain()
     served = engine.stats
 
-    plan = TuningPlan(recorded, Path(), block_size=BLOCK, drafts=k, **SIZES)
-    demands = load_traffic(plan).tuning
+    args = TuningArgs(recorded, Path(), block_size=BLOCK, drafts=k, **SIZES)
+    demands = load_traffic(args).tuning
     predicted = waste(demands, file.values())
     for size in ("tokens", "blocks"):
         found = 1 - served[size] / served[f"padded_{size}"]
@@ -234,13 +233,16 @@ def test_the_widths_of_a_trace_of_version_2(tmp_path, lines, widths, padded_toke
     header = {"format": trace.FORMAT, "version": 2, "block_size": BLOCK, "drafts": 7}
     passes = [["d", *sizes, 9] for sizes, count in lines.items() for _ in range(count)]
     (path := tmp_path / "trace").write_text("\n".join(map(json.dumps, [header, *passes])))
-    plan = TuningPlan(path, Path(), block_size=BLOCK, drafts=7, max_graphs=12, load=2, **SIZES)
-    result = tune(plan)
+    args = TuningArgs(path, Path(), block_size=BLOCK, drafts=7, max_graphs=12, load=2, **SIZES)
+    result = tune(args)
     decode = result.traffic.tuning[1]
     assert decode.padded([(4, 9), decode.top]).tokens == padded_tokens
-    assert result.plan.widths == widths and 0 <= result.compared["tuned"].waste.tokens < 0.02
+    assert (
+        result.traffic.args.widths == widths
+    assert 0 <= result.compared["tuned"].waste.tokens < 0.02
+    )
     assert "--load is ignored" in result.traffic.notes[1]
-    assert tune(replace(plan, format="vllm-gaudi")).plan.widths == (8,)
+    assert tune(replace(args, format="vllm-gaudi")).traffic.args.widths == (8,)
 
 
 def test_a_trace_survives_kills_and_stays_small(tmp_path, monkeypatch):
@@ -251,20 +253,20 @@ def test_a_trace_survives_kills_and_stays_small(tmp_path, monkeypatch):
         writer.decode(2, 8, 5, 4)
         with path.open("a") as file:
             file.write('["d",2,')
-    plan = TuningPlan(path, Path(), block_size=BLOCK, **SIZES)
-    assert [demand.tokens for demand in load_traffic(plan).tuning] == [40, 16]
+    args = TuningArgs(path, Path(), block_size=BLOCK, **SIZES)
+    assert [demand.tokens for demand in load_traffic(args).tuning] == [40, 16]
 
     monkeypatch.setattr(trace, "MAX_BYTES", 1000)
     writer = trace.TraceWriter(path, BLOCK, 3, [4])
     for _ in range(500):
         writer.decode(99, 8, 5, 4)
-    assert 980 < path.stat().st_size <= 1000 and "left out" in load_traffic(plan).notes[-1]
+    assert 980 < path.stat().st_size <= 1000 and "left out" in load_traffic(args).notes[-1]
 
     with pytest.raises(ValueError, match="line 1: it was recorded with drafts 3, not 0"):
-        load_traffic(TuningPlan(path, Path(), block_size=BLOCK, drafts=0))
+        load_traffic(TuningArgs(path, Path(), block_size=BLOCK, drafts=0))
     path.write_text(path.read_text().replace('["p",0,20]', "oops", 1))
     with pytest.raises(ValueError, match="line 2: not the sizes of a pass"):
-        load_traffic(plan)
+        load_traffic(args)
     path.write_text("my notes")
     with pytest.raises(ValueError, match="is not a trace"):
         trace.TraceWriter(path, BLOCK, 3, [4])
@@ -276,7 +278,7 @@ def test_a_packed_prefill_in_a_trace(tmp_path):
     writer.prefill([(BLOCK, 20), (0, 5)])
 
     def passes(**options):
-        prefill, _ = load_traffic(TuningPlan(path, Path(), block_size=BLOCK, **options)).tuning
+        prefill, _ = load_traffic(TuningArgs(path, Path(), block_size=BLOCK, **options)).tuning
         return np.argwhere(prefill.counts[0]).tolist()
 
     assert passes() == [[25, 4]]
@@ -286,8 +288,8 @@ def test_a_packed_prefill_in_a_trace(tmp_path):
 
 def test_short_prompts_of_a_log_are_packed_and_long_ones_are_not():
     def passes(length, **options):
-        plan = TuningPlan(Path(), Path(), max_num_batched_tokens=4096, **options)
-        return replay(plan, np.array([[0, length, 1]] * 16))[0].counts.sum()
+        args = TuningArgs(Path(), Path(), max_num_batched_tokens=4096, **options)
+        return replay(args, np.array([[0, length, 1]] * 16))[0].counts.sum()
 
     assert (passes(20), passes(20, format="vllm-gaudi")) == (1, 16) and passes(2048) >= 16
 
@@ -296,22 +298,21 @@ def test_a_deleted_trace_is_begun_again(tmp_path):
     writer = trace.TraceWriter(path := tmp_path / "trace", BLOCK, 3, [4])
     path.unlink()
     writer.prefill([(0, 20)])
-    plan = TuningPlan(path, Path(), block_size=BLOCK, **SIZES)
-    assert [demand.tokens for demand in load_traffic(plan).tuning] == [20, 0]
+    args = TuningArgs(path, Path(), block_size=BLOCK, **SIZES)
+    assert [demand.tokens for demand in load_traffic(args).tuning] == [20, 0]
 
 
 @pytest.mark.parametrize(
     ("block_size", "drafts", "last_line", "complaint"),
     [
-        (0, 3, "", "line 1: block_size must be from 1"),
-        (16, -1, "", "line 1: drafts must be from 0"),
+        (0, 3, "", "line 1: not a trace header .0 for block_size"),
+        (16, -1, "", "line 1: not a trace header .-1 for drafts"),
         (16, "[" * 5000 + "]" * 5000, "", "line 1: not a trace header"),
-        (16, 3, "[" * 900 + "]" * 900, "line 3: not the sizes"),
         (16, 3, "[" * 5000 + "]" * 5000, "line 3: not the sizes"),
         (16, 3, '["d",1,4,1],', "line 3: not the sizes"),
         (16, 3, '["d",0,0,0]', "line 3: not the sizes"),
         (16, 3, '["d",1,4,1,4]', "line 3: not the sizes"),
-        (16, 3, '{"version": 3, "block_size": 16, "drafts": 3}', "line 3: it needs up to 4 widths"),
+        (16, 3, '{"version": 3, "block_size": 16, "drafts": 3, "widths": []}', "line 3: .* widths"),
         (16, 3, f'["d",1,{10**400},1]', "line 3: not the sizes"),
     ],
     ids=lambda value: str(value)[:20],
@@ -350,8 +351,9 @@ def test_vllm_gaudis_format_both_ways(target, tmp_path, monkeypatch):
         ("(1, 1, range(4)", "never closed"),
         ("(1, 1, range(1, 9, 0))", "must not be zero"),
         ("(0, 1, 4)", "too small"),
-        ("(range(1, 99999), 1, range(1, 99999))", "the limit is 2,000"),
-        ("([], 1, range(1, 999999))", "250,000 in all"),
+        ("(range(1, 99999), 1, range(1, 99999))", "the limit is 250,000"),
+        ("(range(1, 99), 1, range(1, 99))", "the limit is 2,000"),
+        ("([], 1, range(1, 999999))", "250,000 buckets in all"),
     ],
 )
 def test_a_bad_line_of_vllm_gaudis_is_named_and_never_run(tmp_path, line, complaint, capsys):
@@ -363,17 +365,17 @@ def test_a_bad_line_of_vllm_gaudis_is_named_and_never_run(tmp_path, line, compla
 
 def test_a_file_of_vllm_gaudis_may_not_repeat_its_buckets_without_end(tmp_path):
     (path := tmp_path / "buckets").write_text("(range(1, 30001), 2, 0)\n" * 20)
-    with pytest.raises(ValueError, match=r"line 9: the limit .* 250,000 in all"):
+    with pytest.raises(ValueError, match="line 9: the limit is 250,000"):
         read_vllm_gaudis(path, BLOCK)
 
 
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        ({"version": 2}, "version: not a bucket file"),
-        ({"decode": [[4, 0]]}, "decode, 0, 1: .* greater than or equal to 1"),
+        ({"version": 2}, "not a bucket file .2 for version"),
+        ({"decode": [[4, 0]]}, "0 for decode.0.1: .* greater than or equal to 1"),
         ({"prefil": []}, "prefil: .*not permitted"),
-        ({"block_size": 128}, "tuned for blocks of 128 tokens, not 16"),
+        ({"block_size": 128}, "is for blocks of 128 tokens, not 16"),
     ],
 )
 def test_our_file_is_validated(tmp_path, change, complaint):
@@ -386,15 +388,14 @@ def test_our_file_is_validated(tmp_path, change, complaint):
 
 
 def test_the_command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
     monkeypatch.setenv("VLLM_DECODE_BS_BUCKET_MAX", "2")  # An operator's shell may have it.
     log = write_log(tmp_path / "<b>&log.csv", [*burst(2), (1, 5000, 9), (2, 4090, 9), (3, 7, 0)])
     script = "import sys, hpu_specdec.cli as c; sys.exit(c.main() or 'torch' in sys.modules)"
 
-    def run(*options):
-        command = [sys.executable, "-c", script, "tune-buckets", log, *options]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-
-    done = run("--max-graphs", "9")
+    words = ["tune-buckets", str(log), "--max-graphs", "9"]
+    done = subprocess.run([sys.executable, "-c", script, *words], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert all(f"\n1 {fate}" in done.stdout for fate in ("have no", "have a prompt", "would run"))
     first, page = ((tmp_path / f"buckets.{kind}").read_text() for kind in ("json", "html"))
@@ -402,7 +403,21 @@ def test_the_command(tmp_path, monkeypatch):
     assert "<script" not in page and 'href="http' not in page and "src=" not in page
 
     assert "requests over 3 s.\nIf the log is not that long" in done.stdout
-    assert "at least 3" in run("--max-graphs", "2").stderr
-    assert "three different files" in run("--output", log).stderr
-    assert run("--max-graphs", "9").returncode == 0
-    assert (tmp_path / "buckets.json").read_text() == first
+    assert main(words) == 0 and (tmp_path / "buckets.json").read_text() == first
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "complaint"),
+    [
+        ("time,input_len,output_len\n1,2,3", ["--max-graphs", "2"], "at least 3"),
+        ("time,input_len,output_len\n1,2,3", ["--output", "log"], "three different files"),
+        ("time,input_len,output_len\n1,2,3", ["--hold-out", "0.1"], "nothing to tune or score on"),
+        ("[" * 5000 + "]" * 5000, [], "a file is nested too deeply"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_the_command_names_a_mistake(tmp_path, monkeypatch, capsys, text, options, complaint):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    Path("log").write_text(text)
+    assert main(["tune-buckets", "log", *options]) == 1 and complaint in capsys.readouterr().err

@@ -41,6 +41,7 @@ def as_lines(records):
         ("no-ending", json.dumps(SHAREGPT, indent=2).encode()),
         ("a.jsonl", as_lines(SHAREGPT)),
         ("a.jsonl", as_lines(PARTS)),
+        ("a.json", "\n".join(json.dumps(record, indent=2) for record in SHAREGPT).encode()),
         ("a.json", json.dumps([{"messages": chat} for chat in PARTS], indent=1).encode()),
     ],
 )
@@ -72,8 +73,8 @@ def test_messages_keep_a_greeting_and_their_roles(tmp_path):
         (b'{"question": "Why?"}', 'line 1: expected a string, or an object with text in "prompt"'),
         (b'{"messages": ["Why?"]}', "line 1: each message needs"),
         (b'[{"role": "user", "content": [{"type": "image_url"}]}]', "line 1: .* other than text"),
-        (b'[\n"fine",\n{"prompt": "fine"},\n\n7]', "line 5: expected a string"),
-        (b'[\n"fine",\n"cut off"', "line 3: the file ends before its list does"),
+        (b'[\n"fine",\n{"prompt": "fine"},\n\n7]', "line 1: item 3: expected a string"),
+        (b'[\n"fine",\n"cut off"', "not one whole JSON value .* line 3 column 10"),
         (b'"fine"\n"cut \\ud83d"', "line 2: it has half of an escaped character"),
         (b'[{"from": "humna", "value": "Why?"}]', 'line 1: "from" is .humna., and none of'),
         (b'"fine"\n"caf\xe9"', "line 2: not Unicode text"),
@@ -85,13 +86,11 @@ def test_bad_files(tmp_path, data, message):
         read_prompts(tmp_path / "a.jsonl")
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
-@pytest.mark.parametrize("depth", [900, 5000])
-def test_deep_nesting_is_refused(tmp_path, name, depth):
-    content = "[" * depth + "]" * depth
-    (tmp_path / name).write_text(f'{{"messages": [{{"role": "user", "content": {content}}}]}}')
-    with pytest.raises(ValueError, match=f"{name}, line 1: it is nested too deeply"):
-        read_prompts(tmp_path / name)
+@pytest.mark.parametrize("text", ['{"a": 1} means what?', "[1, 2] or {3}", "问题"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_plain_text_is_read_as_it_is(tmp_path, text, encoding):
+    (tmp_path / "a.txt").write_text(text, encoding)
+    assert read_prompts(tmp_path / "a.txt") == [[{"role": "user", "content": text}]]
 
 
 def test_a_run_says_how_many_prompts_it_cuts(target, tmp_path, capsys):

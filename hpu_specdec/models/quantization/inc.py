@@ -21,7 +21,8 @@ from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
 from hpu_specdec import logger
-from hpu_specdec.config.textfiles import file_error
+from hpu_specdec.config.jsonfiles import first_error
+from hpu_specdec.config.textfiles import file_error, read_lines
 from hpu_specdec.config.validation import FP8_CACHES
 from hpu_specdec.models.quantization.formats import FP8Format, refuse
 from hpu_specdec.models.quantization.scheme import Scheme
@@ -91,9 +92,7 @@ def read_settings(path: Path, instead: str = _INSTEAD) -> IncSettings:
     try:
         settings = IncSettings.model_validate(_read_object(path, instead))
     except ValidationError as error:
-        first = error.errors()[0]
-        key = ".".join(map(str, first["loc"]))
-        refuse(f"{first['input']!r} for {key} in the QUANT_CONFIG {path}; {instead}")
+        refuse(f"{first_error(error)} (in the QUANT_CONFIG {path}); {instead}")
     if settings.reads_measurements and not _FROM_MAXIMA.fullmatch(settings.scale_method):
         method = f"the scale_method {settings.scale_method} in the QUANT_CONFIG {path}"
         refuse(f"{method}; set it to maxabs_hw, or {instead}")
@@ -124,11 +123,9 @@ def check_without_inc(config: VllmConfig, path: Path) -> None:
 def _read_object(path: Path, instead: str = _INSTEAD) -> dict[str, Any]:
     if not path.is_file():
         raise ValueError(f"{path} is not a file; {instead}.")
-    if path.stat().st_size > _MAX_FILE_BYTES:
-        raise file_error(path, f"it is larger than {_MAX_FILE_BYTES >> 20} MiB")
     try:
-        found = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
+        found = json.loads("".join(read_lines(path, _MAX_FILE_BYTES)))
+    except json.JSONDecodeError as error:
         raise file_error(path, error) from None
     if not isinstance(found, dict):
         raise file_error(path, "it holds no JSON object")

@@ -4,6 +4,8 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import count
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from vllm import LLM, SamplingParams
 from hpu_specdec.config.limits import cdiv
 from hpu_specdec.config.settings import ENTRY
 from hpu_specdec.devices import Device, device_class
-from hpu_specdec.tools.bench.plan import BenchPlan, Configuration
+from hpu_specdec.tools.bench.args import BenchArgs
 from hpu_specdec.training.stepping import submit
 
 # These are the graph families that do each kind of work. All others do bookkeeping.
@@ -45,11 +47,10 @@ class Answer:
 class VllmBackend:
     """All engines run in this process, so that none leaves threads spinning against another."""
 
-    def __init__(self, plan: BenchPlan, configuration: Configuration, max_len: int) -> None:
-        self.temperature, self.max_tokens = plan.temperature, plan.max_tokens
-        block_size = plan.engine.get("block_size", device_class().limits.block_size)
-        rows = max(plan.concurrency)
-        max_len = plan.max_model_len or max_len
+    def __init__(self, args: BenchArgs, name: str, max_len: int) -> None:
+        self._args = args
+        block_size = args.engine.get("block_size", device_class().limits.block_size)
+        rows = max(args.concurrency)
         defaults: dict[str, Any] = {
             "max_model_len": max_len,
             "max_num_seqs": rows,
@@ -57,19 +58,20 @@ class VllmBackend:
             "language_model_only": True,
             "use_tqdm_on_load": False,
         }
-        if not plan.engine.keys() & {"gpu_memory_utilization", "kv_cache_memory_bytes"}:
+        if not args.engine.keys() & {"gpu_memory_utilization", "kv_cache_memory_bytes"}:
             # It takes no more blocks than it needs, since the engines may share the device.
             defaults["num_gpu_blocks_override"] = 1 + rows * cdiv(max_len, block_size)
-        extra = plan.engine.get("additional_config", {})
-        settings = extra.get(ENTRY, {}) | configuration.settings
-        if configuration.method is None:
+        extra = args.engine.get("additional_config", {})
+        speculation, settings = args.speculation(name)
+        settings = extra.get(ENTRY, {}) | settings
+        if not speculation:
             settings = {key: settings[key] for key in settings.keys() - _DRAFTER_SETTINGS}
         ours = {
-            "dtype": plan.dtype,
-            "speculative_config": _speculation(plan, configuration),
+            "dtype": args.dtype,
+            "speculative_config": speculation or None,
             "additional_config": extra | {ENTRY: settings},
         }
-        self.llm = LLM(plan.target, **defaults | plan.engine | ours)
+        self.llm = LLM(args.target, **defaults | args.engine | ours)
         self._engine = self.llm.llm_engine
 
     def describe(self) -> dict[str, str]:
@@ -81,7 +83,7 @@ class VllmBackend:
         answers = []
         for number, prompt in enumerate(prompts):
             answers.append(Answer())
-            self._submit(number, prompt, seed + number, self.max_tokens)
+            self._submit(number, prompt, seed=seed + number, max_tokens=self._args.max_tokens)
         while self._engine.has_unfinished_requests():
             for output in self._engine.step():
                 answer = answers[int(output.request_id)]
@@ -92,11 +94,10 @@ class VllmBackend:
     def profile(self, prompts: Sequence[list[int]]) -> dict[str, float]:
         """Time a step by kind of work. This waits for every graph, so it is a run of its own."""
         for number, prompt in enumerate(prompts):
-            self._submit(number, prompt, number, None)
+            self._submit(number, prompt, seed=number, max_tokens=None, ignore_eos=True)
         started: set[str] = set()
-        while len(started) < min(
-            len(prompts), self._engine.vllm_config.scheduler_config.max_num_seqs
-        ):
+        running = min(len(prompts), self._engine.vllm_config.scheduler_config.max_num_seqs)
+        while len(started) < running:
             started |= {output.request_id for output in self._engine.step()}
 
         self._on_device(lambda device: _swap_stopwatch(device, defaultdict(float)))
@@ -113,9 +114,8 @@ class VllmBackend:
         split |= {"other graphs": sum(seconds.values()), "host": host}
         return {work: total / _PROFILED_STEPS for work, total in split.items()}
 
-    def _submit(self, number: int, prompt: list[int], seed: int, max_tokens: int | None) -> None:
-        limit: Any = {"max_tokens": max_tokens, "ignore_eos": max_tokens is None}
-        params = SamplingParams(temperature=self.temperature, seed=seed, **limit)
+    def _submit(self, number: int, prompt: list[int], **options: Any) -> None:
+        params = SamplingParams(temperature=self._args.temperature, **options)
         submit(self.llm, number, prompt, params)
 
     def _drain(self) -> None:
@@ -134,53 +134,30 @@ def _swap_stopwatch(device: Device, stopwatch: defaultdict[str, float] | None) -
     return before
 
 
-def _speculation(plan: BenchPlan, configuration: Configuration) -> dict[str, Any] | None:
-    drafts = {"num_speculative_tokens": configuration.drafts}
-    if configuration.method == "ngram":
-        return {"method": "ngram_gpu", "prompt_lookup_min": 1, "prompt_lookup_max": 8, **drafts}
-    if configuration.method is None:
-        return None
-    method = {"method": configuration.method, "draft_sample_method": plan.draft_sample_method}
-    if configuration.in_fp8:
-        method["quantization"] = "fp8"
-    return {
-        "model": plan.head if configuration.needs_head else configuration.head,
-        **method,
-        **drafts,
-    }
-
-
 class TransformersBackend:
     """`transformers.generate` on the host, one request at a time."""
 
-    def __init__(self, plan: BenchPlan, configuration: Configuration, dtype: torch.dtype) -> None:
-        self._model: Any = AutoModelForCausalLM.from_pretrained(plan.target, dtype=dtype)
+    def __init__(self, args: BenchArgs, name: str, dtype: torch.dtype) -> None:
+        self._model: Any = AutoModelForCausalLM.from_pretrained(args.target, dtype=dtype)
         # These override the model's own generation config, so that it samples as vLLM does.
         self._options: dict[str, Any] = {"do_sample": False, "repetition_penalty": 1.0}
-        if temperature := plan.temperature:
+        if temperature := args.temperature:
             self._options.update(do_sample=True, temperature=temperature, top_k=0, top_p=1.0)
-        if configuration.name.endswith("lookup"):
+        if name.endswith("lookup"):
             self._options["prompt_lookup_num_tokens"] = _PEER_DRAFTS
-        self._options["max_new_tokens"] = plan.max_tokens
+        self._options["max_new_tokens"] = args.max_tokens
 
     def answer(self, prompts: Sequence[list[int]], seed: int) -> list[Answer]:
         torch.manual_seed(seed)
         return [self._generate(torch.tensor([prompt])) for prompt in prompts]
 
     def _generate(self, ids: torch.Tensor) -> Answer:  # [1, prompt length]
-        streamer, mask = _Streamer(), torch.ones_like(ids)
+        answer, calls, mask = Answer(), count(), torch.ones_like(ids)
+
+        def put(tokens: torch.Tensor) -> None:  # first the prompt, then each burst
+            if next(calls):
+                answer.add(tokens.flatten().tolist())
+
+        streamer = SimpleNamespace(put=put, end=lambda: None)
         self._model.generate(ids, attention_mask=mask, streamer=streamer, **self._options)
-        return streamer.answer
-
-
-class _Streamer:
-    def __init__(self) -> None:
-        self.answer, self._past_prompt = Answer(), False
-
-    def put(self, tokens: torch.Tensor) -> None:  # first the prompt, then each burst
-        if self._past_prompt:
-            self.answer.add(tokens.flatten().tolist())
-        self._past_prompt = True
-
-    def end(self) -> None:
-        pass
+        return answer

@@ -30,7 +30,7 @@ class TinyModel(nn.Module):
 
     table: Tensor  # [8, size]
 
-    def __init__(self, kernels: Kernels) -> None:
+    def __init__(self, kernels: Any, dtype: torch.dtype) -> None:
         super().__init__()
         torch.manual_seed(0)
         self.embedding = nn.Embedding(_VOCAB, _SIZE)
@@ -41,17 +41,16 @@ class TinyModel(nn.Module):
         self.experts = _experts(linear_of)
         self.biased_experts = _experts(lambda w: linear_of(w, torch.randn(len(w))), "swigluoai")
         self.layer_norm = nn.LayerNorm(_SIZE)
-        self.fp8_layers = nn.ModuleList()
         self.register_buffer("table", torch.zeros(8, _SIZE))
         self.dense_attention = kernels.dense_attention
         self.sum_by_request = kernels.sum_by_request
         self.cutoff = kernels.cutoff
-        self.requires_grad_(False)
+        self.requires_grad_(False).to(dtype)
 
-    def add_quantised_layers(self) -> None:
-        """This follows the change of dtype, which would widen them."""
+        # These follow the change of dtype, which would widen them.
         torch.manual_seed(0)
         self.mxfp4_experts = _experts(_in_mxfp4, "swigluoai")
+        self.fp8_layers = nn.ModuleList()
         for scale in (None, torch.tensor([2.0**-5])):
 
             def in_fp8(weight: Tensor, scale: Tensor | None = scale) -> nn.Module:  # [out, in]
@@ -358,4 +357,36 @@ def _(
     betas, times, queries, keys, values = rest
     tokens = recurrence.DeltaRuleInputs(queries, keys, values, betas.sigmoid(), -F.softplus(times))
     outputs, updates = recurrence.deferred_delta_rule(state, tokens)
-    return outputs, recurrence.apply_updates(state, updates, num_committed)
+    return outputs, recurrence.apply_updates(state, updates, num_accepted)
+
+
+def check_table(device: Device) -> tuple[str, dict[str, float]]:
+    """Whether a table keeps its values between the graph that reads it and the one that writes it.
+
+    Intel's bridge may use the memory of a graph's input for what that graph computes. Recurrent
+    states and the sampler's counts would then be overwritten without an error.
+    """
+    # It has 2 MiB, about one layer's recurrent state for one request. Its sums are exact.
+    expected = torch.randint(-99, 99, (64, 8192)).float()
+    state: Any = nn.Module()
+    state.register_buffer("table", expected.clone())
+    device.adopt(state)
+
+    def read_rows(rows: Tensor) -> tuple[Tensor, Tensor]:  # [R] -> [R, X], [N, X]
+        """The second result is the table's last use, and would fit its memory."""
+        return state.table.index_select(0, rows) + 1, state.table * 2 + 1
+
+    def write_rows(rows: Tensor, values: Tensor) -> None:  # [R], [R, X]
+        state.table.index_copy_(0, rows.long(), values)
+
+    read, write = (device.graph("doctor", each, state) for each in (read_rows, write_rows))
+    for _ in range(device.warm_up_runs + 3):
+        rows = torch.randperm(len(expected))[:4]
+        uploaded = device.upload(rows.int())
+        write(uploaded, read(uploaded)[0])
+        expected[rows] += 1
+    if wrong := int((device.read(state.table)() != expected).sum()):
+        raise AssertionError(
+            f"{wrong:,} of its values were overwritten; set PT_HPU_ENABLE_SYNAPSE_INPUT_REUSE=0"
+        )
+    return "it keeps its values", {}

@@ -23,6 +23,8 @@ from hpu_specdec.runner import summary
 from hpu_specdec.tools.doctor.lines import Line
 from hpu_specdec.tools.doctor.start_up import start_without_weights
 
+_NO_ROOM = "no room for one whole sequence. Raise --tensor-parallel-size, or lower --max-model-len."
+
 
 def deployment_lines(words: list[str]) -> Iterator[Line]:
     """`words` are what would follow `vllm serve`."""
@@ -34,18 +36,12 @@ def deployment_lines(words: list[str]) -> Iterator[Line]:
         return
     yield Line("served", summary.describe_target(config))
     yield Line("drafter", summary.describe_drafter(config))
-    yield from _graphs(config)
-    yield from _memory(config, model)
-
-
-def _graphs(config: VllmConfig) -> Iterator[Line]:
     prefill, decode = buckets_for(config, device_class().limits)
     yield Line("buckets", summary.describe_buckets(prefill, decode))
-    target, draft = len(prefill.shapes + decode.shapes), sum(s.query_len > 1 for s in decode.shapes)
-    detail = (
-        f"{target} shapes of the target and {draft} of the drafter, and small graphs around them"
-    )
+    target, draft = len(prefill.shapes + decode.shapes), sum(s.width > 1 for s in decode.shapes)
+    detail = f"{target} shapes of the target and {draft} of the drafter, and small graphs besides"
     yield Line("graphs to warm", detail, figures={"target": target, "draft": draft})
+    yield from _memory(config, model)
 
 
 def _memory(config: VllmConfig, model: nn.Module) -> Iterator[Line]:
@@ -75,9 +71,8 @@ def _memory(config: VllmConfig, model: nn.Module) -> Iterator[Line]:
     # With --max-model-len auto, vLLM shortens the context to fit.
     needed, lines = 1 if config.model_config.original_max_model_len == -1 else longest, []
     sharing = config.parallel_config.local_world_size if device_class().has_host_memory else 1
-    for name, total, max_tokens in device_class().capacities(
-        sharing * (target_bytes + draft_bytes)
-    ):
+    weight_bytes = sharing * (target_bytes + draft_bytes)
+    for name, total, max_tokens in device_class().capacities(weight_bytes):
         memory = total // sharing
         share = (memory - state_bytes) * cache.gpu_memory_utilization
         useful = max(min_cache_blocks(max_tokens, cache.block_size), longest)
@@ -88,10 +83,7 @@ def _memory(config: VllmConfig, model: nn.Module) -> Iterator[Line]:
         blocks += blocks == longest - 1  # The worker adds the null block, which vLLM forgets.
         detail = f"at most {summary.describe_cache(blocks, cache.block_size, block_bytes)}"
         if not (fits := blocks >= needed and blocks * block_bytes <= memory):
-            detail = (
-                "no room for the weights and one whole sequence. Raise --tensor-parallel-size, "
-            )
-            detail += "or lower --max-model-len."
+            detail = _NO_ROOM
         lines.append(Line(f"KV cache on {name}", detail, fits, {"blocks": max(blocks, 0)}))
     # Which kind of card the user has is not known, so one that has room is enough.
     yield from (line._replace(ok=any(each.ok for each in lines)) for line in lines)

@@ -17,9 +17,8 @@ from hpu_specdec.devices import Device, device_class
 from hpu_specdec.devices.kernels import Kernels
 from hpu_specdec.devices.signatures import tensors_in
 from hpu_specdec.tools.doctor import measurements
-from hpu_specdec.tools.doctor.checks import CHECKS, Check, TinyModel
+from hpu_specdec.tools.doctor.checks import CHECKS, Check, TinyModel, check_table
 from hpu_specdec.tools.doctor.lines import Line, report
-from hpu_specdec.tools.doctor.tables import check_table
 
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.05}
 # Each has its line's subject, and the factor and the unit in which it is printed.
@@ -107,11 +106,9 @@ def _installation(target_device: str | None) -> Iterator[Line]:
 
 def _run_check(device: Device, check: Check, dtype: torch.dtype) -> tuple[str, dict[str, float]]:
     """Capture as warm-up does, and replay twice on other inputs."""
-    on_host, on_device = TinyModel(Kernels()).to(dtype), TinyModel(device.kernels).to(dtype)
-    on_host.add_quantised_layers()
-    on_device.add_quantised_layers()
-    device.load_module(on_device)
-    graph = device.graphs.wrap("doctor", partial(check.function, on_device), on_device)
+    on_host, on_device = TinyModel(Device, dtype), TinyModel(device, dtype)
+    device.adopt(on_device)
+    graph = device.graph("doctor", partial(check.function, on_device), on_device)
     first, second = (
         [(t.to(dtype) if t.is_floating_point() else t).clone() for t in check.inputs()]
         for _ in range(2)

@@ -5,7 +5,7 @@ import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -30,13 +30,8 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from hpu_specdec.models.loading.loader import LoadedModel, build_without_weights
 
 
-class Deployment(NamedTuple):
-    config: VllmConfig
-    model: nn.Module  # the first rank's part, without data
-
-
-def start_without_weights(words: list[str]) -> Deployment:
-    """Raise what `vllm serve` would raise with these arguments."""
+def start_without_weights(words: list[str]) -> tuple[VllmConfig, nn.Module]:
+    """Raise what `vllm serve` would. Return its config, and the first rank's empty model."""
     args = _parse(words)
     with tempfile.TemporaryDirectory() as folder:
         args.uds = f"{folder}/socket"  # A server that is still running may have the port.
@@ -52,15 +47,13 @@ def start_without_weights(words: list[str]) -> Deployment:
     # vLLM has this form of its server for rendering prompts, which needs no engine.
     app = build_app(args, ("generate",), config.model_config)
     asyncio.run(init_render_app_state(config, app.state, args))
-    return Deployment(config, first)
+    return config, first
 
 
 def _parse(words: list[str]) -> Namespace:
     parser = make_arg_parser(FlexibleArgumentParser(prog="hpu-specdec doctor", usage="see --help"))
     args = parser.parse_args(words)
-    if args.model_tag is None and not any(
-        word.startswith(("--model", "--config")) for word in words
-    ):
+    if not (args.model_tag or any(word.startswith(("--model", "--config")) for word in words)):
         raise ValueError("Give the MODEL that these flags are for.")
     args.model = args.model_tag or args.model
     validate_parsed_serve_args(args)

@@ -1,42 +1,31 @@
 """The buckets that tuned ones are compared with."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from hpu_specdec.buckets.ladders import Ranges
+from hpu_specdec.buckets.ranges import Ranges
 from hpu_specdec.buckets.shapes import decode_buckets, prefill_buckets
 from hpu_specdec.config.limits import GAUDI, cdiv
+from hpu_specdec.tools.tuning.args import TuningArgs
 from hpu_specdec.tools.tuning.demand import Bucket, Demand
 from hpu_specdec.tools.tuning.optimiser import Choice
-from hpu_specdec.tools.tuning.plan import TuningPlan
 
-SPACINGS: dict[str, Callable] = {"exponential": np.geomspace, "linear": np.linspace}
 _MAX_GRID_SIDE = 24  # the most sizes in a grid, and the most edges in blocks for each size
 
 
-def our_defaults(plan: TuningPlan) -> list[list[Bucket]]:
-    sizes = plan.max_model_len, plan.block_size, Ranges()
-    prefills = prefill_buckets(
-        GAUDI, plan.max_prefill_batch, plan.max_prefill_tokens, *sizes
-    ).shapes
-    decodes = decode_buckets(GAUDI, plan.max_decode_batch, [1], *sizes).shapes
-    return [
-        [(s.query_len, s.blocks) for s in prefills],
-        [(s.batch_size, s.blocks) for s in decodes],
-    ]
+def our_defaults(args: TuningArgs) -> tuple[list[list[Bucket]], int]:
+    """Return the buckets and their number of graphs. Wide rows have fewer than narrow ones."""
+    sizes = args.max_model_len, args.block_size, Ranges()
+    tokens, chunks, rows, _ = args.pass_limits
+    prefills = prefill_buckets(GAUDI, chunks, tokens, *sizes).shapes
+    narrow, decodes = (decode_buckets(GAUDI, rows, w, *sizes).shapes for w in ((1,), args.widths))
+    graphs = len(prefills) + sum(args.decode_graphs(shape.width) for shape in decodes)
+    return [[(s.width, s.blocks) for s in prefills], [(s.rows, s.blocks) for s in narrow]], graphs
 
 
-def our_default_graphs(plan: TuningPlan) -> int:
-    """Wide rows have fewer of the default buckets than narrow ones."""
-    sizes = plan.max_model_len, plan.block_size, Ranges()
-    decodes = decode_buckets(GAUDI, plan.max_decode_batch, plan.widths, *sizes).shapes
-    return len(our_defaults(plan)[0]) + sum(
-        plan.decode_graphs(shape.query_len) for shape in decodes
-    )
-
-
-def best_grids(demand: Demand, spacing: Callable, most: int) -> list[Choice]:
+def _best_grids(spacing: Callable, demand: Demand, most: int) -> list[Choice]:
     """Work as `best_by_count` does, but choose only among grids with that spacing."""
     grids = {
         tuple(grid)
@@ -50,17 +39,23 @@ def best_grids(demand: Demand, spacing: Callable, most: int) -> list[Choice]:
 
 def _grid(demand: Demand, spacing: Callable, sizes: int, edges: int) -> list[Bucket]:
     """Space out that many sizes, and for each that many edges over the blocks that it can have."""
-    plan, (largest, most) = demand.plan, demand.top
+    args, (largest, most) = demand.args, demand.top
 
-    def ladder(low: int, high: int, count: int) -> list[int]:
+    def spaced(low: int, high: int, count: int) -> list[int]:
         return np.ceil(spacing(high, min(low, high), count).round(6)).astype(int).tolist()
 
     grid = set()
-    for size in ladder(1 if demand.decoding else plan.block_size, largest, sizes):
-        low = size if demand.decoding else cdiv(size, plan.block_size)
-        high = min(size * plan.request_blocks, most) if demand.decoding else most
-        if plan.for_vllm_gaudi and not demand.decoding:  # It counts only earlier blocks, from 0.
-            grid |= {(size, n - 1) for n in ladder(1, most + 1, edges)}
+    for size in spaced(1 if demand.decoding else args.block_size, largest, sizes):
+        low = size if demand.decoding else cdiv(size, args.block_size)
+        high = min(size * args.request_blocks, most) if demand.decoding else most
+        if args.for_vllm_gaudi and not demand.decoding:  # It counts only earlier blocks, from 0.
+            grid |= {(size, n - 1) for n in spaced(1, most + 1, edges)}
         else:
-            grid |= {(size, n) for n in ladder(low, high, edges)}
+            grid |= {(size, n) for n in spaced(low, high, edges)}
     return sorted(grid)
+
+
+BASELINES: dict[str, Callable[[Demand, int], list[Choice]]] = {
+    "exponential": partial(_best_grids, np.geomspace),
+    "linear": partial(_best_grids, np.linspace),
+}

@@ -1,10 +1,10 @@
 """Lengths and times, as logs and spreadsheets write them.
 
-A column is read as a whole, since one cell may not show what 1.000 or 01/02/2024 means.
+One cell may not show what 1.000 or 01/02/2024 means, so a whole column is read in both ways.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -12,88 +12,87 @@ from functools import lru_cache
 import numpy as np
 from dateutil.parser import parse
 
+MAX_CHARACTERS = 100  # The pattern of a date would be slow on a very long cell.
 # A day in any form, hours and minutes, seconds, AM or PM, and an offset from UTC.
 DATE = re.compile(
     r"(.*?)[T\s,]*(?<![\d:])(\d{1,2}:\d\d)(?::((?:[0-5]\d|60)(?:[.,]\d+)?))?\s*([AP]M)?"
-    r"\s*(?:Z|UTC|GMT)?(?:([+-]\d\d):?(\d\d)?)?",
+    r"\s*(?:Z|UTC|GMT)?([+-]\d\d(?::?\d\d)?)?",
     re.IGNORECASE,
 )
-_GROUPING = r"[,.'’_\s]"  # noqa: RUF001
+_GROUPING = re.compile(r"[,'’_\s]")  # noqa: RUF001
+_NUMBER = re.compile(rf"[+-]?(\d*|[1-9]\d?\d?({_GROUPING.pattern}\d\d\d)+)(\.\d*)?([eE][+-]?\d+)?")
+_SWAP_MARKS = str.maketrans(".,", ",.")
 _AMBIGUOUS = "may have decimals or thousands; write it without either mark"
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 class BadCell(ValueError):
-    """Its arguments are the cell's text, and what is wrong with that."""
+    """Its arguments are the cell's index, and what is wrong with it."""
 
 
 def lengths(texts: Sequence[str]) -> np.ndarray:
-    values = dict.fromkeys(texts, 0.0)
-    # 1.000 is one if every length has decimals, and otherwise a thousand.
-    decimals = all(re.fullmatch(rf"(\d|{_GROUPING})+[.,]0+", text) for text in values)
-    if decimals and all(re.fullmatch(r"[1-9]\d{0,2}[.,]000", text) for text in values):
-        raise BadCell(texts[0], _AMBIGUOUS)
-    for text in values:
-        digits = re.sub(r"[.,]0+$" if decimals else r"[.,]00?$", "", text.removeprefix("+"))
-        if re.fullmatch(rf"\d{{1,9}}|\d{{1,3}}({_GROUPING}\d{{3}}){{1,2}}", digits):
-            values[text] = int(re.sub(r"\D", "", digits))
-        elif re.fullmatch(r"\d([.,]\d+)?[eE]\+?0*[0-8]", text) and _number(text).is_integer():
-            values[text] = _number(text)
-        else:
-            raise BadCell(text, "is not a number of tokens")
-    return np.fromiter(map(values.get, texts), float)
+    first, second = _both_ways(texts, _length, "is not a number of tokens")
+    if (first != second).all():
+        raise BadCell(0, _AMBIGUOUS)
+    return np.maximum(first, second)  # If 1.000 had decimals, so would every other length.
 
 
 def numbers(texts: Sequence[str]) -> np.ndarray:
-    # A mark that is always followed by three digits, while some cells have none, may group them.
-    for mark in ".,":
-        marked = [text for text in texts if mark in text]
-        grouped = all(re.fullmatch(rf"[1-9]\d{{0,2}}(\{mark}\d{{3}})+", text) for text in marked)
-        if marked and grouped and len(marked) < len(texts) and texts[0].count(mark) < 2:
-            raise BadCell(marked[0], _AMBIGUOUS)
-    return np.fromiter(map(_number, texts), float)
-
-
-def _number(text: str) -> float:
-    if re.fullmatch(r"\d{1,3}([.,])\d{3}(\1\d{3})+", text):  # A decimal mark cannot repeat.
-        return int(re.sub(r"\D", "", text))
-    # Of a point and a comma, the last is the decimal mark.
-    plain = re.sub(rf"{_GROUPING}(?=\d{{3}}[.,])|['’\s]", "", text)  # noqa: RUF001
-    with suppress(ValueError):
-        if abs(value := float(plain.replace(",", "."))) < 1e20:
-            return value
-    raise BadCell(text, "is neither a number of seconds nor a date with a time")
+    first, second = _both_ways(texts, _number, "is neither a number nor a date with a time")
+    if (differ := first != second).any() and not differ.all():
+        raise BadCell(differ.argmax(), _AMBIGUOUS)
+    return np.minimum(first, second)  # If every time has a mark, that is a decimal mark.
 
 
 def dates(texts: Sequence[str]) -> np.ndarray:
-    """In seconds. dateutil is too slow for every cell, so it parses each day and minute once."""
-    days: dict[str, tuple[int, str]] = {}  # Each has a number, and its first cell for an error.
-    day_numbers, seconds = np.empty(len(texts), int), np.empty(len(texts))
-    for index, text in enumerate(texts):
-        if (parts := DATE.fullmatch(text)) is None:
-            raise BadCell(text, "is not a date with a time, as the first is")
-        day, minute, second, half, offset_hours, offset_minutes = parts.groups("")
-        if (time := _parse(f"{minute} {half} {offset_hours}{offset_minutes}")) is None:
-            raise BadCell(text, "is not a time of day")
-        seconds[index] = time + float(second.replace(",", ".") or 0)
-        day_numbers[index] = days.setdefault(day, (len(days), text))[0]
+    """Return Unix times. The order of day and month is no matter if the intervals are the same."""
+    first, second = _both_ways(texts, _date, "is not a date with a time, or not like the others")
+    if (differ := abs((first - first[0]) - (second - second[0])) > 1).any():
+        raise BadCell(differ.argmax(), "may have the day or the month first; use 2024-01-31")
+    return first
 
-    examples = [text for _, text in days.values()]
-    readings = [[_parse(day, day_first) for day in days] for day_first in (False, True)]
-    if not (possible := [np.array(each) - each[0] for each in readings if None not in each]):
-        raise BadCell(examples[readings[0].index(None)], "is not a date, or not like the others")
-    if (differing := np.flatnonzero(possible[0] != possible[-1])).size:
-        raise BadCell(examples[differing[0]], "may have the day or the month first; use 2024-01-31")
-    return possible[0][day_numbers] + seconds
+
+def _both_ways(
+    texts: Sequence[str], read: Callable[[str, bool], float], fault: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """If only one way can read every cell, that reading is returned twice."""
+    readings: list[list[float]] = [[], []]
+    for values, way in zip(readings, (False, True), strict=True):
+        with suppress(ValueError, OverflowError):
+            values.extend(read(text, way) for text in texts)
+    if (furthest := max(map(len, readings))) < len(texts):
+        raise BadCell(furthest, fault)
+    whole = [np.array(values) for values in readings if len(values) == furthest]
+    return whole[0], whole[-1]
+
+
+def _number(text: str, decimal_comma: bool) -> float:
+    text = text.translate(_SWAP_MARKS) if decimal_comma else text
+    if _NUMBER.fullmatch(text) and abs(value := float(_GROUPING.sub("", text))) < 1e20:
+        return value
+    raise ValueError(text)
+
+
+@lru_cache(maxsize=2**16)
+def _length(text: str, decimal_comma: bool) -> float:
+    if (value := _number(text, decimal_comma)).is_integer() and 0 <= value < 1e9:
+        return value
+    raise ValueError(text)
+
+
+def _date(text: str, day_first: bool) -> float:
+    """dateutil is too slow for every cell, so it parses each day and each minute once."""
+    if (parts := DATE.fullmatch(text)) is None:
+        raise ValueError(text)
+    day, minute, second, half, offset = parts.groups("")
+    start = _unix_time(day or "0:00", day_first) + _unix_time(f"{minute} {half} {offset}", False)
+    return start + float(second.replace(",", ".") or 0)
 
 
 @lru_cache(maxsize=2**14)
-def _parse(text: str, day_first: bool = False) -> float | None:
-    """The Unix time of a day or of a time of day, or None if it cannot be read in that order."""
+def _unix_time(text: str, day_first: bool) -> float:
     numeric = re.match(r"(\d{1,2})\D(\d{1,2})\D\d+", text)
-    with suppress(ValueError, OverflowError):
-        date = parse(text or "0:00", default=_EPOCH, dayfirst=bool(numeric and day_first))
-        # dateutil takes the other order where the one that it was given does not fit.
-        if not numeric or date.day == int(numeric[1 if day_first else 2]):
-            return date.timestamp()
-    return None
+    date = parse(text, default=datetime.fromtimestamp(0, UTC), dayfirst=bool(numeric and day_first))
+    # dateutil takes the other order where the one that it was given does not fit.
+    if numeric and date.day != int(numeric[1 if day_first else 2]):
+        raise ValueError(text)
+    return date.timestamp()

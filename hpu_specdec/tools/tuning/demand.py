@@ -3,23 +3,20 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from hpu_specdec.config.limits import GAUDI, cdiv
-from hpu_specdec.tools.tuning.plan import TuningPlan
+from hpu_specdec.tools.tuning.args import TuningArgs
 
 # A bucket has a size and KV blocks. The size is a prefill's tokens, or a decode's requests.
 Bucket = tuple[int, int]
 
 # Cost is counted in tokens through the target, at the proportions of Llama-3.1-8B on a Gaudi 2.
 _READING_CONTEXT = 1 / 700  # reading one cached token's keys and values
-_SCORING_CONTEXT = (
-    1 / GAUDI.keys_per_token
-)  # scoring one query against them; the larger of the two counts
+_SCORING_CONTEXT = 1 / GAUDI.keys_per_token  # scoring a query against them; the larger one counts
 _DRAFT = 0.05  # a token through the drafter
-_ALIGNMENT = 16  # A prefill bucket's tokens are a multiple of this.
 
 
 class Totals(NamedTuple):
@@ -35,14 +32,15 @@ class Demand:
     A server has every decode bucket at every width, so one set of buckets must suit them all.
     """
 
-    plan: TuningPlan
-    decoding: bool
+    args: TuningArgs
+    name: Literal["prefill", "decode"]
+    unit: str  # of a size
     counts: np.ndarray  # [W, largest size + 1, most blocks + 1] A prefill has W = 1.
-    tokens: int  # in all those passes, without padding
+    tokens: int = 0  # in all those passes, without padding
 
     @property
-    def name(self) -> str:
-        return "decode" if self.decoding else "prefill"
+    def decoding(self) -> bool:
+        return self.name == "decode"
 
     @property
     def top(self) -> Bucket:
@@ -50,33 +48,29 @@ class Demand:
         return self.counts.shape[1] - 1, self.counts.shape[2] - 1
 
     @property
-    def alignment(self) -> int:
-        return 1 if self.decoding else _ALIGNMENT
-
-    @property
     def graphs(self) -> int:
-        return sum(map(self.plan.decode_graphs, self.plan.widths)) if self.decoding else 1
+        return sum(map(self.args.decode_graphs, self.args.widths)) if self.decoding else 1
 
     def price(self, sizes: Any, blocks: Any) -> np.ndarray:  # [W, ...]
         """The cost of a pass of that shape, at each width. It takes arrays too."""
-        plan = self.plan
+        args = self.args
         if self.decoding:
-            return np.array([self._decode_price(sizes, blocks, width) for width in plan.widths])
-        if plan.for_vllm_gaudi:  # Its buckets count only the blocks before the chunk.
-            blocks = blocks + cdiv(sizes, plan.block_size)
+            return np.array([self._decode_price(sizes, blocks, width) for width in args.widths])
+        if args.for_vllm_gaudi:  # Its buckets count only the blocks before the chunk.
+            blocks = blocks + cdiv(sizes, args.block_size)
         per_context = np.maximum(_READING_CONTEXT, sizes * _SCORING_CONTEXT)
-        return np.array([sizes + blocks * plan.block_size * per_context])
+        return np.array([sizes + blocks * args.block_size * per_context])
 
     def _decode_price(self, rows: Any, blocks: Any, width: int) -> Any:
-        tokens, depth = rows * width, min(width - 1, self.plan.drafts)
-        if width in self.plan.pruned_widths:  # Packing saves nothing below the free tokens.
+        tokens, depth = rows * width, min(width - 1, self.args.drafts)
+        if width in self.args.packed_widths:  # Packing saves nothing below the free tokens.
             tokens = np.maximum(self._room(rows, width), np.minimum(tokens, GAUDI.free_tokens))
         per_context = max(_READING_CONTEXT, width * _SCORING_CONTEXT) * (1 + depth * _DRAFT)
-        return tokens + rows * (width - 1) * _DRAFT + blocks * self.plan.block_size * per_context
+        return tokens + rows * (width - 1) * _DRAFT + blocks * self.args.block_size * per_context
 
     def _room(self, rows: Any, width: int) -> Any:
         """The tokens that the target runs on. Packed verify has room for half of the drafts."""
-        if width not in self.plan.pruned_widths:
+        if width not in self.args.packed_widths:
             return rows * width
         return np.where(rows * width > GAUDI.free_tokens, rows * (width + 1) // 2, rows * width)
 
@@ -107,34 +101,31 @@ class Demand:
             passes[:, index] = (within - taken[:, :end]).sum(1)
             taken[:, :end] = within
         assert (taken == self.up_to_size[:, -1]).all(), "the buckets hold every pass"
-        room = [self._room(sizes, width) for width in self.plan.widths] if self.decoding else sizes
+        room = [self._room(sizes, width) for width in self.args.widths] if self.decoding else sizes
         each = self.price(sizes, blocks), room, blocks
         return Totals(*(float((passes * amounts).sum()) for amounts in each))
 
     def dropped_drafts(self, buckets: Iterable[Bucket]) -> int:
         """Count the drafts for which packed verify has no room. They are neither run nor waste."""
-        if not (self.decoding and self.plan.pruned_widths):
+        if not (self.decoding and self.args.packed_widths):
             return 0
         rows, blocks, passes = self._cells
         padded_rows = np.zeros_like(rows)
         for size, edge in sorted(buckets, reverse=True):
             padded_rows[(rows <= size) & (blocks <= edge)] = size
-        excess = [rows * width - self._room(padded_rows, width) for width in self.plan.widths]
+        excess = [rows * width - self._room(padded_rows, width) for width in self.args.widths]
         return int((passes * np.maximum(excess, 0)).sum())
 
 
-def no_demand(plan: TuningPlan) -> tuple[Demand, Demand]:
+def no_demand(args: TuningArgs) -> tuple[Demand, Demand]:
     """Return an empty demand for prefill, and one for decode."""
-    prefill_top = plan.max_prefill_tokens, plan.request_blocks
-    tops = prefill_top, (plan.max_decode_batch, plan.max_decode_blocks)
-    if (cells := max(size * blocks for size, blocks in tops)) > 2**24:
+    tokens, _, rows, blocks = args.pass_limits
+    if (cells := max(tokens * args.request_blocks, rows * blocks)) > 2**24:
         raise ValueError(f"These sizes allow {cells:,} shapes of pass, and the limit is {2**24:,}.")
-    prefill, decode = (
-        np.zeros((widths, size + 1, blocks + 1), np.int64)
-        for widths, (size, blocks) in zip((1, len(plan.widths)), tops, strict=True)
-    )
-    demands = Demand(plan, False, prefill, 0), Demand(plan, True, decode, 0)
-    if plan.max_graphs < (least := sum(demand.graphs for demand in demands)):
+    prefill = np.zeros((1, tokens + 1, args.request_blocks + 1), np.int64)
+    decode = np.zeros((len(args.widths), rows + 1, blocks + 1), np.int64)
+    demands = Demand(args, "prefill", "tokens", prefill), Demand(args, "decode", "requests", decode)
+    if args.max_graphs < (least := sum(demand.graphs for demand in demands)):
         raise ValueError(f"--max-graphs must be at least {least}, to cover every pass.")
     return demands
 

@@ -2,7 +2,6 @@
 
 import csv
 import re
-from array import array
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, islice, product
@@ -12,14 +11,13 @@ from sys import intern
 import numpy as np
 from tqdm import tqdm
 
-from hpu_specdec.config.jsonfiles import json_records
+from hpu_specdec.config.jsonfiles import json_values
 from hpu_specdec.config.textfiles import file_error, read_lines
 from hpu_specdec.tools.tuning import cells
-from hpu_specdec.tools.tuning.plan import TIME_UNITS
+from hpu_specdec.tools.tuning.args import TIME_UNITS
 
 MAX_BYTES = 256 * 2**20
 MAX_REQUESTS = 3_000_000
-MAX_CHARACTERS = 100  # in a time or a length. Their patterns would be slow on a very long one.
 _TITLE_LINES = 30
 
 # A column's name must match its pattern once it is cut down to its letters, in lower case.
@@ -29,7 +27,7 @@ _COLUMNS = {
     "output length": r"(num)?(generated|response|output|completion|decode)(tokens|len|lens|length)",
 }
 
-# A row has its line's number, its three cells, and what its columns' names say of the time's unit.
+# A row has its line, its three cells, and what its columns' names say of the time's unit.
 _Row = tuple[int, str, str, str, str]
 
 
@@ -41,33 +39,25 @@ def read_log(path: Path, time_unit: str | None = None) -> np.ndarray:
     is_json = "".join(head).lstrip().startswith(("{", "["))
     lines = chain(head, lines)
     rows = _json_rows(path, "".join(lines)) if is_json else _csv_rows(path, head, lines)
-
-    numbers, hints = array("q"), set()
-    columns: tuple[list[str], ...] = ([], [], [])
-    progress = tqdm(rows, "Reading", unit="request", unit_scale=True)
-    for number, time, prompt, output, hint in progress:
-        numbers.append(number)
-        hints.add(hint)
-        columns[0].append(time.strip())
-        columns[1].append(intern(prompt.strip()))  # Lengths repeat, so this saves memory.
-        columns[2].append(intern(output.strip()))
-        if len(numbers) > MAX_REQUESTS:
-            raise ValueError(f"{path} has more than the limit of {MAX_REQUESTS:,} requests.")
+    progress = tqdm(islice(rows, MAX_REQUESTS + 1), "Reading", unit="request", unit_scale=True)
+    numbers, *columns, hints = np.fromiter(progress, (object, 5)).T.tolist()
     if not numbers:
         raise ValueError(f"{path} holds no requests.")
+    if len(numbers) > MAX_REQUESTS:
+        raise ValueError(f"{path} has more than the limit of {MAX_REQUESTS:,} requests.")
 
     values: list[np.ndarray] = []
     for name, texts in zip(_COLUMNS, columns, strict=True):
         try:
-            if len(longest := max(texts, key=len)) > MAX_CHARACTERS:
-                raise cells.BadCell(longest, f"is over the limit of {MAX_CHARACTERS} characters")
-            values.append(cells.lengths(texts) if values else _seconds(texts, time_unit, hints))
+            if len(longest := max(texts, key=len)) > cells.MAX_CHARACTERS:
+                fault = f"is over the limit of {cells.MAX_CHARACTERS} characters"
+                raise cells.BadCell(texts.index(longest), fault)
+            values.append(cells.lengths(texts) if values else _seconds(texts, time_unit, {*hints}))
         except cells.BadCell as error:
-            text, fault = error.args
-            line = numbers[index := texts.index(text)]
-            which = f", request {index + 1}" if numbers.count(line) > 1 else ""
-            cause = f"the {name} {text[:60]!r} {fault}"
-            raise ValueError(f"{path}, line {line}{which}: {cause}.") from None
+            index, fault = error.args
+            which = f"request {index + 1}: " if numbers.count(numbers[index]) > 1 else ""
+            cause = f"{which}the {name} {texts[index][:60]!r} {fault}"
+            raise file_error(path, cause, numbers[index]) from None
     # Times are rounded, so that the way they are written cannot change which step they fall in.
     values[0] = (values[0] - values[0].min()).round(6)
     return np.stack(values, axis=1)[np.lexsort(values[::-1])]
@@ -76,7 +66,7 @@ def read_log(path: Path, time_unit: str | None = None) -> np.ndarray:
 def _seconds(texts: Sequence[str], unit: str | None, hints: set[str]) -> np.ndarray:
     if cells.DATE.fullmatch(texts[0]):
         if unit:
-            raise cells.BadCell(texts[0], "is a date, so --time-unit has no use")
+            raise cells.BadCell(0, "is a date, so --time-unit has no use")
         return cells.dates(texts)
     times = cells.numbers(texts)
     if unit:
@@ -86,7 +76,9 @@ def _seconds(texts: Sequence[str], unit: str | None, hints: set[str]) -> np.ndar
             times = times / 1000
         return times
     if "ms" in hints and len(hints) > 1:
-        raise cells.BadCell(texts[0], "is in a log where only some names say ms; give --time-unit")
+        raise cells.BadCell(0, "is in a log where only some names say ms; give --time-unit")
+    if "csv" in hints and times.min() > 40_000 and times.max() < 55_000 and (times % 1).any():
+        raise cells.BadCell(0, "may be a spreadsheet's count of days; give --time-unit days or s")
     # Mooncake counts whole milliseconds from 0. Other logs with its columns count seconds.
     mooncake = "mooncake" in hints and times.min() < 1e9 and not (times % 1).any()
     return times / 1000 if mooncake or "ms" in hints else times
@@ -106,7 +98,8 @@ def _find_columns(names: tuple[str, ...]) -> tuple[list[int], str]:
         indices.append(names.index(found[0]))
     if letters[indices[0]] == "timestamp" and "hashids" in letters and "chatid" not in letters:
         return indices, "mooncake"
-    return indices, "ms" if letters[indices[0]].endswith("ms") else ""
+    unit = re.search(r"(ms|s|sec)?$", letters[indices[0]])
+    return indices, unit[0] if unit else ""
 
 
 def _csv_rows(path: Path, head: list[str], lines: Iterator[str]) -> Iterator[_Row]:
@@ -134,24 +127,27 @@ def _csv_rows(path: Path, head: list[str], lines: Iterator[str]) -> Iterator[_Ro
                 continue
             if len(row) <= max(time, prompt, output) or "".join(row[len(header) :]).strip():
                 raise csv.Error(f"it has {len(row)} columns, and the header has {len(header)}")
-            yield above + rows.line_num, row[time], row[prompt], row[output], hint
+            # Lengths repeat, so `intern` saves memory.
+            lengths = intern(row[prompt].strip()), intern(row[output].strip())
+            yield above + rows.line_num, row[time].strip(), *lengths, hint or "csv"
     except csv.Error as error:
         raise file_error(path, error, above + rows.line_num) from None
 
 
 def _json_rows(path: Path, text: str) -> Iterator[_Row]:
-    for number, record in json_records(path, text):
+    for line, value in json_values(path, text):
         try:
-            if not isinstance(record, dict):
-                raise ValueError("expected an object")
-            if "total_input_tokens" in record and "start_times" not in record:
-                raise ValueError("run vllm bench serve with --save-detailed")
-            indices, hint = _find_columns(tuple(record))
-            fields = [list(record.values())[index] for index in indices]
-            # `vllm bench serve` has a list for each column.
-            rows = zip(*fields, strict=True) if isinstance(fields[0], list) else [fields]
-            for time, prompt, output in rows:
-                time = f"{time:.7f}" if isinstance(time, float) else time
-                yield number, str(time), str(prompt), str(output), hint
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
-            raise file_error(path, error, number) from None
+            for record in value if isinstance(value, list) else [value]:
+                if not isinstance(record, dict):
+                    raise ValueError("expected an object")
+                if "total_input_tokens" in record and "start_times" not in record:
+                    raise ValueError("run vllm bench serve with --save-detailed")
+                indices, hint = _find_columns(tuple(record))
+                fields = [list(record.values())[index] for index in indices]
+                # `vllm bench serve` has a list for each column.
+                rows = zip(*fields, strict=True) if isinstance(fields[0], list) else [fields]
+                for time, prompt, output in rows:
+                    time = f"{time:.7f}" if isinstance(time, float) else str(time).strip()
+                    yield line, time, intern(str(prompt).strip()), intern(str(output).strip()), hint
+        except (ValueError, LookupError, TypeError) as error:
+            raise file_error(path, error, line) from None

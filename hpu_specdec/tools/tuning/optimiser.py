@@ -16,6 +16,7 @@ from hpu_specdec.tools.tuning.demand import Bucket, Demand
 # At most this many sizes and block counts are tried as edges, unless only one of the two varies.
 _CANDIDATES = 48, 96
 _MAX_EDGES_PER_SIZE = 24
+_ALIGNMENT = 16  # A prefill bucket's tokens are a multiple of this.
 
 
 class Choice(NamedTuple):
@@ -53,8 +54,8 @@ def best_edges(
 def best_by_count(demand: Demand, most: int) -> list[Choice]:
     """Find the best choice of at most n buckets beside the largest, for each n up to `most`."""
     by_size, by_blocks = demand.counts.sum((0, 2)), demand.counts.sum((0, 1))
-    sizes, blocks = _candidates(by_size, demand.alignment), _candidates(by_blocks, 1)
-    overflow = demand.price(*demand.top)
+    sizes = _candidates(by_size, 1 if demand.decoding else _ALIGNMENT)
+    blocks = _candidates(by_blocks, 1)
     if not len(sizes):
         return [Choice(0.0, [demand.top])] * (most + 1)
     if min(len(sizes), len(blocks)) > 1:
@@ -64,7 +65,7 @@ def best_by_count(demand: Demand, most: int) -> list[Choice]:
 
     if len(blocks) == 1:
         passes, edge = np.diff(table[:, :, 0], prepend=0), int(blocks[0])
-        found = best_edges(passes, demand.price(sizes, blocks), overflow, most)
+        found = best_edges(passes, demand.price(sizes, blocks), demand.price(*demand.top), most)
         choices = [Choice(cost, [(int(sizes[e]), edge) for e in edges]) for cost, edges in found]
     else:
         choices = _best_in_two_dimensions(demand, sizes, blocks, table, most)
@@ -87,28 +88,19 @@ def _best_in_two_dimensions(
     per_size = most if len(sizes) == 1 else min(most, _MAX_EDGES_PER_SIZE)
     table = np.pad(table, [(0, 0), (1, 0), (0, 0)]).swapaxes(0, 1)  # [S + 1, W, B]
     # costs[s, n] is the least cost of the passes within the first s sizes, with n buckets.
-    # choices[s, n] has the size before s in that choice, and the edges in blocks of size s.
     costs = np.full((len(sizes) + 1, most + 1), np.inf)
     costs[0, 0] = 0
-    choices: dict[tuple[int, int], tuple[int, list[int]]] = {}
-    for end, size in enumerate(sizes, 1):
-        prices = demand.price(size, blocks)
+    chosen: dict[tuple[int, int], list[Bucket]] = {(0, 0): []}  # the buckets that have that cost
+    for end, size in enumerate(sizes.tolist(), 1):
+        prices, buckets = demand.price(size, blocks), [(size, edge) for edge in blocks.tolist()]
         for start in range(end):
             for cost, edges in best_edges(table[end] - table[start], prices, overflow, per_size):
-                totals = costs[start, : most + 1 - len(edges)] + cost
-                for before in np.flatnonzero(totals < costs[end, len(edges) :]).tolist():
-                    costs[end, before + len(edges)] = totals[before]
-                    choices[end, before + len(edges)] = start, edges
-
-    def buckets_of(count: int) -> list[Bucket]:
-        end, buckets = len(sizes), []
-        while end:
-            start, edges = choices[end, count]
-            buckets += [(int(sizes[end - 1]), int(blocks[edge])) for edge in edges]
-            end, count = start, count - len(edges)
-        return buckets
-
-    return [Choice(c, buckets_of(n)) for n, c in enumerate(costs[-1].tolist()) if c < np.inf]
+                own = [buckets[edge] for edge in edges]
+                totals = costs[start, : most + 1 - len(own)] + cost
+                for before in np.flatnonzero(totals < costs[end, len(own) :]).tolist():
+                    costs[end, before + len(own)] = totals[before]
+                    chosen[end, before + len(own)] = chosen[start, before] + own
+    return [Choice(c, chosen[end, n]) for n, c in enumerate(costs[-1].tolist()) if c < np.inf]
 
 
 def _candidates(passes: np.ndarray, alignment: int) -> np.ndarray:

@@ -7,8 +7,8 @@ from tqdm import tqdm
 from hpu_specdec.buckets.prefill_batching import prefill_cost
 from hpu_specdec.config.limits import GAUDI
 from hpu_specdec.config.numba_cache import compile_with_cache
+from hpu_specdec.tools.tuning.args import TuningArgs
 from hpu_specdec.tools.tuning.demand import Demand, no_demand
-from hpu_specdec.tools.tuning.plan import TuningPlan
 
 # The log is replayed in slices of this many requests, to show progress. Each finds the server idle.
 _SLICE = 50_000
@@ -16,17 +16,17 @@ _prefill_cost = numba.njit(prefill_cost)
 _COST_TERMS = GAUDI.min_prefill_tokens, GAUDI.keys_per_token
 
 
-def replay(plan: TuningPlan, requests: np.ndarray) -> tuple[Demand, Demand]:
+def replay(args: TuningArgs, requests: np.ndarray) -> tuple[Demand, Demand]:
     """`requests` is [n, 3] and in order: arrival in seconds, prompt length, output length."""
-    prefill, decode = no_demand(plan)
-    engine = (plan.max_num_seqs, plan.max_num_batched_tokens, plan.block_size, plan.drafts)
-    packing = plan.max_prefill_batch, plan.for_vllm_gaudi
-    rates = (plan.step_ms / 1000, plan.token_ms / 1000, float(plan.acceptance))
+    prefill, decode = no_demand(args)
+    engine = (args.max_num_seqs, args.max_num_batched_tokens, args.block_size, args.drafts)
+    packing = args.pass_limits[1], args.for_vllm_gaudi
+    rates = (args.step_ms / 1000, args.token_ms / 1000, float(args.acceptance))
     counts = prefill.counts[0], decode.counts[0]  # A replay has one width.
     with tqdm(desc="Replaying", total=len(requests), unit="request", unit_scale=True) as bar:
         for start in range(0, len(requests), _SLICE):
             part = requests[start : start + _SLICE]
-            arrivals = (part[:, 0] - part[0, 0]) / plan.load
+            arrivals = (part[:, 0] - part[0, 0]) / args.load
             lengths = np.ascontiguousarray(part[:, 1:], np.int64)
             tokens = _run(arrivals, lengths, engine, rates, *packing, *counts)
             prefill.tokens, decode.tokens = prefill.tokens + tokens[0], decode.tokens + tokens[1]

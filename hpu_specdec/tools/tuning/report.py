@@ -1,90 +1,72 @@
 """The tuner's report, in the terminal and as one page that needs no other file."""
 
 import io
-from collections.abc import Iterable
 from html import escape
 from itertools import groupby
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
-from hpu_specdec.tools.tuning.tune import Result
-
-_HEADINGS = ("Buckets", "Graphs", "Waste", "of tokens", "of KV blocks")
-_SIZES = {"prefill": "Tokens in the pass", "decode": "Requests in the pass"}
-_STYLE = """
-body { font: 16px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem;
-  color: #1b1b1b; background: #fff; overflow-wrap: anywhere }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .3rem .8rem; border-bottom: 1px solid #ccc; text-align: right;
-  overflow-wrap: normal }
-th:first-child, td:first-child { text-align: left }
-tbody tr:first-child { font-weight: 600 }
-svg { width: 100%; height: auto }
-"""
+from hpu_specdec.tools.tuning.demand import Bucket, Totals
+from hpu_specdec.tools.tuning.traffic import Traffic
 
 
-def _table(result: Result) -> list[list[str]]:
-    return [
-        [name, str(scored.graphs), *(f"{share:.1%}" for share in scored.waste)]
-        for name, scored in result.compared.items()
-    ]
+class Scored(NamedTuple):
+    graphs: int
+    waste: Totals
+    buckets: list[list[Bucket]]  # for prefill, and for decode
 
 
-def _verdict(result: Result) -> str:
-    theirs = result.compared["exponential"]
-    enough = (s.graphs for s in result.curves["tuned"] if s.waste.cost <= theirs.waste.cost)
-    if (graphs := next(enough, None)) is None:
-        return "Exponential buckets waste less on the traffic that was held out."
-    return f"Tuned buckets match exponential ones with {graphs} graphs instead of {theirs.graphs}."
+class Result(NamedTuple):
+    traffic: Traffic
+    compared: dict[str, Scored]  # "tuned" first
+    curves: dict[str, list[Scored]]  # for each budget, up to twice the one given
 
 
-def _bucket_lines(result: Result) -> list[str]:
-    lines, tuned = [], result.compared["tuned"].buckets
-    for demand, buckets in zip(result.traffic.scoring, tuned, strict=True):
-        unit = "requests" if demand.decoding else "tokens"
+def as_text(result: Result) -> str:
+    tuned, theirs = result.compared["tuned"], result.compared["exponential"]
+    lines = [*result.traffic.notes, ""]
+    for demand, buckets in zip(result.traffic.scoring, tuned.buckets, strict=True):
         for size, own in groupby(buckets, lambda bucket: bucket[0]):
             edges = ", ".join(str(blocks) for _, blocks in own)
-            lines.append(f"{demand.name} of up to {size} {unit}: {edges} blocks")
-    return lines
+            lines.append(f"{demand.name} of up to {size} {demand.unit}: {edges} blocks")
+    row = ("{:<12}" + 4 * " {:>12}").format
+    lines += ["", row("Buckets", "Graphs", "Waste", "of tokens", "of KV blocks")]
+    for name, scored in result.compared.items():
+        lines.append(row(name, scored.graphs, *(f"{share:.1%}" for share in scored.waste)))
+
+    verdict = "Exponential buckets waste less on the traffic that was held out."
+    if enough := [s.graphs for s in result.curves["tuned"] if s.waste.cost <= theirs.waste.cost]:
+        graphs = f"{enough[0]} graphs instead of {theirs.graphs}"
+        verdict = f"Tuned buckets match exponential ones with {graphs}."
+    return "\n".join([*lines, "", verdict])
 
 
-def print_report(result: Result) -> None:
-    print("", *result.traffic.notes, "", *_bucket_lines(result), "", sep="\n")
-    for name, *figures in [_HEADINGS, *_table(result)]:
-        print(f"{name:<12}", *(f"{figure:>12}" for figure in figures))
-    print(f"\n{_verdict(result)}")
-
-
-def write_page(result: Result, path: Path) -> None:
-    def tagged(tag: str, texts: Iterable[str]) -> str:
-        return "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts)
-
-    plan, title = result.plan, escape(f"Buckets for {result.plan.source.name}")
-    rows = "".join(f"<tr>{tagged('td', row)}</tr>" for row in _table(result))
-    page = f"""<!doctype html>
+def as_page(result: Result) -> str:
+    args = result.traffic.args
+    title = escape(f"Buckets for {args.source.name}")
+    return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{title}</title>
-<style>{_STYLE}</style>
+<style>
+body {{ font: 16px/1.5 system-ui, sans-serif; max-width: 60rem; margin: auto; padding: 1rem }}
+pre {{ overflow-x: auto }} svg {{ width: 100%; height: auto }}
+</style>
 <h1>{title}</h1>
-<p>{escape(" ".join(result.traffic.notes))} The engine has {plan.drafts} drafts, up to
-{plan.max_num_seqs} requests of {plan.max_model_len:,} tokens, and blocks of {plan.block_size}.</p>
-<h2>Comparison</h2>
-<table><thead><tr>{tagged("th", _HEADINGS)}</tr></thead><tbody>{rows}</tbody></table>
-<p>Waste is the share of the estimated cost that is padding. {_verdict(result)}</p>
+<p>The engine has {args.drafts} drafts, up to {args.max_num_seqs} requests of {args.max_model_len:,}
+tokens, and blocks of {args.block_size}. Waste is the share of the estimated cost that is padding.
+<pre>{escape(as_text(result))}</pre>
 <h2>Waste against graphs</h2>
 {_svg(_curves(result))}
 <h2>The traffic, with the tuned buckets</h2>
 <p>A pass is padded up and to the right, to a marked corner.</p>
 {_svg(_traffic(result))}
-<ul>{tagged("li", _bucket_lines(result))}</ul>
 </html>
 """
-    path.write_text(page, encoding="utf-8", errors="replace")
 
 
 def _svg(figure: Figure) -> str:
@@ -112,7 +94,7 @@ def _traffic(result: Result) -> Figure:
     pairs = zip(result.traffic.scoring, result.compared["tuned"].buckets, strict=True)
     for axes, (demand, buckets) in zip(figure.subplots(1, 2), pairs, strict=True):
         sizes, blocks = (counts := demand.counts.sum(0)).nonzero()
-        axes.set(title=demand.name.capitalize(), xlabel=_SIZES[demand.name], ylabel="KV blocks")
+        axes.set(title=demand.name, xlabel=f"{demand.unit} in the pass", ylabel="KV blocks")
         if not len(sizes):
             continue
         # The axes span only the traffic, since the largest bucket may lie far beyond it.

@@ -9,7 +9,7 @@ MAX_SHAPES = 2000
 
 
 @dataclass(frozen=True)
-class Ladder:
+class BucketRange:
     """One of vllm-gaudi's `VLLM_<dimension>_BUCKET_{MIN,STEP,MAX}` ranges. Any may be unset."""
 
     least: int | None = None
@@ -17,24 +17,21 @@ class Ladder:
     most: int | None = None
 
     @classmethod
-    def read(cls, *dimensions: str, least: int = 1) -> "Ladder":
+    def read(cls, *dimensions: str, least: int = 1) -> "BucketRange":
         """Read the range under the first of the dimension's names that has any variable set."""
         for dimension in dimensions:
             name = f"VLLM_{dimension}_BUCKET"
-            ladder = cls(
-                whole_number(f"{name}_MIN", least),
-                whole_number(f"{name}_STEP", 1),
-                whole_number(f"{name}_MAX", least),
-            )
-            if ladder.most is not None and (ladder.least or 0) > ladder.most:
+            low, high = (whole_number(f"{name}_{end}", least) for end in ("MIN", "MAX"))
+            found = cls(low, whole_number(f"{name}_STEP", 1), high)
+            if high is not None and (low or 0) > high:
                 raise ValueError(f"{name}_MIN must not be above {name}_MAX.")
-            if ladder.given:
+            if found.given:
                 break
-        return ladder
+        return found
 
     @property
     def given(self) -> bool:
-        return self != Ladder()
+        return self != BucketRange()
 
     def sizes(self, low: int, high: int, fine: bool = False) -> list[int]:
         """List the sizes from MIN, or else `low`. The last is always `high`, so every pass fits.
@@ -58,12 +55,13 @@ class Ladder:
 
 
 class Ranges(NamedTuple):
-    queries: Ladder = Ladder()
-    contexts: Ladder = Ladder()
-    batches: Ladder = Ladder()
-    blocks: Ladder = Ladder()
+    queries: BucketRange = BucketRange()
+    contexts: BucketRange = BucketRange()
+    batches: BucketRange = BucketRange()
+    blocks: BucketRange = BucketRange()
 
     @classmethod
     def read(cls) -> "Ranges":
-        prefill = Ladder.read("PROMPT_QUERY", "PROMPT_SEQ"), Ladder.read("PROMPT_CTX", least=0)
-        return cls(*prefill, Ladder.read("DECODE_BS"), Ladder.read("DECODE_BLOCK"))
+        read = BucketRange.read
+        prefill = read("PROMPT_QUERY", "PROMPT_SEQ"), read("PROMPT_CTX", least=0)
+        return cls(*prefill, read("DECODE_BS"), read("DECODE_BLOCK"))
