@@ -41,7 +41,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             demo(**options)
         elif command == "bench":
             os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-            _bench(options, unknown)
+            from hpu_specdec.tools.bench.run import bench
+            from hpu_specdec.training.engine_args import parse_engine_args
+
+            # Only vLLM's parser can tell the TARGET from the value of one of its own arguments.
+            engine = parse_engine_args(unknown, "bench")
+            bench(BenchArgs(engine.pop("target", DEMO_TARGET), engine=engine, **options))
         elif command == "tune-buckets":
             from hpu_specdec.tools.tuning.run import tune_buckets
 
@@ -91,15 +96,6 @@ def _train(options: dict[str, Any], words: list[str] | None) -> None:
     from hpu_specdec.training.run import train
 
     train(config)
-
-
-def _bench(options: dict[str, Any], words: list[str]) -> None:
-    """Only vLLM's parser can tell the TARGET among `words` from the value of one of its flags."""
-    from hpu_specdec.tools.bench.run import bench
-    from hpu_specdec.training.engine_args import parse_engine_args
-
-    engine = parse_engine_args(words, "bench")
-    bench(BenchArgs(engine.pop("target", DEMO_TARGET), engine=engine, **options))
 
 
 def _within(kind: type, low: float, high: float = math.inf) -> Callable[[str], float]:

@@ -1,6 +1,5 @@
 """The sizes that one dimension of a pass is rounded up to, by default or as an operator asks."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from hpu_specdec.config.environment import whole_number
@@ -8,8 +7,7 @@ from hpu_specdec.config.environment import whole_number
 MAX_SHAPES = 2000
 
 
-@dataclass(frozen=True)
-class BucketRange:
+class BucketRange(NamedTuple):
     """One of vllm-gaudi's `VLLM_<dimension>_BUCKET_{MIN,STEP,MAX}` ranges. Any may be unset."""
 
     least: int | None = None

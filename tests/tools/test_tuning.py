@@ -237,10 +237,8 @@ def test_the_widths_of_a_trace_of_version_2(tmp_path, lines, widths, padded_toke
     result = tune(args)
     decode = result.traffic.tuning[1]
     assert decode.padded([(4, 9), decode.top]).tokens == padded_tokens
-    assert (
-        result.traffic.args.widths == widths
+    assert result.traffic.args.widths == widths
     assert 0 <= result.compared["tuned"].waste.tokens < 0.02
-    )
     assert "--load is ignored" in result.traffic.notes[1]
     assert tune(replace(args, format="vllm-gaudi")).traffic.args.widths == (8,)
 

@@ -26,7 +26,7 @@ def seconds_per_call(device: Device, function: Callable[[], object], calls: int)
 
 
 def empty_call_seconds(device: Device) -> float:
-    graph, value = device.graphs.wrap("doctor", _add_one), device.upload(torch.zeros(1))
+    graph, value = device.graph("doctor", lambda one: one + 1), device.upload(torch.zeros(1))
     return seconds_per_call(device, lambda: graph(value), 100)
 
 
@@ -57,10 +57,6 @@ def weight_bytes_per_second(device: Device) -> float:
     read = _PRODUCTS * sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
     graph, row = device.graphs.wrap("doctor", _multiply), device.upload(torch.ones(1, _WEIGHT_SIZE))
     return read / seconds_per_call(device, lambda: graph(model, row), 2)
-
-
-def _add_one(value: Tensor) -> Tensor:  # [1]
-    return value + 1
 
 
 def _multiply(model: nn.Module, row: Tensor) -> Tensor:  # [1, H]

@@ -60,33 +60,12 @@ def best_by_count(demand: Demand, most: int) -> list[Choice]:
         return [Choice(0.0, [demand.top])] * (most + 1)
     if min(len(sizes), len(blocks)) > 1:
         sizes, blocks = map(_thinned, (sizes, blocks), _CANDIDATES, (by_size, by_blocks))
-    # table[w, s, b] counts the passes of at most sizes[s] for which blocks[b] is the next edge up.
+    # table[s, w, b] counts the passes within the first s sizes whose next edge up is blocks[b].
     table = np.diff(demand.up_to_size[:, sizes].cumsum(2)[:, :, blocks], prepend=0)
-
-    if len(blocks) == 1:
-        passes, edge = np.diff(table[:, :, 0], prepend=0), int(blocks[0])
-        found = best_edges(passes, demand.price(sizes, blocks), demand.price(*demand.top), most)
-        choices = [Choice(cost, [(int(sizes[e]), edge) for e in edges]) for cost, edges in found]
-    else:
-        choices = _best_in_two_dimensions(demand, sizes, blocks, table, most)
-
-    best = [choices[0]]
-    for count in range(1, most + 1):
-        best.append(min([best[-1], *choices[count : count + 1]], key=lambda choice: choice.cost))
-    return [Choice(cost, sorted({*buckets, demand.top})) for cost, buckets in best]
-
-
-def _best_in_two_dimensions(
-    demand: Demand,
-    sizes: np.ndarray,  # [S] candidates
-    blocks: np.ndarray,  # [B] candidates
-    table: np.ndarray,  # [W, S, B] passes of at most that size, which need just that edge
-    most: int,
-) -> list[Choice]:
-    """Find the best choice with each number of buckets from 0, where sizes and blocks both vary."""
+    table = np.pad(table, [(0, 0), (1, 0), (0, 0)]).swapaxes(0, 1)
     overflow = demand.price(*demand.top)
     per_size = most if len(sizes) == 1 else min(most, _MAX_EDGES_PER_SIZE)
-    table = np.pad(table, [(0, 0), (1, 0), (0, 0)]).swapaxes(0, 1)  # [S + 1, W, B]
+
     # costs[s, n] is the least cost of the passes within the first s sizes, with n buckets.
     costs = np.full((len(sizes) + 1, most + 1), np.inf)
     costs[0, 0] = 0
@@ -100,7 +79,8 @@ def _best_in_two_dimensions(
                 for before in np.flatnonzero(totals < costs[end, len(own) :]).tolist():
                     costs[end, before + len(own)] = totals[before]
                     chosen[end, before + len(own)] = chosen[start, before] + own
-    return [Choice(c, chosen[end, n]) for n, c in enumerate(costs[-1].tolist()) if c < np.inf]
+    counts = [int(costs[-1, : n + 1].argmin()) for n in range(most + 1)]  # Fewer may be as good.
+    return [Choice(costs[-1, n], sorted({*chosen[end, n], demand.top})) for n in counts]
 
 
 def _candidates(passes: np.ndarray, alignment: int) -> np.ndarray:

@@ -130,11 +130,12 @@ def _count(args: TuningArgs, passes: list[tuple], notes: list[str]) -> tuple[Dem
 def _with_widths(args: TuningArgs, passes: list[tuple], notes: list[str]) -> TuningArgs:
     """A trace before version 3 has no widths, so they are told from the tokens in its rows."""
     chain = (1 + args.drafts,)
+    widths = {*args.recorded_widths}
     if old := [fields[2] / fields[1] for fields in passes if fields[0] == "d" and len(fields) == 4]:
         filled = Counter(old).most_common(MAX_WIDTHS)
         common = {int(n) for n, count in filled if n.is_integer() and count >= _COMMON * len(old)}
-        widths = {*args.recorded_widths, *common, max(math.ceil(max(old)), *chain)} - {0}
-        args = replace(args, recorded_widths=tuple(sorted(widths)))
+        widths |= {*common, max(math.ceil(max(old)), *chain)} - {0}
+    args = replace(args, recorded_widths=tuple(sorted(widths)))
     if args.widths == chain:
         return args
     if args.for_vllm_gaudi:
@@ -163,7 +164,7 @@ def _prefills(args: TuningArgs, sizes: list[int]) -> list[list[int]]:
 
 
 def _read_passes(args: TuningArgs) -> tuple[list[tuple], TuningArgs]:
-    """Return the passes, and the args with any widths that the headers name."""
+    """Return the passes, and `args` with any widths that the headers name."""
     passes, cut_short = [], None
     parse = cache(_parse_pass)  # Most lines repeat.
     lines = tqdm(read_lines(args.source, MAX_BYTES), "Reading", unit="pass", unit_scale=True)
@@ -182,16 +183,12 @@ def _read_passes(args: TuningArgs) -> tuple[list[tuple], TuningArgs]:
 
 
 def _with_header(args: TuningArgs, number: int, header: TraceHeader) -> TuningArgs:
-    found: dict[str, Any] = {"block_size": header.block_size, "drafts": header.drafts}
-    if header.widths:  # A newer server may have added to an older one's trace.
-        widths = tuple(sorted({*header.widths}))
-        found |= {"recorded_widths": widths, "packed_widths": header.packed_widths}
-        if not args.recorded_widths:
-            args = replace(args, recorded_widths=widths, packed_widths=header.packed_widths)
-    for name, size in found.items():
-        if size != getattr(args, name):
-            what = f"{name.removeprefix('recorded_')} {size}, not {getattr(args, name)}"
-            raise file_error(args.source, f"it was recorded with {what}", number)
+    if header.widths and not args.recorded_widths:  # It may follow an older server's trace.
+        args = replace(args, recorded_widths=header.widths, packed_widths=header.packed_widths)
+    for name, size in header.model_dump(exclude={"version"}, exclude_unset=True).items():
+        if size != (wanted := getattr(args, name)):
+            cause = f"it was recorded with {name} {size}, not {wanted}"
+            raise file_error(args.source, cause, number)
     return args
 
 
