@@ -1,5 +1,6 @@
 """`hpu-specdec bench` counts what really happened. Its times are not judged here."""
 
+import gc
 import json
 from multiprocessing import get_context
 from types import SimpleNamespace
@@ -27,6 +28,7 @@ def test_a_sweep(bench, head, head_folder, engines, tmp_path, capfd):
     names.append(tree := f"eagle3:3+tree8@{head_folder}")
     options = ["--head", head_folder, "--prompts", prompts, "--max-tokens", 20, "--peer-every", 2]
     assert bench(*options, "--concurrency", 2, 1, "--compare", *names) == 0
+    gc.collect()  # Its engines end every process group as they go, and ours is yet to start.
 
     report = json.loads((tmp_path / "out" / "bench.json").read_text())
     results = {(r["configuration"], r["concurrency"]): r for r in report["results"]}

@@ -13,7 +13,7 @@ from hpu_specdec.cli import main
 from hpu_specdec.devices import Device
 from hpu_specdec.tools.doctor import report
 from tests.support.architectures import change_config
-from tests.support.devices import also_lazy, runs_first, worker_start
+from tests.support.devices import also_lazy, runs_first, wide, worker_start
 from tests.support.engine import Engine, speculation
 from tests.support.families import EXPERTS
 from tests.support.fp8 import save_inc
@@ -110,6 +110,7 @@ def reports(target, head_folder, tmp_path_factory):
     return run_doctor(tmp_path, runs)
 
 
+@wide
 def test_deployments(target, head_folder, reports):
     small, odd, on_one, on_four = (reports[name] for name in ("small", "odd", "on one", "on four"))
     assert list(map(is_ok, (small, odd, on_one, on_four))) == [True, False, False, True]
@@ -130,12 +131,14 @@ def test_deployments(target, head_folder, reports):
     assert 4000 < on_four["KV cache on a Gaudi 2"]["figures"]["blocks"] < 6000
 
 
+@wide
 @pytest.mark.parametrize(("words", "variables", "cause"), REFUSED)
 def test_it_refuses_what_the_server_would(reports, words, variables, cause):
     line = reports[words + str(variables)]["served"]
     assert not line["ok"] and cause in line["detail"]
 
 
+@wide
 @runs_first
 def test_it_passes_what_the_server_would(reports):
     assert is_ok(reports["adapter"]) and is_ok(reports["experts"])
@@ -144,11 +147,13 @@ def test_it_passes_what_the_server_would(reports):
     assert line["ok"] and line["figures"] == {"blocks": 9}
 
 
+@wide
 def test_it_loads_the_tokenizer(reports):
     line = reports["no tokenizer"]["served"]
     assert not line["ok"] and "tokenizer" in line["detail"]
 
 
+@wide
 def test_each_rank_needs_its_own_measurements(reports):
     assert is_ok(reports["measured on every rank"])
     assert "maxabs_1_2.json is not a file" in reports["measured on one rank"]["served"]["detail"]

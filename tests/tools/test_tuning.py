@@ -385,6 +385,7 @@ def test_our_file_is_validated(tmp_path, change, complaint):
         read_ours(path, BLOCK)
 
 
+@pytest.mark.wide
 def test_the_command(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("signal.signal", lambda *_: None)
