@@ -63,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             _train(options, own_words if unknown else None)
     except (ValueError, OSError, RecursionError) as error:
-        from hpu_specdec.compat.mistakes import explain
+        from hpu_specdec.compat.server.mistakes import explain
 
         # A RecursionError is how Python's parsers refuse such a file.
         cause = "a file is nested too deeply." if type(error) is RecursionError else explain(error)

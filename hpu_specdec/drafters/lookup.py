@@ -9,7 +9,7 @@ from vllm.config import VllmConfig
 
 from hpu_specdec.devices import Device
 from hpu_specdec.drafters.base import Drafter, DrafterSize, DraftInputs, Noise, TargetPass
-from hpu_specdec.ops.beams import Beams, add_branch, has_drafts
+from hpu_specdec.ops.beams import Beams, add_branch, lacks_drafts
 from hpu_specdec.ops.input_batch import BlockList, InputBatch
 from hpu_specdec.ops.lookup import continue_match, match_scores
 
@@ -72,10 +72,9 @@ class LookupDrafter(Drafter):
             texts, blocks, input_batch.block_start_loc, positions, last_tokens, self._longest, count
         )
         found = torch.cat([last_tokens.unsqueeze(1), drafts], dim=1)
-        is_long = torch.where(
-            has_drafts(beams), matched >= self._shortest_rival, matched >= self._shortest
-        )
-        num_drafts = torch.where(is_long, input_batch.num_drafts, 0)
+        is_long = matched >= self._shortest_rival
+        is_taken = is_long | (lacks_drafts(beams) & (matched >= self._shortest))
+        num_drafts = torch.where(is_taken, input_batch.num_drafts, 0)
         return add_branch(
             beams, found, match_scores(matched, count), num_drafts, input_batch.is_chain
         )

@@ -37,8 +37,8 @@ def start_beams(
     return Beams(last_token_ids.view(-1, 1, 1) + parents, parents, scores)
 
 
-def has_drafts(beams: Beams) -> Tensor:  # [B] bool
-    return beams.scores[:, 1, 0] > _UNLIKELY
+def lacks_drafts(beams: Beams) -> Tensor:  # [B] bool
+    return beams.scores[:, 1, 0] <= _UNLIKELY
 
 
 def at_depth(values: Tensor, depth: Tensor | int) -> Tensor:  # [B, K, A], [1] -> [B, A]

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from hpu_specdec.ops.beams import add_branch, best_nodes, extend_beams, has_drafts, start_beams
+from hpu_specdec.ops.beams import add_branch, best_nodes, extend_beams, lacks_drafts, start_beams
 from hpu_specdec.ops.input_batch import block_list, new_upload, split_upload
 from hpu_specdec.ops.lookup import continue_match
 from hpu_specdec.ops.pruning import gather_kept, keep_best, prune, scatter_kept
@@ -37,7 +37,7 @@ def test_the_accepted_path_is_the_one_that_plain_decoding_takes():
 
 def beams_of_two_depths():
     beams = start_beams(ints(9), ints(2), torch.tensor([False]), 2, 2)
-    assert not has_drafts(beams)
+    assert lacks_drafts(beams)
     beams = extend_beams(beams, 0, torch.tensor([[[0.6, 0.3, 0.1]] * 2]).log(), None)
     after_each = torch.tensor([[[0.1, 0.3, 0.6], [0.9, 0.05, 0.05]]])
     return extend_beams(beams, 1, after_each.log(), None)
@@ -47,7 +47,7 @@ def test_the_likeliest_nodes_come_first_and_make_a_tree():
     tokens, parents, scores = best_nodes(beams := beams_of_two_depths(), 5)
     assert (tokens.tolist(), parents.tolist()) == ([[9, 0, 2, 1, 0]], [[0, 0, 1, 0, 3]])
     assert scores[0].exp().tolist() == pytest.approx([1, 0.6, 0.36, 0.3, 0.27])
-    assert has_drafts(beams)
+    assert not lacks_drafts(beams)
 
 
 def test_a_branch_shares_the_nodes_that_the_tree_has():

@@ -67,7 +67,7 @@ def test_exact_in_one_dimension(counts, by_blocks):
 @settings(deadline=None, max_examples=30)
 @given(st.dictionaries(st.integers(1, 8), st.tuples(*[st.integers(1, 50)] * 3), min_size=1))
 def test_exact_over_several_widths(counts):
-    args = replace(SMALL, recorded_widths=(1, 24, 64), packed_widths=(24,))
+    args = replace(SMALL, recorded_widths=(1, 24, 64), pruned_widths=(24,))
     demand = demand_for({(rows, 20): each for rows, each in counts.items()}, args=args)
     for count, choice in enumerate(best_by_count(demand, 3)):
         best = brute_force(demand, [(rows, 20) for rows in range(1, 9)], count)

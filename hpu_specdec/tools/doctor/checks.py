@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpu_specdec.devices import Device
-from hpu_specdec.devices.kernels import Kernels
 from hpu_specdec.devices.layers import Experts, FP8Linear, MXFP4Linear, RMSNorm, Rotary, linear_of
 from hpu_specdec.ops import attention, beams, experts, finite, lookup, recurrence, trees
 from hpu_specdec.ops.attention_metadata import Window, blocks_in_window, build_attention_metadata
@@ -357,7 +356,7 @@ def _(
     betas, times, queries, keys, values = rest
     tokens = recurrence.DeltaRuleInputs(queries, keys, values, betas.sigmoid(), -F.softplus(times))
     outputs, updates = recurrence.deferred_delta_rule(state, tokens)
-    return outputs, recurrence.apply_updates(state, updates, num_accepted)
+    return outputs, recurrence.apply_updates(state, updates, num_committed)
 
 
 def check_table(device: Device) -> tuple[str, dict[str, float]]:
@@ -370,7 +369,7 @@ def check_table(device: Device) -> tuple[str, dict[str, float]]:
     expected = torch.randint(-99, 99, (64, 8192)).float()
     state: Any = nn.Module()
     state.register_buffer("table", expected.clone())
-    device.adopt(state)
+    device.load_module(state)
 
     def read_rows(rows: Tensor) -> tuple[Tensor, Tensor]:  # [R] -> [R, X], [N, X]
         """The second result is the table's last use, and would fit its memory."""
@@ -379,8 +378,8 @@ def check_table(device: Device) -> tuple[str, dict[str, float]]:
     def write_rows(rows: Tensor, values: Tensor) -> None:  # [R], [R, X]
         state.table.index_copy_(0, rows.long(), values)
 
-    read, write = (device.graph("doctor", each, state) for each in (read_rows, write_rows))
-    for _ in range(device.warm_up_runs + 3):
+    read, write = (device.graphs.wrap("doctor", each, state) for each in (read_rows, write_rows))
+    for _ in range(device.graphs.warm_up_runs + 3):
         rows = torch.randperm(len(expected))[:4]
         uploaded = device.upload(rows.int())
         write(uploaded, read(uploaded)[0])

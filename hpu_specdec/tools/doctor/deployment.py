@@ -38,7 +38,7 @@ def deployment_lines(words: list[str]) -> Iterator[Line]:
     yield Line("drafter", summary.describe_drafter(config))
     prefill, decode = buckets_for(config, device_class().limits)
     yield Line("buckets", summary.describe_buckets(prefill, decode))
-    target, draft = len(prefill.shapes + decode.shapes), sum(s.width > 1 for s in decode.shapes)
+    target, draft = len(prefill.shapes + decode.shapes), sum(s.query_len > 1 for s in decode.shapes)
     detail = f"{target} shapes of the target and {draft} of the drafter, and small graphs besides"
     yield Line("graphs to warm", detail, figures={"target": target, "draft": draft})
     yield from _memory(config, model)

@@ -26,7 +26,7 @@ def seconds_per_call(device: Device, function: Callable[[], object], calls: int)
 
 
 def empty_call_seconds(device: Device) -> float:
-    graph, value = device.graph("doctor", lambda one: one + 1), device.upload(torch.zeros(1))
+    graph, value = device.graphs.wrap("doctor", lambda one: one + 1), device.upload(torch.zeros(1))
     return seconds_per_call(device, lambda: graph(value), 100)
 
 

@@ -30,7 +30,7 @@ class TuningArgs:
     hold_out: float = 0.0
     # Only a trace gives these.
     recorded_widths: tuple[int, ...] = ()
-    packed_widths: tuple[int, ...] = ()
+    pruned_widths: tuple[int, ...] = ()
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -56,7 +56,7 @@ class TuningArgs:
         rows = min(self.max_num_seqs, self.max_num_batched_tokens)
         if self.for_vllm_gaudi:  # It cannot split a larger batch, as our runner does.
             return tokens, 1, rows, rows * self.request_blocks
-        tokens, rows = min(tokens, GAUDI.max_prefill_tokens), min(rows, GAUDI.max_decode_rows)
+        tokens, rows = min(tokens, GAUDI.max_prefill_tokens), min(rows, GAUDI.max_decode_batch)
         blocks = max(self.request_blocks, GAUDI.max_decode_context // self.block_size)
-        chunks = min(self.max_num_seqs, GAUDI.prefill_rows[-1])
+        chunks = min(self.max_num_seqs, GAUDI.prefill_batch_sizes[-1])
         return tokens, chunks, rows, min(rows * self.request_blocks, blocks)

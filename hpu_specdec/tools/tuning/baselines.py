@@ -21,8 +21,11 @@ def our_defaults(args: TuningArgs) -> tuple[list[list[Bucket]], int]:
     tokens, chunks, rows, _ = args.pass_limits
     prefills = prefill_buckets(GAUDI, chunks, tokens, *sizes).shapes
     narrow, decodes = (decode_buckets(GAUDI, rows, w, *sizes).shapes for w in ((1,), args.widths))
-    graphs = len(prefills) + sum(args.decode_graphs(shape.width) for shape in decodes)
-    return [[(s.width, s.blocks) for s in prefills], [(s.rows, s.blocks) for s in narrow]], graphs
+    graphs = len(prefills) + sum(args.decode_graphs(shape.query_len) for shape in decodes)
+    return [
+        [(s.query_len, s.blocks) for s in prefills],
+        [(s.batch_size, s.blocks) for s in narrow],
+    ], graphs
 
 
 def _best_grids(spacing: Callable, demand: Demand, most: int) -> list[Choice]:

@@ -63,14 +63,14 @@ class Demand:
 
     def _decode_price(self, rows: Any, blocks: Any, width: int) -> Any:
         tokens, depth = rows * width, min(width - 1, self.args.drafts)
-        if width in self.args.packed_widths:  # Packing saves nothing below the free tokens.
+        if width in self.args.pruned_widths:  # Packing saves nothing below the free tokens.
             tokens = np.maximum(self._room(rows, width), np.minimum(tokens, GAUDI.free_tokens))
         per_context = max(_READING_CONTEXT, width * _SCORING_CONTEXT) * (1 + depth * _DRAFT)
         return tokens + rows * (width - 1) * _DRAFT + blocks * self.args.block_size * per_context
 
     def _room(self, rows: Any, width: int) -> Any:
         """The tokens that the target runs on. Packed verify has room for half of the drafts."""
-        if width not in self.args.packed_widths:
+        if width not in self.args.pruned_widths:
             return rows * width
         return np.where(rows * width > GAUDI.free_tokens, rows * (width + 1) // 2, rows * width)
 
@@ -107,7 +107,7 @@ class Demand:
 
     def dropped_drafts(self, buckets: Iterable[Bucket]) -> int:
         """Count the drafts for which packed verify has no room. They are neither run nor waste."""
-        if not (self.decoding and self.args.packed_widths):
+        if not (self.decoding and self.args.pruned_widths):
             return 0
         rows, blocks, passes = self._cells
         padded_rows = np.zeros_like(rows)

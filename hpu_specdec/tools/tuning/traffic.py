@@ -44,7 +44,7 @@ class TraceHeader(BaseModel, strict=True):
     block_size: int = Field(ge=1, le=MAX_BLOCK_SIZE)
     drafts: int = Field(ge=0, le=MAX_DRAFTS)
     widths: tuple[_Width, ...] = Field((), min_length=1, max_length=MAX_WIDTHS)
-    packed_widths: tuple[_Width, ...] = ()
+    pruned_widths: tuple[_Width, ...] = ()
 
 
 def trace_header(path: Path) -> TraceHeader | None:
@@ -140,7 +140,7 @@ def _with_widths(args: TuningArgs, passes: list[tuple], notes: list[str]) -> Tun
         return args
     if args.for_vllm_gaudi:
         notes.append(f"vllm-gaudi has no trees or adaptive k, so each row counts as {chain[0]}.")
-        return replace(args, recorded_widths=(), packed_widths=())
+        return replace(args, recorded_widths=(), pruned_widths=())
     listed = ", ".join(map(str, args.widths))
     notes.append(f"A decode's rows have the width{'s' * (len(args.widths) > 1)} {listed}.")
     if old:
@@ -184,7 +184,7 @@ def _read_passes(args: TuningArgs) -> tuple[list[tuple], TuningArgs]:
 
 def _with_header(args: TuningArgs, number: int, header: TraceHeader) -> TuningArgs:
     if header.widths and not args.recorded_widths:  # It may follow an older server's trace.
-        args = replace(args, recorded_widths=header.widths, packed_widths=header.packed_widths)
+        args = replace(args, recorded_widths=header.widths, pruned_widths=header.pruned_widths)
     for name, size in header.model_dump(exclude={"version"}, exclude_unset=True).items():
         if size != (wanted := getattr(args, name)):
             cause = f"it was recorded with {name} {size}, not {wanted}"
