@@ -65,9 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError, RecursionError) as error:
         from hpu_specdec.compat.server.mistakes import explain
 
-        # A RecursionError is how Python's parsers refuse such a file.
-        cause = "a file is nested too deeply." if type(error) is RecursionError else explain(error)
-        print(f"hpu-specdec {command}: {cause}", file=sys.stderr)
+        print(f"hpu-specdec {command}: {explain(error)}", file=sys.stderr)
         return 2 if command == "compare" else 1  # There, 1 means a real difference.
     except KeyboardInterrupt:
         hint = " Run the same command to go on." if command == "train" else ""

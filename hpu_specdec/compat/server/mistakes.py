@@ -16,6 +16,8 @@ _NOT_FOUND = re.compile(
 
 def explain(error: BaseException) -> str:
     """vLLM's configs wrap a refusal in pydantic's words, after which comes a link to its docs."""
+    if isinstance(error, RecursionError):  # This is how Python's parsers refuse such a file.
+        return "a file is nested too deeply."
     text = str(error).strip()
     if isinstance(error, ValidationError):
         text = "\n".join(map(_without_wrapping, error.errors()))
@@ -41,7 +43,7 @@ def end_mistakes_with_their_cause() -> None:
     ) -> None:
         from vllm import envs  # The commands use `explain` without vLLM.
 
-        is_mistake = isinstance(error, ValueError | OSError)
+        is_mistake = isinstance(error, ValueError | OSError | RecursionError)
         if not is_mistake or envs.VLLM_LOGGING_LEVEL == "DEBUG":
             previous(kind, error, trace)
         if is_mistake:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpu_specdec.devices import Device
+from hpu_specdec.devices.kernels import Kernels
 from hpu_specdec.devices.layers import Experts, FP8Linear, MXFP4Linear, RMSNorm, Rotary, linear_of
 from hpu_specdec.ops import attention, beams, experts, finite, lookup, recurrence, trees
 from hpu_specdec.ops.attention_metadata import Window, blocks_in_window, build_attention_metadata
@@ -29,7 +30,7 @@ class TinyModel(nn.Module):
 
     table: Tensor  # [8, size]
 
-    def __init__(self, kernels: Any, dtype: torch.dtype) -> None:
+    def __init__(self, kernels: Kernels, dtype: torch.dtype) -> None:
         super().__init__()
         torch.manual_seed(0)
         self.embedding = nn.Embedding(_VOCAB, _SIZE)

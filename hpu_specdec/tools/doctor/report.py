@@ -14,6 +14,7 @@ import torch
 from hpu_specdec.config.plugins import SELECT_US, gaudi_plugins
 from hpu_specdec.config.validation import check_vllm_version
 from hpu_specdec.devices import Device, device_class
+from hpu_specdec.devices.kernels import Kernels
 from hpu_specdec.devices.signatures import tensors_in
 from hpu_specdec.tools.doctor import measurements
 from hpu_specdec.tools.doctor.checks import CHECKS, Check, TinyModel, check_table
@@ -105,7 +106,7 @@ def _installation(target_device: str | None) -> Iterator[Line]:
 
 def _run_check(device: Device, check: Check, dtype: torch.dtype) -> tuple[str, dict[str, float]]:
     """Capture as warm-up does, and replay twice on other inputs."""
-    on_host, on_device = TinyModel(Device, dtype), TinyModel(device, dtype)
+    on_host, on_device = TinyModel(Kernels(), dtype), TinyModel(device.kernels, dtype)
     device.load_module(on_device)
     graph = device.graphs.wrap("doctor", partial(check.function, on_device), on_device)
     first, second = (
