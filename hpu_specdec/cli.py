@@ -9,13 +9,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from hpu_specdec import DEMO_TARGET
-from hpu_specdec.config.limits import MAX_DRAFTS
-from hpu_specdec.tools.bench.args import MAX_CONCURRENCY, BenchArgs
-from hpu_specdec.tools.tuning.args import FORMATS, MAX_BLOCK_SIZE, TIME_UNITS, TuningArgs
-from hpu_specdec.training.config import MAX_DRAFT_LAYERS, Method, OfflineConfig, read_train_config
+from hpu_specdec import DEMO_HEAD, DEMO_TARGET
+from hpu_specdec.tools.bench.plan import MAX_CONCURRENCY, BenchPlan, Configuration
+from hpu_specdec.tools.tuning.plan import ENGINE_RANGES, FORMATS, MAX_GRAPHS, TIME_UNITS, TuningPlan
+from hpu_specdec.training.config import TrainConfig, read_train_config
 
 _TAKE_VLLMS_FLAGS = ("train", "bench", "doctor")
 
@@ -77,10 +76,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _train(options: dict[str, Any], words: list[str] | None) -> None:
     """`words` is the command line, if some of it is for vLLM's parser."""
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
-    with_decode = options.pop("with_decode")
-    for name in ("config", "spool", "draft", "sync_steps", "minutes"):
-        if options[name] is not None and not with_decode:
-            raise ValueError(f"--{name.replace('_', '-')} needs --with-decode.")
     if words:
         from hpu_specdec.training.engine_args import parse_engine_args
 
@@ -90,7 +85,7 @@ def _train(options: dict[str, Any], words: list[str] | None) -> None:
         options["target"] = engine.pop("target", None)
         options["concurrency"] = engine.pop("max_num_seqs", None)
     given = {name: value for name, value in options.items() if value is not None}
-    config = read_train_config(given.pop("config", None), given, with_decode)
+    config = read_train_config(given.pop("config", None), given)
     from hpu_specdec.training.run import train
 
     train(config)
@@ -209,37 +204,12 @@ def _train_options(train: argparse.ArgumentParser) -> None:
 
 def _train_flags(train: argparse.ArgumentParser) -> None:
     # No option has a default here, since one that is not given may be in a settings file.
-    add, defaults = train.add_argument, OfflineConfig.model_construct()
-    add("--output", type=Path, required=True, help="the head's folder")
-    add(
-        "--method",
-        choices=get_args(Method),
-        help="eagle needs --with-decode (default: a followed server's, or else eagle3)",
-    )
-    add("--prompts", type=Path, help="text, JSON or JSON Lines (default: the target invents them)")
-    for name, parse, meaning in [
-        ("tokens", _within(int, 1), "answer tokens to generate"),
-        ("max_answer_tokens", _within(int, 2, 8192), "the longest answer"),
-        ("temperature", _within(float, 0, 2), "of the answers"),
-        ("epochs", _within(int, 1), "passes over the answers"),
-        ("learning_rate", _within(float, 1e-6, 1), "at its peak"),
-        ("draft_vocab_size", _within(int, 1), "tokens that the head can draft"),
-        ("draft_layers", _within(int, 1, MAX_DRAFT_LAYERS), "of a new DSpark head"),
-        ("draft_block_size", _within(int, 1, MAX_DRAFTS), "drafts that a new DSpark head makes"),
-        ("seed", _within(int, 0, 2**31 - 1), "of the prompts, the answers and the training"),
-    ]:
-        default = f"(default without --with-decode: {getattr(defaults, name)})"
-        add(f"--{name.replace('_', '-')}", type=parse, help=f"{meaning} {default}")
-    add(
-        "--dtype",
-        choices=["float32", "bfloat16"],
-        help=f"of the target (default: {defaults.dtype})",
-    )
-
-    add = train.add_argument_group("with decode").add_argument
-    add("--with-decode", action="store_true", help="train the head while it drafts")
-    add("--config", type=Path, help="settings in YAML or JSON, which these options outrank")
-    add("--spool", type=Path, help="follow the server that fills this folder; start no engine")
-    add("--draft", help="the head to start from (default: the server's, or else a new one)")
-    add("--sync-steps", type=_within(int, 1), help="between offers of new weights (default: 25)")
-    add("--minutes", type=_within(float, 0.01), help="stop after this long")
+    train.add_argument("--config", type=Path, help="settings in YAML or JSON, which these outrank")
+    for name, field in TrainConfig.model_fields.items():
+        flag, meaning = f"--{name.replace('_', '-')}", field.description
+        if field.annotation is bool:
+            train.add_argument(flag, action="store_true", default=None, help=meaning)
+        elif meaning:
+            is_plain = not field.is_required() and field.default is not None
+            meaning += f" (default: {field.default})" * is_plain
+            train.add_argument(flag, required=field.is_required(), help=meaning)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpu_specdec.online.spool import Captured
+from hpu_specdec.online.spool import RecordedRequest
 
 
 class FinishedRequest(NamedTuple):
@@ -44,7 +44,7 @@ class Recording:
 
     def sample(
         self, request: FinishedRequest, hidden_size: int, aux_layer_ids: list[int], keep_all: bool
-    ) -> Captured | None:
+    ) -> RecordedRequest | None:
         """None if the target read no token of the completion, unless every sample is wanted."""
         end = min(self.end, len(request.token_ids) - 1)
         if end <= max(request.num_prompt_tokens, self.first + 1) and not keep_all:
@@ -55,8 +55,8 @@ class Recording:
             torch.from_numpy(np.ascontiguousarray(part)).view(torch.bfloat16)
             for part in (rows[:, :-hidden_size], rows[:, -hidden_size:])
         )
-        num_committed = [count for position, count in self.verifies if position < end]
-        return Captured(
+        num_accepted = [count for position, count in self.verifies if position < end]
+        return RecordedRequest(
             tokens=torch.tensor(request.token_ids[: end + 1], dtype=torch.int32),
             loss_mask=torch.arange(self.first, end) >= request.num_prompt_tokens,
             aux_hidden_states=aux_hidden_states if aux_layer_ids else hidden_states,

@@ -23,14 +23,14 @@ from hpu_specdec.online.tensorfiles import (
 )
 
 _SOURCE = "source.json"
-# A file's names for the fields of `Captured`. The first four are tensors.
+# A file's names for the fields of `RecordedRequest`. The first four are tensors.
 _KEYS = ("tokens", "loss_mask", "features", "final", "taps", "verifies", "accepted")
 _RESCAN_SECONDS = 1.0
 _HEADER_BYTES = 1024  # at most
 _WRITING_SECONDS = 60  # A newer leftover may be a file that another replica is writing.
 
 
-class Captured(NamedTuple):
+class RecordedRequest(NamedTuple):
     """A request's text, and the target's states at the last L of the tokens that it read.
 
     It never read the last token. Earlier rows are missing if they came from the prefix cache.
@@ -99,7 +99,7 @@ class Spool:
         )
         self._bytes, self._scanned_at = 0, -_RESCAN_SECONDS
 
-    def write(self, sample: Captured, req_id: str = "") -> None:
+    def write(self, sample: RecordedRequest, req_id: str = "") -> None:
         """Raises OSError, and leaves nothing behind, if the spool or its disk is full."""
         name = f"{time.time_ns():020}-{os.getpid()}" + (req_id and f"-{quote(req_id, safe='')}")
         path = self._folder / f"{name}.safetensors"
@@ -113,11 +113,8 @@ class Spool:
             raise OSError(str(error).rstrip(".")) from None
         self._write(path, sample)
 
-    def _write(self, path: Path, sample: Captured) -> None:
-        metadata: dict[str, Any] = dict(zip(_KEYS, sample, strict=True))
-        tensors = {key: metadata.pop(key) for key in _KEYS[:4]}
-        if not sample.aux_layer_ids:
-            del tensors["features"]
+    def _write(self, path: Path, sample: RecordedRequest) -> None:
+        tensors, metadata = as_stored(sample)
         size = _HEADER_BYTES + sum(tensor.nbytes for tensor in tensors.values())
         if self._held() + size > self._max_bytes:
             raise OSError(f"it is at its limit of {self._max_bytes >> 20} MiB")
@@ -149,11 +146,20 @@ def request_id_of(path: Path) -> str:
     return path.stem.split("-")[2]
 
 
-def read_captured(path: Path) -> Captured:
+def as_stored(sample: RecordedRequest) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors and the metadata of a sample's file."""
+    metadata: dict[str, Any] = dict(zip(_KEYS, sample, strict=True))
+    tensors = {key: metadata.pop(key) for key in _KEYS[:4]}
+    if not sample.aux_layer_ids:
+        del tensors["features"]
+    return tensors, metadata
+
+
+def read_recorded(path: Path) -> RecordedRequest:
     tensors, metadata = read_tensors(path)
     try:
         found: dict[str, Any] = metadata | {"features": tensors["final"]} | tensors
-        return Captured(*(found[key] for key in _KEYS))
+        return RecordedRequest(*(found[key] for key in _KEYS))
     except (KeyError, TypeError) as error:
         raise DamagedFileError(f"{path} is not a sample ({error}).") from None
 

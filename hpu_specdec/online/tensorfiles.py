@@ -32,17 +32,17 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], **metadata: Any) -> No
             raise OSError(f"{path} could not be written ({error})") from None
 
 
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read_tensors(path: Path, version: int = FORMAT_VERSION) -> tuple[dict[str, Tensor], Any]:
     """The tensors, mapped from the file and not loaded, and the metadata written with them."""
     try:
         with safe_open(path, "pt") as file:
             metadata = json.loads(file.metadata()["hpu_specdec"])
-            version = metadata.pop("version")
+            found = metadata.pop("version")
             tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
     except _DAMAGE as error:
         raise DamagedFileError(f"{path} is damaged, or is not ours ({error}).") from None
-    if version != FORMAT_VERSION:
-        raise ValueError(f"{path} has format version {version}, not {FORMAT_VERSION}.")
+    if found != version:
+        raise ValueError(f"{path} has format version {found}, not {version}.")
     return tensors, metadata
 
 

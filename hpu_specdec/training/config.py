@@ -2,22 +2,23 @@
 
 import reprlib
 from collections.abc import Iterable
-from itertools import chain
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from hpu_specdec.config.jsonfiles import first_error
 from hpu_specdec.config.limits import MAX_DRAFTS
 from hpu_specdec.config.textfiles import file_error, read_lines
 
 MAX_FILE_BYTES = 2**20
-MAX_VALUES = 10_000
-MAX_DRAFT_LAYERS = 16
+MAX_ALIASES = 12  # Aliases of aliases would let a few lines of YAML stand for billions of values.
 
 Method = Literal["eagle3", "eagle", "dspark"]
-BLOCK_SETTINGS = ("draft_layers", "draft_block_size")
+_WITH_DECODE = ("spool", "draft", "minutes", "sync_steps", "num_speculative_tokens")
+_DISK_LIMITS = ("spool_mb", "pool_mb")
+_SHAPE = {"method", "head", "draft_vocab_size", "draft_layers", "draft_block_size"}
 
 
 class _Checked(BaseModel):
@@ -40,41 +41,43 @@ class HeadShape(_Checked):
         return keys
 
 
+def _option(default: Any, meaning: str, **limits: Any) -> Any:
+    """A setting that is also an option of the command line."""
+    return Field(default, description=meaning, **limits)
+
+
 class TrainConfig(_Checked):
-    """The defaults are those of `train --with-decode`."""
-
-    with_decode: ClassVar[bool] = True
-
     target: str = Field(min_length=1)
-    output: Path
-    spool: Path | None = None  # of a server to follow; without one, the run has its own engine
-    seed: int = Field(default=0, ge=0, lt=2**31)
-    tokens: int | None = Field(default=None, ge=1)
-    minutes: float | None = Field(default=None, gt=0)
+    output: Path = _option(..., "the head's folder")
+    with_decode: bool = _option(False, "train the head while it drafts")
+    spool: Path | None = _option(None, "with decode, follow the server that fills this folder")
+    seed: int = _option(0, "of the prompts, the answers and the training", ge=0, lt=2**31)
+    tokens: int | None = _option(None, "of answers (default: 500000, or a spool's all)", ge=1)
+    minutes: float | None = _option(None, "with decode, stop after this long", gt=0)
 
     # The head
-    draft: str | None = Field(default=None, min_length=1)
-    method: Method | None = None
-    draft_vocab_size: int = Field(default=8192, ge=1)
+    draft: str | None = _option(None, "with decode, the head to start from", min_length=1)
+    method: Method | None = _option(None, "eagle3 (default), dspark or, with decode, eagle")
+    draft_vocab_size: int = _option(8192, "tokens that a new head can draft", ge=1)
     head: HeadShape = HeadShape()
-    draft_layers: int = Field(default=2, ge=1, le=MAX_DRAFT_LAYERS)
-    draft_block_size: int = Field(default=7, ge=1, le=MAX_DRAFTS)
+    draft_layers: int = _option(2, "of a new DSpark head", ge=1, le=16)
+    draft_block_size: int = _option(7, "drafts that a new DSpark head makes", ge=1, le=MAX_DRAFTS)
 
     # The engine
-    prompts: Path | None = None
+    prompts: Path | None = _option(None, "text or JSON (default: the target invents them)")
     num_speculative_tokens: int = Field(default=3, ge=1, le=MAX_DRAFTS)
     concurrency: int = Field(default=32, ge=1, le=4096)
-    max_answer_tokens: int = Field(default=256, ge=2, le=8192)
-    temperature: float = Field(default=0.0, ge=0, le=2)
-    dtype: Literal["float32", "bfloat16"] = "float32"
+    max_answer_tokens: int = _option(256, "the longest answer", ge=2, le=8192)
+    temperature: float = _option(0.0, "of the answers", ge=0, le=2)
+    dtype: Literal["float32", "bfloat16"] = _option("float32", "of the target, or bfloat16")
     spool_mb: int = Field(default=4096, ge=1)
     engine: dict[str, Any] = {}  # further arguments of vLLM's `LLM`
 
     # The trainer
-    epochs: int = Field(default=4, ge=1)
-    learning_rate: float | None = Field(default=None, gt=0, le=1)
+    epochs: int = _option(4, "passes over the answers", ge=1)
+    learning_rate: float | None = _option(None, "(default: 0.01; from a draft, 0.002)", gt=0, le=1)
     batch_tokens: int = Field(default=2048, ge=1)
-    sync_steps: int = Field(default=25, ge=1)
+    sync_steps: int = _option(25, "with decode, steps between offers of new weights", ge=1)
     pool_mb: int = Field(default=8192, ge=1)
     trainer_card: int | None = Field(default=None, ge=0)
 
@@ -85,7 +88,11 @@ class TrainConfig(_Checked):
 
     @property
     def checkpoint(self) -> Path:
-        return self.work / "trainer.safetensors"
+        return self.work / "checkpoint.safetensors"
+
+    @property
+    def pool(self) -> Path:
+        return self.work / "pool"
 
     @property
     def inbox(self) -> Path:
@@ -96,48 +103,41 @@ class TrainConfig(_Checked):
         """Answer tokens to learn from. By default, a server is followed without end."""
         return self.tokens or (None if self.spool else 500_000)
 
+    @property
+    def peak_rate(self) -> float:
+        return self.learning_rate or (2e-3 if self.draft else 1e-2)
+
+    def recipe(self, samples: int) -> dict[str, Any] | None:
+        """If any of this changes, an offline run trains anew. A run with decode never does."""
+        keys = self.model_dump(include=_SHAPE | {"epochs", "batch_tokens"})
+        return None if self.with_decode else keys | {"rate": self.peak_rate, "samples": samples}
+
     def refuse(self, names: Iterable[str], reason: str) -> None:
         """Raise an error if the user has given one of these settings."""
         for name in (name for name in names if name in self.model_fields_set):
             raise ValueError(f"The setting {name} {reason}.")
 
 
-class OfflineConfig(TrainConfig):
-    with_decode: ClassVar[bool] = False
-
-    tokens: int | None = 500_000
-    method: Literal["eagle3", "dspark"] = "eagle3"
-    epochs: int = 2
-    learning_rate: float | None = 3e-3
-    concurrency: int = Field(default=128, ge=1, le=4096)
-    spool_mb: int = 2**40  # Every answer is kept, so only the disk sets a limit.
-
-
-def read_train_config(
-    path: Path | None, options: dict[str, Any], with_decode: bool = True
-) -> TrainConfig:
+def read_train_config(path: Path | None, options: dict[str, Any]) -> TrainConfig:
     """Options outrank the file, and so does each engine argument among them."""
-    if not with_decode and options.get("method") == "eagle":
-        raise ValueError("--method eagle needs --with-decode.")
     given = {} if path is None else _read_file(path)
+    if "target" not in given | options:
+        raise ValueError("Give a TARGET, or a --config that has one.")
     try:
-        config = (TrainConfig if with_decode else OfflineConfig).model_validate(
-            given | {name: value for name, value in options.items() if name != "engine"}
-        )
+        config = TrainConfig.model_validate(given | options | {"engine": given.get("engine", {})})
     except ValidationError as error:
-        first = error.errors()[0]
-        name = ".".join(map(str, first["loc"]))
-        where = f"{path}: " if first["loc"][0] in given.keys() - options.keys() else ""
-        if first["type"] == "missing":
-            otherwise = ", or a --config that has one" if with_decode else ""
-            raise ValueError(f"Give a TARGET{otherwise}.") from None
-        if first["type"] in ("extra_forbidden", "invalid_key"):
-            raise ValueError(f"{where}there is no setting {name!r}.") from None
-        value = reprlib.repr(first["input"])  # It shortens a long one.
-        raise ValueError(f"{where}{name} is {value}: {first['msg'].lower()}.") from None
+        where = f"{path}: " * (error.errors()[0]["loc"][0] in given.keys() - options.keys())
+        raise ValueError(f"{where}{first_error(error)}.") from None
     if config.spool is not None and "prompts" in options:
         raise ValueError("With --spool the server's traffic is the data, so --prompts has no use.")
-    return config.model_copy(update={"engine": config.engine | options.get("engine", {})})
+    changes = {"engine": config.engine | options.get("engine", {})}
+    if not config.with_decode:
+        config.refuse((*_WITH_DECODE, *_DISK_LIMITS), "needs --with-decode")
+        if config.method == "eagle":
+            raise ValueError("--method eagle needs --with-decode.")
+        # Every answer is kept, and the head is published only at the end.
+        changes |= dict.fromkeys((*_DISK_LIMITS, "sync_steps"), 2**40)
+    return config.model_copy(update=changes)
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -162,7 +162,7 @@ def _read_yaml(path: Path) -> Any:
     # JSON is valid YAML, except that it may be indented with tabs.
     text = "".join(read_lines(path, MAX_FILE_BYTES)).expandtabs(2)
     try:
-        if _is_small(yaml.compose(text, yaml.SafeLoader)):
+        if sum(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)) <= MAX_ALIASES:
             return yaml.safe_load(text)
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
@@ -171,17 +171,4 @@ def _read_yaml(path: Path) -> Any:
         raise file_error(path, "it is nested too deeply") from None
     except Exception as error:  # PyYAML passes on whatever its conversion of a value raises.
         raise file_error(path, f"a value does not fit its type ({error!s:.80})") from None
-    raise file_error(path, f"the limit is {MAX_VALUES:,} keys and values, with aliases written out")
-
-
-def _is_small(root: yaml.Node | None) -> bool:
-    """Aliases let a few lines stand for billions of values, so these are counted before loading."""
-    nodes = [root]
-    for node in nodes:
-        if isinstance(node, yaml.SequenceNode):
-            nodes += node.value
-        elif isinstance(node, yaml.MappingNode):
-            nodes += chain.from_iterable(node.value)
-        if len(nodes) > MAX_VALUES:
-            return False
-    return True
+    raise file_error(path, f"the limit is {MAX_ALIASES} aliases")

@@ -10,8 +10,8 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from hpu_specdec.config.settings import ENTRY
 from hpu_specdec.training.config import TrainConfig
-from hpu_specdec.training.scratch import training_aux_layer_ids
-from hpu_specdec.training.tokenizing import MAX_PROMPT_TOKENS
+from hpu_specdec.training.data.tokenizing import MAX_PROMPT_TOKENS
+from hpu_specdec.training.recipes.base import training_aux_layer_ids
 
 _SET_BY_THE_RUN = {"model", "dtype", "max_num_seqs", "speculative_config"}
 _SET_BY_THE_RUN |= {"spec_method", "spec_model", "spec_tokens"}  # Short forms of the last one.

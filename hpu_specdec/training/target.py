@@ -8,9 +8,9 @@ from vllm.tokenizers import cached_tokenizer_from_config
 
 from hpu_specdec.drafters.vocabulary import vocabulary_tables
 from hpu_specdec.training.config import TrainConfig
+from hpu_specdec.training.data.tokenizing import check_prompts, prompt_limit, report_long_prompts
 from hpu_specdec.training.engine_args import max_model_len, target_args
 from hpu_specdec.training.prompts import Conversation
-from hpu_specdec.training.tokenizing import check_prompts, prompt_limit, report_long_prompts
 
 
 def open_target(config: TrainConfig, prompts: list[Conversation] | None) -> ModelConfig:

@@ -14,9 +14,9 @@ from hpu_specdec import logger
 from hpu_specdec.devices import device_class
 from hpu_specdec.online.tensorfiles import write_tensors
 from hpu_specdec.training.config import TrainConfig
-from hpu_specdec.training.decode_setup import open_run
-from hpu_specdec.training.samples import Sample, micro_batches
-from hpu_specdec.training.unrolling import Chains
+from hpu_specdec.training.data.samples import Sample, micro_batches
+from hpu_specdec.training.recipes.attention import Chains
+from hpu_specdec.training.run import open_head
 from tests.support.devices import wide
 from tests.support.engine import Engine, assert_drafts, prompt, speculation
 from tests.support.models import VOCAB, make_head, save_head
@@ -198,8 +198,10 @@ def test_a_sliding_window(target, tmp_path):
 
 
 def start_training(target, draft, output):
-    config = TrainConfig(target=str(target), output=output, draft=str(draft), method="eagle3")
-    return open_run(config, EngineArgs(str(target)).create_model_config())
+    config = TrainConfig(
+        target=str(target), output=output, with_decode=True, draft=str(draft), method="eagle3"
+    )
+    return open_head(config, EngineArgs(str(target)).create_model_config())
 
 
 @pytest.mark.parametrize("size", [2, 5])

@@ -14,7 +14,7 @@ from hpu_specdec.devices.layers import FP8Linear
 from hpu_specdec.drafters.eagle import checkpoint as eagle_checkpoint
 from hpu_specdec.online.tensorfiles import write_tensors
 from hpu_specdec.training.config import TrainConfig
-from hpu_specdec.training.decode_setup import open_run
+from hpu_specdec.training.run import open_head
 from hpu_specdec.training.target import vocabulary_weights
 from tests.support.architectures import change_config
 from tests.support.block_heads import make_block_head
@@ -42,8 +42,8 @@ def engine_config(target, folder, method):
 
 
 def start_training(target, output, **settings):
-    config = TrainConfig(target=str(target), output=output, **settings)
-    return open_run(config, EngineArgs(str(target)).create_model_config())
+    config = TrainConfig(target=str(target), output=output, with_decode=True, **settings)
+    return open_head(config, EngineArgs(str(target)).create_model_config())
 
 
 def without_its_layout(head, folder, proposed):

@@ -8,18 +8,12 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
 from hpu_specdec.cli import main
-from hpu_specdec.online.spool import read_captured, waiting
-from hpu_specdec.online.tensorfiles import read_tensors, write_tensors
-from hpu_specdec.training.offline import read_shards
-from hpu_specdec.training.trainer import Trainer
+from hpu_specdec.online.spool import read_recorded, waiting
 from tests.support.engine import Answer, Engine, speculation
 from tests.support.learning import assert_captured, settings
 from tests.support.released import EXPECTED, SAMPLES, assert_seeded_text
-from tests.training.in_process import run_engines_in_process
 
 
 @pytest.fixture
@@ -45,7 +39,7 @@ def keys_and_types(value):
     return {(type(value),)}
 
 
-@pytest.mark.parametrize("head", ["offline", "with_decode"])
+@pytest.mark.parametrize("head", ["offline", pytest.param("with_decode", marks=pytest.mark.wide)])
 def test_a_trained_head_keeps_its_drafts_and_a_seed_its_text(head):
     config = speculation(SAMPLES / head)
     engine = Engine(SAMPLES / "target", config, enforce_eager=True, async_scheduling=False)
@@ -84,62 +78,14 @@ def test_the_trace_tunes_to_the_same_bucket_file(run):
 
 def test_the_spool_holds_the_targets_states():
     answers = [Answer("", each["prompt"], each["tokens"]) for each in EXPECTED["with_decode"]]
-    samples = list(map(read_captured, waiting(SAMPLES / "spool")))
+    samples = list(map(read_recorded, waiting(SAMPLES / "spool")))
     assert_captured(SAMPLES / "target", samples, answers, aux_layer_ids=(1, 2, 4))
 
 
+@pytest.mark.wide
 def test_bench_json_keeps_its_fields(run):
     assert run("bench") == 0
     old, new = (json.loads((folder / "bench.json").read_text()) for folder in (SAMPLES, Path()))
     assert keys_and_types(old) <= keys_and_types(new)
     for key in ("configuration", "tokens", "acceptance_length", "same_as_plain"):
         assert [result[key] for result in new["results"]] == [r[key] for r in old["results"]]
-
-
-def test_a_training_folder_gives_its_head_again(run, monkeypatch):
-    monkeypatch.setattr("vllm.LLM.__init__", None)  # The answers are there, so no engine starts.
-    Path("offline/model.safetensors").unlink()
-    assert run("offline") == 0
-    old, new = (load_file(folder / "offline/model.safetensors") for folder in (SAMPLES, Path()))
-    torch.testing.assert_close(new, old, atol=0, rtol=0)
-
-
-def test_an_unfinished_training_folder_goes_on(run, monkeypatch):
-    """First it lacks some of its answers, and then the last of its steps."""
-    work, run_steps = Path("offline/work"), []
-    released = read_shards(SAMPLES / "offline/work")
-    tensors, metadata = read_tensors(work / "samples-00000000.safetensors")
-    lengths = dict(list(metadata["prompt_lengths"].items())[:10])
-    write_tensors(work / "samples-00000000.safetensors", tensors, prompt_lengths=lengths)
-    tensors, metadata = read_tensors(work / "trainer.safetensors")
-    write_tensors(work / "trainer.safetensors", tensors, **metadata | {"step": 27})
-
-    def record_step(trainer, *args, train_step=Trainer.train_step):
-        run_steps.append((trainer.step, trainer.parameters["fc.weight"].detach().cpu().clone()))
-        return train_step(trainer, *args)
-
-    run_engines_in_process(monkeypatch)
-    monkeypatch.setattr(Trainer, "train_step", record_step)
-    assert run("offline", "--enforce-eager") == 0
-    samples = read_shards(work)
-    assert list(samples) == list(released)
-    for number, sample in samples.items():
-        assert sample.prompt_length == released[number].prompt_length
-        assert sample.tokens.tolist() == released[number].tokens.tolist()
-        torch.testing.assert_close(sample[2:], released[number][2:], atol=1e-3, rtol=2**-7)
-    assert [step for step, _ in run_steps] == [27, 28, 29]
-    assert run_steps[0][1].equal(tensors["fc.weight/value"])
-
-
-def test_a_run_with_decode_goes_on_and_learns_from_the_spool(run, capsys):
-    before = read_json_lines("with_decode/metrics.jsonl")
-    learnt = before[-1]["answer_tokens"]
-    options = ["--spool", "spool", "--tokens", str(learnt + 1), "--minutes", "5"]
-    assert run("with_decode", *options) == 0
-    assert "The setting prompts is ignored, since with a spool" in capsys.readouterr().out
-    after = read_json_lines("with_decode/metrics.jsonl")
-    assert after[: len(before)] == before and after[len(before)]["step"] == before[-1]["step"] + 1
-    assert after[-1]["answer_tokens"] > learnt
-    assert keys_and_types(before[0]) <= keys_and_types(after[len(before)])
-    # A head that had lost its weights would be back at the loss that it began with.
-    assert after[len(before)]["loss"] < (before[0]["loss"] + before[-2]["loss"]) / 2

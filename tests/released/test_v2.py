@@ -1,15 +1,11 @@
 """The formats that commit dbcaae7 added. Its samples in `released/v2` are for `v1`'s target."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
 from hpu_specdec.cli import main
 from tests.support.engine import Engine, speculation
@@ -38,30 +34,18 @@ def test_a_dspark_head_keeps_its_drafts():
     assert max(max(answer.bursts) for answer in answers) > 1
 
 
-def test_a_dspark_folder_gives_its_head_again(run, monkeypatch):
-    monkeypatch.setattr("vllm.LLM.__init__", None)  # The answers are there, so no engine starts.
-    Path("dspark/model.safetensors").unlink()
-    assert run("dspark") == 0
-    old, new = (load_file(folder / "dspark/model.safetensors") for folder in (V2, Path()))
-    torch.testing.assert_close(new, old, atol=1e-6, rtol=2**-7)  # Saving multiplies weights.
-
-
 def test_a_trace_of_packed_prefills_tunes_to_the_same_bucket_file(run):
     Path("buckets.json").unlink()
     assert run("tune") == 0
     assert Path("buckets.json").read_text() == (V2 / "buckets.json").read_text()
 
 
-def test_the_projection_reads_doctors_file(tmp_path):
+def test_the_projection_reads_doctors_file(tmp_path, monkeypatch):
     """The sample is from the simulator, whose figures the projection would refuse."""
-    script = "import json, pathlib, sys, projection\n"
-    script += "chips = projection.measured_chip(pathlib.Path(sys.argv[1]))\n"
-    script += "print(json.dumps(chips['Gaudi 2'].bandwidth))"
+    monkeypatch.syspath_prepend(V2.parents[2] / "benchmarks")
     text = (V2 / "doctor.json").read_text().replace("simulated GAUDI2", "GAUDI2")
     (file := tmp_path / "doctor.json").write_text(text)
     saved = json.loads(text)
     [expected] = [n["figures"] for n in saved["lines"] if n["subject"] == "reading weights"]
-    paths = os.pathsep.join(map(str, [root := V2.parents[2], root / "benchmarks"]))
-    command = [sys.executable, "-c", script, file]
-    output = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": paths}, text=True)
-    assert json.loads(output.splitlines()[-1]) == expected["weight_bytes_per_second"]
+    chips = import_module("projection").measured_chip(file)
+    assert chips["Gaudi 2"].bandwidth == expected["weight_bytes_per_second"]

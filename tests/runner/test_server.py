@@ -13,8 +13,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from hpu_specdec.cli import main
-from hpu_specdec.compat.server.middleware import StreamRefusals, validating
-from hpu_specdec.online.spool import read_captured, waiting
+from hpu_specdec.compat.middleware import StreamRefusals, validating
+from hpu_specdec.online.spool import read_recorded, waiting
 from hpu_specdec.tools.server import serve
 from tests.support.engine import Answer, Engine, prompt, speculation
 from tests.support.learning import until
@@ -289,7 +289,7 @@ def test_which_requests_are_captured_on_each_route(url, spool):
         post(url, route, short | bodies(token)[route] | fields)
 
     def captured():
-        starts = [read_captured(path).tokens[1:6].tolist() for path in waiting(spool)]
+        starts = [read_recorded(path).tokens[1:6].tolist() for path in waiting(spool)]
         return {start[0] for start in starts if start == start[:1] * 5}
 
     until(lambda: 10 + len(cases) - 1 in captured())  # Samples are written in order.

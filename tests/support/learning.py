@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from hpu_specdec.online.spool import read_captured, waiting
+from hpu_specdec.online.spool import read_recorded, waiting
 from tests.support.reference import run_target
 
 
@@ -32,7 +32,7 @@ def catch_up(worker):
 
 def take_samples(engine, spool):
     engine.llm.collective_rpc(catch_up)
-    samples = [read_captured(path) for path in waiting(spool)]
+    samples = [read_recorded(path) for path in waiting(spool)]
     for path in waiting(spool):
         path.unlink()
     return samples

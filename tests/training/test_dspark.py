@@ -6,21 +6,27 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from vllm import EngineArgs
 
 from hpu_specdec.cli import main
 from hpu_specdec.devices import device_class
 from hpu_specdec.online.spool import Spool
-from hpu_specdec.training.blocks import Blocks, draft_blocks
-from hpu_specdec.training.config import TrainConfig
-from hpu_specdec.training.decode_setup import open_run
-from hpu_specdec.training.samples import micro_batches
+from hpu_specdec.training.data.samples import micro_batches
+from hpu_specdec.training.recipes.attention import draft_blocks
 from tests.support.block_heads import make_block_head
 from tests.support.devices import wide
 from tests.support.engine import Engine, prompt, speculation
 from tests.support.learning import catch_up, settings, until
 from tests.support.reference import assert_greedy
-from tests.training.test_trainer import fill, follow, greedy_text, lines, on_cpu, sample_of
+from tests.training import runs
+from tests.training.runs import (
+    fill,
+    follow,
+    greedy_text,
+    lines,
+    no_plots,  # noqa: F401
+    on_cpu,
+    sample_of,
+)
 
 SPECULATORS = {"publisher": "speculators", "markov": "vanilla", "draft_vocab": 90}
 SPECULATORS |= {"own": ("lm_head",), "bias": True}
@@ -32,8 +38,7 @@ LAYOUTS = {
 
 
 def start(target, output, **options):
-    config = TrainConfig(target=str(target), output=output, method="dspark", **options)
-    return open_run(config, EngineArgs(str(target)).create_model_config())
+    return runs.start(target, output, method="dspark", **options)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -48,8 +53,8 @@ def test_blocks_that_are_cut_short_give_a_published_heads_states(target, tmp_pat
     device, tokens = device_class()(), torch.tensor(prompt(40))
     sample = sample_of(target, tokens, 10, head.aux_layer_ids)
     [inputs], asked = micro_batches([sample], device), [([20, 0], 1), ([3], 2), ([27, 11], 4)]
-    groups = [Blocks(device.upload(torch.tensor(rows).int()), count) for rows, count in asked]
-    found = draft_blocks(model.to(device.torch_device).head, inputs, groups)
+    blocks = [(row, count) for rows, count in asked for row in rows]
+    found = draft_blocks(model.to(device.torch_device).head, inputs, blocks)
     states = [
         head.forward(sample.aux_hidden_states[None, : 10 + row], tokens[None, 10 + row])[0][0, :n]
         for rows, n in asked
@@ -72,7 +77,7 @@ def test_what_does_not_fit_a_dspark_run_is_refused(target, tmp_path, capsys):
         assert follow(target, tmp_path, 100, *options) == 1
         assert message in capsys.readouterr().err
     assert follow(target, tmp_path, 100, "--method", "eagle3") == 1
-    assert "was started with the method dspark, not eagle3" in capsys.readouterr().err
+    assert "was started with another --method (dspark, not eagle3)" in capsys.readouterr().err
     with pytest.raises(ValueError, match="block head with the markov_head_type gated"):
         start(target, tmp_path / "other", draft=str(gated))
 
@@ -94,7 +99,7 @@ def test_the_published_weights_are_those_that_were_trained(target, tmp_path):
     """They are folded from others, and here for another vocabulary than the head began with."""
     model, tokens = start(target, tmp_path, draft_vocab_size=60), torch.tensor(prompt(40))
     sample = sample_of(target, tokens, 10, model.head.config.aux_layer_ids)
-    model.calibrate([sample])
+    model.calibrate(sample.aux_hidden_states, sample.hidden_states)
     model.choose_vocabulary(torch.arange(model.target_vocab))
     for parameter in model.head.markov_head.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
@@ -117,8 +122,18 @@ def test_a_scratch_head_takes_its_shape_from_the_settings(target, tmp_path, caps
     tensors = load_file(tmp_path / "out" / "model.safetensors")
     assert [len(t) for name, t in tensors.items() if "mlp.up_proj" in name] == [24]
     assert json.loads((tmp_path / "out" / "config.json").read_text())["block_size"] == 4
+    assert not any("confidence" in name for name in tensors)
     assert follow(target, tmp_path, 90, draft_layers=2) == 1
     assert "was trained with 1 for num_hidden_layers" in capsys.readouterr().err
+
+
+@on_cpu
+def test_a_confidence_head_that_a_head_came_with_is_passed_on_untrained(target, tmp_path):
+    """A server that runs the head would refuse new weights of another shape."""
+    head = make_block_head(target, steps=0, **LAYOUTS["both ways"])
+    model = start(target, tmp_path / "out", draft=str(head.save(tmp_path / "draft")))
+    assert "confidence_head.proj.weight" in model.tensors()
+    assert not any(p.requires_grad for p in model.head.confidence_head.parameters())
 
 
 @wide

@@ -8,7 +8,7 @@ import pytest
 
 from hpu_specdec.cli import main
 from tests.support.released import EXPECTED, SAMPLES
-from tests.training.in_process import run_engines_in_process
+from tests.training.runs import run_engines_in_process
 
 
 @pytest.fixture(autouse=True)
@@ -30,12 +30,16 @@ def is_open(path):
     return bool(Path(path).stat().st_mode & 0o077)
 
 
-@pytest.mark.parametrize("options", [[], ["--with-decode"]], ids=["offline", "with decode"])
+@pytest.mark.parametrize(
+    "options",
+    [[], pytest.param(["--with-decode"], marks=pytest.mark.wide)],
+    ids=["offline", "with decode"],
+)
 def test_a_new_run(options):
     (output := Path("new")).mkdir()
     assert train("--output", "new", *options) == 0
     written = [output, *output.rglob("*")]
-    assert output / "model.safetensors" in written
+    assert {output / "model.safetensors", output / "metrics.png"} <= set(written)
     assert not any(map(is_open, written))
 
 
@@ -43,7 +47,8 @@ def test_a_released_run_goes_on_in_private(capsys):
     for folder in ("offline", "offline/work"):
         Path(folder).chmod(0o755)
     assert main(EXPECTED["commands"]["offline"].split()) == 0
-    assert not any(map(is_open, ["offline", "offline/work", "offline/model.safetensors"]))
+    written = ["offline/work", "offline/work/run.json", *Path("offline/work/pool").glob("**/*")]
+    assert not any(map(is_open, ["offline", "offline/model.safetensors", *written]))
     assert "another user will need a copy of the head" in capsys.readouterr().out
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from hpu_specdec.training.config import OfflineConfig
+from hpu_specdec.training.config import TrainConfig
 from hpu_specdec.training.prompts import read_prompts
 from hpu_specdec.training.target import open_target
 
@@ -94,7 +94,7 @@ def test_plain_text_is_read_as_it_is(tmp_path, text, encoding):
 
 
 def test_a_run_says_how_many_prompts_it_cuts(target, tmp_path, capsys):
-    config = OfflineConfig(target=str(target), output=tmp_path, engine={"max_model_len": 64})
+    config = TrainConfig(target=str(target), output=tmp_path, engine={"max_model_len": 64})
     prompts = [[{"role": "user", "content": "w5 " * words}] for words in (3, 57, 20, 90)]
     open_target(config, prompts)
     assert "Of 4 prompts, 2 have more than 56 tokens" in capsys.readouterr().out

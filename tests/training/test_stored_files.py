@@ -11,18 +11,19 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from hpu_specdec.online.spool import Captured, Spool, read_captured, read_source, waiting
+from hpu_specdec.online.spool import RecordedRequest, Spool, read_recorded, read_source, waiting
 from hpu_specdec.online.tensorfiles import remove_leftovers, write_tensors
 from hpu_specdec.training.config import TrainConfig, read_train_config
-from hpu_specdec.training.feeder import read_progress
+from hpu_specdec.training.data.answers import read_progress
+from hpu_specdec.training.data.pool import Pool, PoolState
 from hpu_specdec.training.metrics import Metrics
-from hpu_specdec.training.pool import Pool, PoolState
 
 SOURCE = {"target": "a", "method": "eagle", "draft": "b"}
 STATES = torch.ones(3, 2, dtype=torch.bfloat16)
-SAMPLE = Captured(torch.arange(4), torch.arange(3) > 0, STATES, STATES, [], 1, 1)
+SAMPLE = RecordedRequest(torch.arange(4), torch.arange(3) > 0, STATES, STATES, [], 1, 1)
 MODEL = SimpleNamespace(
-    head=SimpleNamespace(config=SimpleNamespace(aux_layer_ids=[], aux_hidden_size=2))
+    head=SimpleNamespace(config=SimpleNamespace(aux_layer_ids=[], aux_hidden_size=2)),
+    target_vocab=4,
 )
 DEEP = "[" * 5000 + "]" * 5000
 
@@ -35,7 +36,7 @@ def fill(folder, samples):
 
 
 def open_pool(folder):
-    return Pool(folder, 2**30, MODEL, PoolState({}, []))
+    return Pool(folder, 2**30, MODEL, PoolState())
 
 
 @pytest.mark.parametrize("made_by_hand", [False, True])
@@ -47,7 +48,7 @@ def test_a_deleted_spool_is_made_again(tmp_path, made_by_hand):
         folder.chmod(0o755)
     spool.write(SAMPLE)
     assert folder.stat().st_mode & 0o777 == 0o700 and read_source(folder) == SOURCE
-    assert [read_captured(path).tokens.tolist() for path in waiting(folder)] == [[0, 1, 2, 3]]
+    assert [read_recorded(path).tokens.tolist() for path in waiting(folder)] == [[0, 1, 2, 3]]
 
 
 def test_a_public_folder_in_the_place_of_a_spool_gets_no_sample(tmp_path):
@@ -88,6 +89,7 @@ def test_a_kill_at_any_point_of_the_intake_loses_no_sample(tmp_path, other_disk)
                 remove_leftovers(pool)
         (restarted := open_pool(pool)).collect(spool, 100)
         assert restarted.state.samples == len(waiting(pool)) == 3 and not waiting(spool)
+        assert restarted.counts.tolist() == [len(restarted.state.uses)] * 4
         assert {path.stat().st_mode & 0o777 for path in waiting(pool)} == {0o600}
     assert last >= 3
 
@@ -96,7 +98,7 @@ def test_the_trainer_outlives_a_spool_that_is_deleted_as_it_reads(tmp_path, monk
     fill(spool := tmp_path / "spool", 2)
     pool, listed = open_pool(tmp_path / "pool"), waiting(spool)
     listed[0].unlink()
-    monkeypatch.setattr("hpu_specdec.training.pool.waiting", lambda _: listed)
+    monkeypatch.setattr("hpu_specdec.training.data.pool.waiting", lambda _: listed)
     pool.collect(spool, 100)
     assert pool.state.samples == 1
 
@@ -121,7 +123,7 @@ def test_a_damaged_sample_is_named(tmp_path):
     write_tensors(tmp_path / "other", {"weight": STATES})
     for path in (tmp_path / "deep", tmp_path / "other"):
         with pytest.raises(ValueError, match=str(path)):
-            read_captured(path)
+            read_recorded(path)
 
 
 def aliases(level):
@@ -133,16 +135,16 @@ def aliases(level):
     ("text", "complaint"),
     [
         (f"seed: {'[' * 900}{']' * 900}", "nested too deeply"),
-        (aliases("[%s]") + "\nseed: *k5", "limit is 10,000"),
-        (aliases("{<<: [%s]}"), "limit is 10,000"),
-        ("engine: &itself {a: *itself}", "limit is 10,000"),
-        (f"seed: {'x' * 5000}", "seed is 'xxx"),
+        (aliases("[%s]") + "\nseed: *k5", "limit is 12 aliases"),
+        (aliases("{<<: [%s]}"), "limit is 12 aliases"),
+        ("seed: &itself {a: *itself}", "for seed"),
+        (f"seed: {'x' * 5000}", "'xxx.* for seed"),
         ("prompts: ~no-such-user/x", "prompts is '~no-such-user/x'"),
         (f"draft: {'x' * 5000}", "draft is .* too long"),
         ("seed: !!bool x", "does not fit its type"),
         # A library of vLLM's, once imported, makes PyYAML read every date as text.
-        ("seed: !!timestamp x", "(does not fit its type|seed is 'x')"),
-        ("seed: 2024-13-45", "(does not fit its type|seed is '2024-13-45')"),
+        ("seed: !!timestamp x", "(does not fit its type|'x' for seed)"),
+        ("seed: 2024-13-45", "(does not fit its type|'2024-13-45' for seed)"),
     ],
     ids=lambda text: text[:20],
 )

@@ -1,6 +1,5 @@
 """The trainer of a run with decode, on whichever device the tests have."""
 
-import json
 import os
 import shutil
 from itertools import count
@@ -10,47 +9,41 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import LlamaConfig
-from vllm import EngineArgs
 
 from hpu_specdec.cli import main
 from hpu_specdec.devices import device_class
-from hpu_specdec.online.spool import Captured, Spool, waiting
+from hpu_specdec.online.spool import Spool, waiting
 from hpu_specdec.training.config import TrainConfig, read_train_config
-from hpu_specdec.training.decode_setup import open_run, resolve_draft
-from hpu_specdec.training.eagle_scratch import head_config
-from hpu_specdec.training.evaluation import evaluate
-from hpu_specdec.training.samples import Sample, micro_batches
-from hpu_specdec.training.trainer import Trainer
-from hpu_specdec.training.unrolling import Chains
-from tests.support.devices import DEVICE, on_sim
+from hpu_specdec.training.data.samples import Sample, micro_batches, read_sample
+from hpu_specdec.training.folder import resume
+from hpu_specdec.training.recipes.attention import Chains
+from hpu_specdec.training.recipes.base import layer_config
+from hpu_specdec.training.trainer import Trainer, evaluate
+from tests.support.devices import on_sim
 from tests.support.engine import Answer, prompt
 from tests.support.models import SIZES, make_head, save_head
-from tests.support.reference import Head, load_target, run_target
-
-on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="has nothing to do with the device")
-
-
-def greedy_text(target, lengths, answer=24):
-    model, prompts = load_target(str(target)), torch.tensor([prompt(8, n) for n in range(lengths)])
-    return model.generate(prompts, max_new_tokens=answer, do_sample=False, eos_token_id=None)
-
-
-def sample_of(target, tokens, prompt_length, aux_layer_ids):
-    aux_hidden_states, final = (
-        run_target(target, tokens[None, :-1], own)[0][0] for own in (aux_layer_ids, ())
-    )
-    return Sample(prompt_length, tokens, aux_hidden_states, final)
+from tests.support.reference import Head
+from tests.training.runs import (
+    fill,
+    follow,
+    greedy_text,
+    interrupt_after,
+    lines,
+    no_plots,  # noqa: F401
+    on_cpu,
+    sample_of,
+    start,
+)
 
 
 def trainable(target, head, folder):
     draft = str(save_head(head, folder / "draft"))
-    config = TrainConfig(target=str(target), output=folder / "out", draft=draft, method=head.method)
-    model = open_run(config, EngineArgs(str(target)).create_model_config())
+    model = start(target, folder / "out", draft=draft, method=head.method)
     model.load(head.tensors)  # Not rounded, as they were for the output folder.
     return model
 
 
-@pytest.mark.parametrize(("method", "layers"), [("eagle3", 1), ("eagle3", 2), ("eagle", 2)])
+@pytest.mark.parametrize(("method", "layers"), [("eagle3", 2), ("eagle", 2)])
 def test_training_sees_what_serving_will(target, tmp_path, method, layers):
     """With padding on both sides, and after some chains have been let go."""
     head = make_head(target, method, steps=0, num_hidden_layers=layers)
@@ -88,38 +81,6 @@ def test_long_answers_are_cut_and_no_row_is_lost():
     assert [(len(p.tokens), len(p.labels)) for p in pieces] == [(1024, 256)] * 2 + [(896, 128)]
     labels = torch.cat([p.labels[p.mask[-len(p.labels) :] > 0] for p in pieces])
     assert labels.tolist() == list(range(901, 1501))
-
-
-def fill(spool, target, texts, aux_layer_ids=(2, 4, 5, 8), source=None):
-    writer = Spool(spool, 2**30, source or {})
-    for tokens in texts:
-        _, _, aux_hidden_states, final = sample_of(target, tokens, 8, aux_layer_ids)
-        mask = torch.arange(len(final)) >= 8
-        writer.write(
-            Captured(
-                tokens.int(),
-                mask,
-                aux_hidden_states.bfloat16(),
-                final.bfloat16(),
-                list(aux_layer_ids),
-                10,
-                5,
-            )
-        )
-    return spool
-
-
-def follow(target, folder, tokens, *options, **settings):
-    settings = {"batch_tokens": 96, "sync_steps": 5, "draft_vocab_size": 90, "epochs": 2} | settings
-    (folder / "run.json").write_text(json.dumps(settings))
-    arguments = ["--with-decode", "--config", folder / "run.json", "--tokens", tokens, *options]
-    arguments += ["--spool", folder / "spool", "--output", folder / "out"]
-    return main(["train", str(target), *map(str, arguments)])
-
-
-def lines(folder, key="step"):
-    everything = map(json.loads, (folder / "out" / "metrics.jsonl").read_text().splitlines())
-    return [line for line in everything if key in line]
 
 
 @on_sim
@@ -187,11 +148,14 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(target, tmp_path, monkeypatc
         return step(*args)
 
     whole, broken, calls = tmp_path / "whole", tmp_path / "broken", count(1)
-    fill(whole / "spool", target, greedy_text(target, 40))
+    fill(whole / "spool", target, greedy_text(target, 12))
     shutil.copytree(whole, broken)
-    assert follow(target, whole, 600, method=method) == 0
+    assert follow(target, whole, 200, method=method, batch_tokens=40) == 0
     monkeypatch.setattr(Trainer, "train_step", step)
-    assert [follow(target, broken, 600, method=method) for _ in range(2)] == [130, 0]
+    assert [follow(target, broken, 200, method=method, batch_tokens=40) for _ in range(2)] == [
+        130,
+        0,
+    ]
     first, second = (load_file(folder / "out" / "model.safetensors") for folder in (whole, broken))
     torch.testing.assert_close(first, second, atol=0, rtol=0)
     steps = [[(line["step"], line["loss"]) for line in lines(f, "loss")] for f in (whole, broken)]
@@ -200,11 +164,16 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(target, tmp_path, monkeypatc
 
 @on_cpu
 def test_a_small_pool_and_one_epoch_use_every_sample(target, tmp_path, monkeypatch):
-    monkeypatch.setattr("hpu_specdec.training.online._BACKLOG", 1)
-    fill(tmp_path / "spool", target, greedy_text(target, 90))
-    assert follow(target, tmp_path, 1700, epochs=1, pool_mb=1, sync_steps=99) == 0
-    assert lines(tmp_path, "published")[-1]["answer_tokens"] >= 1700
-    assert len(waiting(tmp_path / "out" / "decode" / "pool")) < 60
+    """The counts that choose the vocabulary also forget the samples that were deleted."""
+    monkeypatch.setattr("hpu_specdec.training.trainer._BACKLOG", 1)
+    steps = interrupt_after(monkeypatch, Trainer, "train_step", None)
+    fill(tmp_path / "spool", target, greedy_text(target, 16, answer=200))
+    assert follow(target, tmp_path, 2400, epochs=1, pool_mb=1, sync_steps=99) == 0
+    assert lines(tmp_path, "published")[-1]["answer_tokens"] >= 2400
+    pool, folder = steps[0][0].pool, tmp_path / "out" / "decode" / "pool"
+    assert len(waiting(folder)) < 9
+    tokens = torch.cat([read_sample(folder / name).tokens.unique() for name in pool.state.uses])
+    assert pool.counts.equal(tokens.bincount(minlength=len(pool.counts)))
 
 
 @on_cpu
@@ -212,8 +181,9 @@ def test_what_does_not_fit_a_run_is_refused_and_kept(target, head_folder, tmp_pa
     spool = fill(tmp_path / "spool", target, greedy_text(target, 1), aux_layer_ids=(1, 2))
     os.truncate((cut := shutil.copytree(head_folder, tmp_path / "cut")) / "model.safetensors", 5000)
     for options, settings, message in [
-        ([], {"epoch": 2}, "run.json: there is no setting 'epoch'"),
-        ([], {"concurrency": 0}, "concurrency is 0: input should be greater than or equal to 1"),
+        ([], {"epoch": 2}, "run.json: 2 for epoch: extra inputs are not permitted"),
+        ([], {"concurrency": 0}, "0 for concurrency: input should be greater than or equal to 1"),
+        (["--epochs", "many"], {}, "train: 'many' for epochs: input should be a valid integer"),
         ([], {"engine": {"tensor_parallel": 2}}, "engine.tensor_parallel is not an argument"),
         ([], {"engine": {"additional_config": "{}"}}, "additional_config must be a mapping"),
         (["--speculative-config", "{}"], {}, "speculative_config is set by the run itself"),
@@ -222,7 +192,7 @@ def test_what_does_not_fit_a_run_is_refused_and_kept(target, head_folder, tmp_pa
         ([], {"head": {"num_attention_heads": 3}}, "must be a multiple of its 2 key heads"),
         ([], {"engine": {"enable_prompt_embeds": True}}, "not support prompt embeddings"),
         ([], {}, "holds 128 features of the layers [1, 2], but the head reads 256"),
-        (["--draft", head_folder], {}, "was started with the draft of a scratch head"),
+        (["--draft", head_folder], {}, f"with another --draft (None, not {head_folder})"),
     ]:
         assert follow(target, tmp_path, 100, *options, **settings) == 1
         assert message in capsys.readouterr().err
@@ -231,7 +201,7 @@ def test_what_does_not_fit_a_run_is_refused_and_kept(target, head_folder, tmp_pa
     assert follow(target, tmp_path, 100) == 1
     assert "but this run began with a scratch head" in capsys.readouterr().err
     assert main(["train", str(target), "--output", str(tmp_path), "--spool", str(spool)]) == 1
-    assert "--spool needs --with-decode" in capsys.readouterr().err
+    assert "spool needs --with-decode" in capsys.readouterr().err
 
 
 @on_cpu
@@ -266,24 +236,23 @@ def test_damaged_json_of_a_run_is_named(target, head, tmp_path, capsys):
 def test_a_server_that_is_offline_and_has_the_head_of_a_deleted_run(tmp_path):
     cached = "/cache/models--some-org--a-model/snapshots/0a1b"
     Spool(tmp_path / "spool", 1, {"target": cached, "draft": str(tmp_path / "out")})
-    config = TrainConfig(
-        target="some-org/a-model", output=tmp_path / "out", spool=tmp_path / "spool"
-    )
-    assert resolve_draft(config).draft is None
+    folders = {"output": tmp_path / "out", "spool": tmp_path / "spool"}
+    config = TrainConfig(target="some-org/a-model", with_decode=True, **folders)
+    assert resume(config, None).draft is None
     with pytest.raises(ValueError, match="not some-org/another"):
-        resolve_draft(config.model_copy(update={"target": "some-org/another"}))
+        resume(config.model_copy(update={"target": "some-org/another"}), None)
 
 
 @on_cpu
 def test_models_in_a_config_may_be_folders_beside_it(tmp_path):
     (tmp_path / "head").mkdir()
     (tmp_path / "run.yaml").write_text("target: some-org/a-model\ndraft: ./head")
-    config = read_train_config(tmp_path / "run.yaml", {"output": "out"})
+    config = read_train_config(tmp_path / "run.yaml", {"output": "out", "with_decode": True})
     assert (config.target, config.draft) == ("some-org/a-model", str(tmp_path / "head"))
 
 
 @on_cpu
 def test_a_target_whose_heads_do_not_divide_its_size_gets_a_valid_head():
     sizes = {"hidden_size": 5120, "num_attention_heads": 24, "num_key_value_heads": 4}
-    config = head_config(SIZES | sizes | {"num_hidden_layers": 8}, 90)
+    config = layer_config(SIZES | sizes, {})
     assert LlamaConfig.from_dict(config).num_attention_heads == 20

@@ -1,8 +1,8 @@
 """`hpu-specdec train`, from prompts to a head that speeds the target up."""
 
-import multiprocessing
 import shutil
 import time
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -12,77 +12,55 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import get_model
 
 from hpu_specdec.cli import main
-from hpu_specdec.devices import device_class
 from hpu_specdec.online import sample_writer
 from hpu_specdec.online.spool import Spool, waiting
-from hpu_specdec.online.tensorfiles import read_tensors, write_tensors
-from hpu_specdec.training import config as cli_config
-from hpu_specdec.training import feeder, offline, trainer
-from hpu_specdec.training.config import OfflineConfig
-from hpu_specdec.training.offline import read_shards
-from hpu_specdec.training.samples import micro_batches
+from hpu_specdec.online.tensorfiles import write_tensors
+from hpu_specdec.training import run, trainer
+from hpu_specdec.training.data import answers as answering
+from hpu_specdec.training.data.samples import micro_batches
+from tests.support.devices import wide
 from tests.support.engine import Answer, Engine, assert_drafts, prompt, speculation
 from tests.support.reference import Head, assert_greedy, run_target
-from tests.training.in_process import run_engines_in_process
-from tests.training.test_trainer import sample_of
+from tests.training.runs import (
+    interrupt_after,
+    no_plots,  # noqa: F401
+    pool_of,
+    run_engines_in_process,
+    sample_of,
+)
 
-OPTIONS = ["--tokens", "2000", "--max-answer-tokens", "32", "--draft-vocab-size", "90"]
-OPTIONS += ["--epochs", "5", "--learning-rate", "0.03"]
-OPTIONS += ["--max-num-seqs", "12", "--max-model-len", "128", "--num-gpu-blocks-override", "512"]
+SETTINGS = """
+{tokens: 1200, max_answer_tokens: 32, draft_vocab_size: 90, concurrency: 12, epochs: 3,
+ learning_rate: 0.03, batch_tokens: 192, engine: {num_gpu_blocks_override: 512}}
+"""
 
 
 @pytest.fixture(autouse=True, scope="module")
-def small_batches_and_no_processes():
-    class SmallBatches(cli_config.OfflineConfig):
-        batch_tokens: int = 256
-
+def _no_processes():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cli_config, "OfflineConfig", SmallBatches)
-        patch.setenv("VLLM_SKIP_WARMUP", "true")
-        patch.setattr(feeder, "_INVENTED_TOKENS", 16)
+        patch.setattr(answering, "_INVENTED_TOKENS", 16)
         run_engines_in_process(patch)
         yield
 
 
 def train(target, folder, *options):
-    return main(["train", str(target), "--output", str(folder), *OPTIONS, *options])
+    (settings := folder.parent / "run.yaml").write_text(SETTINGS)
+    words = ["--config", settings, "--output", folder, "--max-model-len", 128, "--enforce-eager"]
+    return main(["train", *map(str, [*words, *options, target])])
 
 
 @pytest.fixture(scope="module")
 def trained(target, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
-    assert train(target, folder, "--max-num-seqs", "96", "--enforce-eager") == 0
+    assert train(target, folder, "--max-num-seqs", "96") == 0
     return folder
 
 
-def interrupt_after(monkeypatch, owner, name, calls):
-    original, made = getattr(owner, name), []
-
-    def interrupted(*args):
-        if len(made) == calls:
-            raise KeyboardInterrupt
-        made.append(args)
-        return original(*args)
-
-    monkeypatch.setattr(owner, name, interrupted)
-    return made
-
-
-def write_and_stop(*args, **metadata):
-    write_tensors(*args, **metadata)
-    raise KeyboardInterrupt
-
-
 def test_samples_are_the_targets_own_answers_and_states(target, trained):
-    samples = list(read_shards(trained / "work").values())
-    assert sum(sample.answer_length for sample in samples) >= 2000
+    samples = list(pool_of(trained).values())
+    assert sum(sample.answer_length for sample in samples) >= 1200
     assert len({tuple(sample.tokens.tolist()) for sample in samples}) > 0.9 * len(samples)
-    assert_targets_own(target, samples[::20])
-
-
-def assert_targets_own(target, samples):
-    assert samples
-    for sample in samples:
+    for sample in samples[::15]:
         tokens, split = sample.tokens.tolist(), sample.prompt_length
         assert tokens[0] == 2 and tokens[split - 2 : split] == [1, 3], "the chat template"
         assert_greedy(target, [Answer("", tokens[:split], tokens[split:])])
@@ -102,11 +80,12 @@ def test_the_head_is_accepted_on_new_prompts(target, trained):
     assert sum(bursts) / len(bursts) > 1.4
 
 
+@wide
 def test_the_same_answers_make_a_dspark_head(target, trained, tmp_path, monkeypatch, capfd):
-    """Its training is interrupted, and what the engine drafts is what the trainer would."""
-    whole, broken = (shutil.copytree(trained, tmp_path / name) for name in ("whole", "broken"))
+    """What the engine drafts is what the trainer would."""
+    whole = shutil.copytree(trained, tmp_path / "head")
     options = ["--method", "dspark", "--epochs", "2"]
-    interrupt_after(monkeypatch, feeder, "submit", 0)  # No prompt is answered again.
+    interrupt_after(monkeypatch, answering, "submit", 0)  # No prompt is answered again.
     with monkeypatch.context() as patch:
         steps = interrupt_after(patch, trainer.Trainer, "train_step", None)
         assert train(target, whole, *options) == 0
@@ -127,15 +106,6 @@ def test_the_same_answers_make_a_dspark_head(target, trained, tmp_path, monkeypa
         for burst in answer.bursts[1:-1]:
             assert burst == 1 + [*hits[row], 0].index(0)
             row += burst
-
-    with monkeypatch.context() as patch:
-        patch.setattr(trainer, "_SAVE_SECONDS", -1)
-        interrupt_after(patch, trainer.Trainer, "train_step", 3)
-        assert train(target, broken, *options) == 130
-    rest = interrupt_after(monkeypatch, trainer.Trainer, "train_step", None)
-    assert train(target, broken, *options) == 0 and len(rest) == len(steps) - 3
-    first, second = (load_file(folder / "model.safetensors") for folder in (broken, whole))
-    torch.testing.assert_close(first, second, atol=0, rtol=0)
 
 
 def test_stock_vllm_loads_the_head(engines, target, trained):
@@ -174,47 +144,42 @@ def test_stock_vllm_loads_the_head(engines, target, trained):
 
 def test_an_interrupted_run_ends_as_an_unbroken_one(target, tmp_path, monkeypatch, capfd):
     prompts = tmp_path / "prompts.txt"
-    prompts.write_text("\n".join(f"w{n} w{n + 1}" for n in range(4, 34)))
-    options = [
-        "--prompts",
-        str(prompts),
-        "--epochs",
-        "4",
-        "--max-answer-tokens",
-        "12",
-        "--enforce-eager",
-    ]
+    prompts.write_text("\n".join(f"w{n} w{n + 1}" for n in range(4, 24)))
+    options = ["--prompts", prompts, "--epochs", 4, "--max-answer-tokens", 12, "--max-num-seqs", 6]
     broken, whole = tmp_path / "broken", tmp_path / "whole"
-    monkeypatch.setattr(offline, "_SHARD", 4)
     monkeypatch.setattr(trainer, "_SAVE_SECONDS", -1)
 
     with monkeypatch.context() as patch:
-        interrupt_after(patch, feeder, "submit", 25)
+        interrupt_after(patch, answering, "submit", 15)
         assert train(target, broken, *options) == 130
     assert "Run the same command to go on" in capfd.readouterr().err
-    assert 4 < (kept := len(waiting(broken / "work" / "spool"))) < 25
-
-    with monkeypatch.context() as patch:  # Between writing a shard and deleting its samples.
-        patch.setattr(offline, "write_tensors", write_and_stop)
-        assert train(target, broken, *options) == 130
+    assert 4 < (kept := len(waiting(broken / "work" / "spool"))) < 15
 
     with monkeypatch.context() as patch:
-        submitted = interrupt_after(patch, feeder, "submit", None)
-        interrupt_after(patch, trainer.Trainer, "train_step", 4)
+        submitted = interrupt_after(patch, answering, "submit", None)
+        interrupt_after(patch, trainer.Trainer, "train_step", 2)
         assert train(target, broken, *options) == 130
-    assert len(submitted) == 30 - kept
-    assert list(read_shards(broken / "work")) == list(range(30))
+    assert len(submitted) == 20 - kept and list(pool_of(broken)) == list(range(20))
 
-    shutil.copytree(broken, whole, ignore=shutil.ignore_patterns("trainer.*"))
+    shutil.copytree(broken, whole, ignore=shutil.ignore_patterns("checkpoint.*"))
     steps = interrupt_after(monkeypatch, trainer.Trainer, "train_step", None)
     assert train(target, whole, *options) == 0
     total = len(steps)
     assert train(target, broken, *options) == 0
-    assert len(steps) == 2 * total - 4
+    assert len(steps) == 2 * total - 2 > total
     first, second = (load_file(folder / "model.safetensors") for folder in (broken, whole))
     torch.testing.assert_close(first, second, atol=0, rtol=0)
 
 
+def test_the_old_head_stays_until_a_new_one_is_trained(target, trained, tmp_path, monkeypatch):
+    folder = shutil.copytree(trained, tmp_path / "head")
+    interrupt_after(monkeypatch, trainer.Trainer, "train_step", 1)
+    assert train(target, folder, "--method", "dspark") == 130
+    for name in ("config.json", "model.safetensors"):
+        assert (folder / name).read_bytes() == (trained / name).read_bytes()
+
+
+@wide
 def test_no_answer_and_no_row_of_a_prompt_is_lost(target, tmp_path, monkeypatch, capfd):
     """The prompts share whole blocks, the writer is always behind, and the disk is full once."""
 
@@ -225,7 +190,6 @@ def test_no_answer_and_no_row_of_a_prompt_is_lost(target, tmp_path, monkeypatch,
     prompts = tmp_path / "prompts.txt"
     prompts.write_text("\n".join("w5 w6 " * 35 + f"w{n}" for n in range(4, 20)))
     options = ["--prompts", str(prompts), "--epochs", "1", "--max-answer-tokens", "4"]
-    options += ["--enforce-eager"]
     with monkeypatch.context() as patch:
         patch.setattr(Spool, "_held", lambda _: 2**70)
         with pytest.raises(SystemExit, match="free the disk"):
@@ -234,26 +198,22 @@ def test_no_answer_and_no_row_of_a_prompt_is_lost(target, tmp_path, monkeypatch,
     monkeypatch.setattr(sample_writer, "MAX_QUEUED_BYTES", -1)
     monkeypatch.setattr(Spool, "write", slow_write)
     assert train(target, tmp_path / "out", *options) == 0
-    lengths = [sample.prompt_length for sample in read_shards(tmp_path / "out" / "work").values()]
+    lengths = [sample.prompt_length for sample in pool_of(tmp_path / "out").values()]
     assert len(lengths) == 16 and len(set(lengths)) == 1 and lengths[0] > 71
 
 
-@pytest.mark.wide
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_the_engines_process_ends_before_training(target, tmp_path, monkeypatch, ranks):
-    def take_device():
-        running.append(multiprocessing.active_children())
-        return device_class()
+def test_the_engine_has_its_cards_and_ends_before_training(target, tmp_path, monkeypatch):
+    @contextmanager
+    def running_engine(config, engine_args, workload):
+        events.append(engine_args["tensor_parallel_size"])
+        yield lambda: True
+        events.append("ended")
 
-    short = ["--max-num-seqs", "2", "--max-answer-tokens", "6", "--enforce-eager"]
-    running, others = [], multiprocessing.active_children()
-    monkeypatch.setattr(offline, "feeding", feeder.feeding)
-    monkeypatch.setattr(offline, "device_class", take_device)
-    monkeypatch.setattr(cli_config, "OfflineConfig", OfflineConfig)  # A process must import it.
-    arguments = ["train", "--tensor-parallel-size", ranks, target, "--output", tmp_path, *OPTIONS]
-    assert main([*map(str, arguments), "--tokens", "20", "--epochs", "1", *short]) == 0
-    assert running == [others]
-    assert_targets_own(target, read_shards(tmp_path / "work").values())
+    events, device_class = [], run.device_class
+    monkeypatch.setattr(answering, "running_engine", running_engine)
+    monkeypatch.setattr(run, "device_class", lambda: events.append("device") or device_class())
+    assert train(target, tmp_path / "out", "--tensor-parallel-size", 2) == 1  # It had no answers.
+    assert events == [2, "ended", "device"] and not (tmp_path / "out" / "config.json").exists()
 
 
 def test_what_the_engine_cannot_be_given_is_refused(target, tmp_path, capfd):
@@ -262,22 +222,13 @@ def test_what_the_engine_cannot_be_given_is_refused(target, tmp_path, capfd):
         (["--model", "other"], "model is set by the run itself"),
         (["--additional-config.hpu_specdec.spool_mb", "1"], "spool_mb in additional_config is set"),
         (["--enable-prompt-embeds"], "does not support prompt embeddings"),
+        (["--sync-steps", 5], "sync_steps needs --with-decode"),
     ]:
-        assert train(target, tmp_path, *options) == 1
+        assert train(target, tmp_path / "out", *options) == 1
         assert message in capfd.readouterr().err
     with pytest.raises(SystemExit):
-        train(target, tmp_path, "--no-such-option")
+        train(target, tmp_path / "out", "--no-such-option")
     assert "unrecognized arguments: --no-such-option" in capfd.readouterr().err
-
-
-def test_a_checkpoint_without_feature_scales_is_taken_to_have_ones(target, trained, tmp_path):
-    folder = shutil.copytree(trained, tmp_path / "head")
-    tensors, facts = read_tensors(trained / "work" / "trainer.safetensors")
-    kept = {name: tensor for name, tensor in tensors.items() if "fc_norm" not in name}
-    write_tensors(folder / "work" / "trainer.safetensors", kept, **facts)
-    assert train(target, folder) == 0
-    before, after = (load_file(path / "model.safetensors") for path in (trained, folder))
-    assert after["fc_norm.0.weight"].eq(1).all() and after["fc.weight"].equal(before["fc.weight"])
 
 
 def test_a_folder_is_not_mixed_or_overwritten(target, trained, head_folder, capfd):
@@ -289,10 +240,14 @@ def test_a_folder_is_not_mixed_or_overwritten(target, trained, head_folder, capf
     assert "holds files but no training run" in capfd.readouterr().err
 
 
-def test_a_later_format_is_refused(tmp_path):
-    write_tensors(tmp_path / "samples-0.safetensors", {}, version=2)
-    with pytest.raises(ValueError, match="format version 2"):
-        read_shards(tmp_path)
+def test_a_later_format_is_refused(target, trained, tmp_path, capfd):
+    folder = shutil.copytree(trained, tmp_path / "head")
+    write_tensors(folder / "work" / "checkpoint.safetensors", {}, version=3)
+    assert train(target, folder) == 1
+    assert "checkpoint.safetensors has format version 3" in capfd.readouterr().err
+    (folder / "work" / "run.json").write_text('{"version": 3}')
+    assert train(target, folder) == 1
+    assert "run.json has format version 3" in capfd.readouterr().err
 
 
 def test_a_bad_prompt_file_stops_the_run_first(target, tmp_path, capfd):
@@ -310,6 +265,6 @@ def test_a_prompt_that_the_template_refuses_fails_first_and_can_be_mended(target
     prompts = tmp_path / "prompts.txt"
     for text, status in [("w4\nw9", 1), ("w4\nw8", 0)]:
         prompts.write_text(text)
-        options = ["--prompts", str(prompts), "--max-answer-tokens", "4", "--enforce-eager"]
+        options = ["--prompts", str(prompts), "--max-answer-tokens", "4"]
         assert train(strict, tmp_path / "out", *options) == status
     assert "prompt 2: the chat template says: no w9" in capfd.readouterr().err

@@ -3,17 +3,18 @@
 import json
 import subprocess
 import sys
+from multiprocessing.context import SpawnProcess
 from pathlib import Path
 
 import psutil
 import pytest
 
 from hpu_specdec.cli import main
-from hpu_specdec.online.spool import Spool, read_captured, waiting
+from hpu_specdec.online.spool import Spool, read_recorded, waiting
 from hpu_specdec.training.config import read_train_config
 from hpu_specdec.training.engine_args import target_args
 from tests.support.learning import until
-from tests.training.in_process import run_engines_in_process
+from tests.training.runs import run_engines_in_process
 
 SETTINGS = """
 max_answer_tokens: 24
@@ -27,6 +28,7 @@ engine: {max_model_len: 128, num_gpu_blocks_override: 32, max_num_batched_tokens
 """
 
 
+@pytest.mark.wide
 def test_a_run_answers_trains_and_goes_on_from_its_place(target, tmp_path, monkeypatch):
     engines = run_engines_in_process(monkeypatch)
     (tmp_path / "run.yaml").write_text(SETTINGS)
@@ -48,14 +50,16 @@ def test_a_run_answers_trains_and_goes_on_from_its_place(target, tmp_path, monke
     assert json.loads((out / "decode" / "engine.json").read_text())["next"] == progress["next"]
 
     assert main(list(map(str, arguments))) == 0
-    samples = list(map(read_captured, waiting(out / "decode" / "pool")))
+    samples = list(map(read_recorded, waiting(out / "decode" / "pool")))
     assert len({tuple(sample.tokens.tolist()) for sample in samples}) == len(samples) == 12
     last = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
     assert last["served_acceptance_length"] >= 1 and last["samples_dropped"] == 0
 
 
 @pytest.mark.wide
-def test_a_scratch_head_improves_as_it_serves_and_outlives_kills(target, tmp_path, capsys):
+def test_a_scratch_head_improves_as_it_serves_and_outlives_kills(
+    target, tmp_path, capsys, monkeypatch, few_buckets
+):
     (tmp_path / "run.yaml").write_text(SETTINGS)
     out = tmp_path / "out"
     arguments = ["train", str(target), "--with-decode", "--config", str(tmp_path / "run.yaml")]
@@ -65,38 +69,33 @@ def test_a_scratch_head_improves_as_it_serves_and_outlives_kills(target, tmp_pat
         text = (out / "metrics.jsonl").read_text() if (out / "metrics.jsonl").exists() else ""
         return [line for line in map(json.loads, text.split("\n")[:-1]) if key in line]
 
-    def start_and_wait(condition):
-        command = [Path(sys.executable).with_name("hpu-specdec"), *arguments]
-        trainer = subprocess.Popen(command, stderr=(tmp_path / "errors").open("w"))
-        try:
-            until(lambda: trainer.poll() is not None or condition(), 600)
-            assert trainer.poll() is None, (tmp_path / "errors").read_text()
-        except BaseException:
-            trainer.kill()
-            raise
-        children = psutil.Process(trainer.pid).children()
-        return trainer, next(child for child in children if "spawn_main" in str(child.cmdline()))
-
     def served():
         return [line["served_acceptance_length"] for line in lines("served_acceptance_length")]
 
-    trainer, engine = start_and_wait(lambda: max(served(), default=0) > 1.35)
-    assert main(arguments) == 1 and "Another trainer" in capsys.readouterr().err
-    trainer.kill()
-    trainer.wait()
+    command = [Path(sys.executable).with_name("hpu-specdec"), *arguments]
+    trainer = subprocess.Popen(command, stderr=(tmp_path / "errors").open("w"))
+    try:
+        until(lambda: trainer.poll() is not None or max(served(), default=0) > 1.35, 600)
+        assert trainer.poll() is None, (tmp_path / "errors").read_text()
+        children = psutil.Process(trainer.pid).children()
+        engine = next(child for child in children if "spawn_main" in str(child.cmdline()))
+        assert main(arguments) == 1 and "Another trainer" in capsys.readouterr().err
+    finally:
+        trainer.kill()
+        trainer.wait()
     until(lambda: not engine.is_running() or engine.status() == psutil.STATUS_ZOMBIE)
     syncs = lines("captures_after_warmup")
     assert served()[0] < 1.1 and syncs[-1]["swaps"] > 0
     assert {line["captures_after_warmup"] for line in syncs} == {0}
     assert (out / "metrics.png").read_bytes().startswith(b"\x89PNG")
 
-    asked = json.loads((out / "decode" / "engine.json").read_text())["next"]
-    trainer, engine = start_and_wait(
-        lambda: json.loads((out / "decode" / "engine.json").read_text())["next"] > asked + 20
-    )
-    engine.kill()
-    assert trainer.wait(120) == 1
-    assert "the engine stopped with status -9" in (tmp_path / "errors").read_text()
+    def start_and_kill(process, start=SpawnProcess.start):
+        start(process)
+        process.kill()
+        process.join()
+
+    monkeypatch.setattr(SpawnProcess, "start", start_and_kill)
+    assert main(arguments) == 1 and "the engine stopped with status -9" in capsys.readouterr().err
 
     # With a goal that it has passed already, the run has only its epochs left to do.
     assert main([*arguments, "--tokens", "100"]) == 0
@@ -107,5 +106,5 @@ def test_a_scratch_head_improves_as_it_serves_and_outlives_kills(target, tmp_pat
 
 @pytest.mark.parametrize("path", sorted((Path(__file__).parents[2] / "examples").glob("*.yaml")))
 def test_the_examples_are_valid(path):
-    config = read_train_config(path, {"output": "head"})
+    config = read_train_config(path, {"output": "head", "with_decode": True})
     assert target_args(config)["model"] == config.target

@@ -1,8 +1,8 @@
-"""The kind of head that each of vLLM's speculative methods trains."""
+"""How the head of each of vLLM's speculative methods is made, and what it learns from."""
 
-from hpu_specdec.training.dspark import TrainableDSpark
-from hpu_specdec.training.eagle import TrainableEagle
-from hpu_specdec.training.head import TrainableHead
+from hpu_specdec.training.recipes.base import TrainableHead
+from hpu_specdec.training.recipes.dspark import TrainableDSpark
+from hpu_specdec.training.recipes.eagle import TrainableEagle
 
 _HEADS: dict[str, type[TrainableHead]] = {
     "eagle": TrainableEagle,

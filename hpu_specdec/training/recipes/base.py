@@ -1,23 +1,35 @@
-"""All that the trainer knows of a head. Each method has a subclass, which `methods` names."""
+"""What the heads of all methods have in common, which is all that the trainer knows of one."""
 
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from vllm.config import VllmConfig
+from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
 
 from hpu_specdec.config.textfiles import write_text
 from hpu_specdec.devices import Device
 from hpu_specdec.online.tensorfiles import checksum, write_tensors
 from hpu_specdec.training.config import TrainConfig
-from hpu_specdec.training.samples import MicroBatch, Sample
+from hpu_specdec.training.data.samples import MicroBatch, Sample
 
 TargetWeights = dict[str, Tensor]  # its "embedding" and "head", [V, H] each
+
+_AS_THE_TARGET = (
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "max_position_embeddings",
+    "rms_norm_eps",
+    "rope_parameters",
+    "vocab_size",
+)
 
 
 class Loss(NamedTuple):
@@ -33,9 +45,8 @@ class TrainableHead(nn.Module, ABC):
 
     target_rows: Tensor  # [draft vocabulary, H] the rows of the target's `lm_head` for those tokens
     num_drafts: int  # from one token, that it is trained to make
-    own_settings: tuple[str, ...] = ()  # of a run, which shape a new head of this method alone
-    # A checkpoint also keeps the frozen parameters whose names start so.
-    calibrated: tuple[str, ...] = ()
+    _publishes_d2t: bool
+    calibrated: tuple[str, ...]  # A checkpoint also keeps frozen parameters whose names start so.
 
     def __init__(
         self,
@@ -63,11 +74,6 @@ class TrainableHead(nn.Module, ABC):
 
     @classmethod
     @abstractmethod
-    def check_settings(cls, config: TrainConfig) -> None:
-        """Refuse the settings that would have no effect."""
-
-    @classmethod
-    @abstractmethod
     def scratch_config(cls, config: TrainConfig, target: dict[str, Any]) -> dict[str, Any]:
         """The `config.json` of a new head, from a run's settings and the target's `config.json`."""
 
@@ -84,8 +90,8 @@ class TrainableHead(nn.Module, ABC):
         """Load the head of a speculative config."""
 
     @abstractmethod
-    def calibrate(self, samples: Sequence[Sample]) -> None:
-        """Start a new head at the scales of its inputs and outputs, which are far from 1."""
+    def calibrate(self, inputs: Tensor, outputs: Tensor) -> None:  # [T, F], [T, H]
+        """Start a new head at the scales of the target's states, which are far from 1."""
 
     @abstractmethod
     def losses(self, samples: Sequence[Sample], device: Device, seed: str) -> Iterator[Loss]:
@@ -113,9 +119,18 @@ class TrainableHead(nn.Module, ABC):
         for rows in (self.target_rows, self.head.get_parameter("lm_head.weight").data):
             rows.copy_(self._target_head[ids].float())
 
-    @abstractmethod
+    @torch.no_grad()
     def tensors(self) -> dict[str, Tensor]:
         """The weights to publish: on the host, in bfloat16, without those of the target."""
+        tensors = {
+            name: tensor.cpu().to(torch.bfloat16, copy=True)
+            for name, tensor in self._published_weights().items()
+            if name.partition(".")[0] not in self.shared
+        }
+        return tensors | ({"d2t": self.head.d2t.cpu().long()} if self._publishes_d2t else {})
+
+    def _published_weights(self) -> dict[str, Tensor]:
+        return dict(self.head.named_parameters())
 
     def load(self, tensors: dict[str, Tensor]) -> None:
         """Copy in weights of the form that `tensors` returns."""
@@ -148,6 +163,37 @@ class TrainableHead(nn.Module, ABC):
             tensors["t2d"] = unused.index_fill(0, ids, True)
         write_tensors(folder / "model.safetensors", tensors, sha256=checksum(tensors), **metadata)
 
-    def save_pretrained(self, folder: Path, **metadata: Any) -> None:
-        self.export(self.tensors(), folder, **metadata)
+    def export_config(self, folder: Path) -> None:
         write_text(folder / "config.json", json.dumps(self.config, indent=2) + "\n", private=True)
+
+
+def on_the_host() -> AbstractContextManager:
+    """vLLM's rotary classes look for a config, though their tables do not depend on it."""
+    return set_current_vllm_config(VllmConfig(device_config=DeviceConfig("cpu")))
+
+
+def training_aux_layer_ids(depth: int) -> list[int]:
+    """EAGLE-3's low, middle and high layer, and the last one's output."""
+    return sorted({layer for layer in (2, depth // 2, depth - 3, depth) if 0 <= layer <= depth})
+
+
+def layer_config(target: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """The sizes of one layer of the target, with these changes."""
+    config = {key: target[key] for key in _AS_THE_TARGET if target.get(key) is not None}
+    config.setdefault("intermediate_size", 3 * target["hidden_size"])  # Some have only experts.
+    if "mrope_section" in (rope := config.get("rope_parameters", {})):  # A head has plain RoPE.
+        config["rope_parameters"] = {"rope_type": "default", "rope_theta": rope["rope_theta"]}
+    config |= changes
+    if "num_attention_heads" not in changes:
+        # A Llama config must have heads that divide its hidden size. A Qwen3.5 need not.
+        heads = config["num_attention_heads"]
+        fewer = range(heads, 0, -config.get("num_key_value_heads", heads))
+        dividing = (count for count in fewer if config["hidden_size"] % count == 0)
+        config["num_attention_heads"] = next(dividing, heads)
+    heads, kv_heads = config["num_attention_heads"], config.get("num_key_value_heads", 1)
+    if heads % kv_heads or config["hidden_size"] % heads:
+        raise ValueError(
+            f"The head's {heads} attention heads must be a multiple of its {kv_heads} key heads, "
+            f"and divide its hidden size of {config['hidden_size']}."
+        )
+    return config

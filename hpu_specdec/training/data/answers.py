@@ -11,6 +11,7 @@ from itertools import count, islice
 from typing import Any, NamedTuple
 
 import torch
+from tqdm import tqdm
 from typing_extensions import TypedDict
 from vllm import LLM, SamplingParams
 from vllm.utils.system_utils import set_env_var
@@ -19,11 +20,12 @@ from hpu_specdec.compat.shutdown import end_with_parent
 from hpu_specdec.config.jsonfiles import FORMAT_VERSION, read_versioned
 from hpu_specdec.config.settings import CAPTURE
 from hpu_specdec.config.textfiles import write_text
-from hpu_specdec.online.spool import bytes_in, waiting
+from hpu_specdec.online.spool import bytes_in, request_id_of, waiting
 from hpu_specdec.training.config import TrainConfig
+from hpu_specdec.training.data.samples import read_sample
+from hpu_specdec.training.data.tokenizing import encode, prompt_limit, user_turn_opening
 from hpu_specdec.training.prompts import Conversation, digest
 from hpu_specdec.training.stepping import flush_ends, submit
-from hpu_specdec.training.tokenizing import encode, prompt_limit, user_turn_opening
 
 _INVENTED_TOKENS = 64
 _CHECK_SECONDS = 2.0
@@ -50,14 +52,50 @@ def read_progress(config: TrainConfig) -> dict[str, Any]:
 
 
 def answered_prompts(config: TrainConfig, prompts: list[Conversation] | None) -> set[int]:
-    """The prompts that a run with decode has answered. Other prompts begin from their first."""
+    """For a run with decode, whose pool forgets. Other prompts begin from their first."""
     if (progress := read_progress(config)).get("source") != digest([prompts, config.seed]):
         return set()
     return set(range(progress["next"])) - set(progress["open"])
 
 
+def fill_pool(
+    config: TrainConfig, engine_args: dict[str, Any], prompts: list[Conversation] | None
+) -> None:
+    """Add answers to an offline run's pool until it has enough tokens, or the prompts run out."""
+
+    def take_answers() -> int:
+        # Named by its prompt, a sample has the same place in the pool however the run was broken.
+        names = {path: pool_name(int(request_id_of(path))) for path in waiting(config.inbox)}
+        return sum(read_sample(p.replace(config.pool / n)).answer_length for p, n in names.items())
+
+    config.pool.mkdir(0o700, exist_ok=True)
+    take_answers()
+    answered = {int(path.stem) for path in waiting(config.pool)}
+    have = sum(read_sample(path).answer_length for path in waiting(config.pool))
+    if (missing := (config.goal or 0) - have) <= 0 or (prompts and len(answered) == len(prompts)):
+        return
+    if not prompts:  # Every answer that is begun is finished, so a short run begins only a few.
+        concurrency = min(config.concurrency, 8 + missing // (2 * config.max_answer_tokens))
+        config = config.model_copy(update={"concurrency": concurrency})
+        engine_args = engine_args | {"max_num_seqs": concurrency}
+    with (
+        running_engine(config, engine_args, Workload(prompts, answered, missing)) as finished,
+        tqdm(desc="Starting the engine", total=config.goal, initial=have, unit="token") as bar,
+    ):
+        while not finished():
+            if tokens := take_answers():
+                bar.set_description("Answering")
+                bar.update(tokens)
+            time.sleep(0.5)
+        bar.update(take_answers())
+
+
+def pool_name(prompt_number: int) -> str:
+    return f"{prompt_number:010}.safetensors"
+
+
 @contextmanager
-def feeding(
+def running_engine(
     config: TrainConfig, engine_args: dict[str, Any], workload: Workload
 ) -> Iterator[Callable[[], bool]]:
     """Start the process, and yield a function that says whether it has finished."""
@@ -158,17 +196,12 @@ def answer_prompts(config: TrainConfig, llm: LLM, workload: Workload) -> None:
 def _save_progress(config: TrainConfig, llm: LLM, source: str, answered: set[int]) -> None:
     """If answers are being lost, stop without saving, so that the next run repeats them."""
     stats = llm.collective_rpc("hpu_specdec_stats")[0]
+    if stats["samples_dropped"] > (stats["samples_written"] if config.with_decode else 0):
+        raise SystemExit("Answers are being dropped; free the disk, or with decode raise spool_mb.")
     if not config.with_decode:  # An offline run knows its progress from its samples.
-        if stats["samples_dropped"]:
-            raise SystemExit("An answer could not be written; free the disk.")
         return
-    if stats["samples_dropped"] > stats["samples_written"]:
-        raise SystemExit("Most answers are being dropped; raise spool_mb, or free the disk.")
     end = max(answered, default=-1) + 1
     unanswered, figures = sorted(set(range(end)) - answered), {key: stats[key] for key in _STATS}
     progress = _Progress(source=source, next=end, open=unanswered, figures=figures)
-    write_text(
-        config.work / "engine.json",
-        json.dumps({"version": FORMAT_VERSION, **progress}),
-        private=True,
-    )
+    text = json.dumps({"version": FORMAT_VERSION, **progress})
+    write_text(config.work / "engine.json", text, private=True)

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hpu_specdec.ops.sample.logits_processors import count_tokens
-from hpu_specdec.training.head import TrainableHead
-from hpu_specdec.training.samples import MicroBatch
+from hpu_specdec.ops.logits_processors import tally
+from hpu_specdec.training.data.samples import MicroBatch
+from hpu_specdec.training.recipes.base import TrainableHead
 
 # With little data, the target's whole hidden state teaches more than its distribution alone.
 _REGRESSION_WEIGHT = 4.0
@@ -27,10 +27,10 @@ class Distillation:
     def __init__(self, model: TrainableHead, inputs: MicroBatch) -> None:
         self._aligned = model.aligned
         self._wanted = wanted = inputs.hidden_states.float()
-        chosen = _candidates(model, inputs, wanted)
+        chosen = _candidates(model, inputs)
         self.ids, self.weights, rows = (t.index_select(0, chosen) for t in model.vocabulary())
         self.target_probs = (F.linear(wanted, rows) * _SHARPNESS).softmax(1)
-        self._size = (wanted.square().mean(1).sum() / inputs.mask[-len(wanted) :].sum()).sqrt()
+        self._size = (wanted.square().mean(1).sum() / inputs.mask[inputs.context :].sum()).sqrt()
 
     def loss(
         self,
@@ -45,12 +45,11 @@ class Distillation:
         return loss + _REGRESSION_WEIGHT * F.smooth_l1_loss(*states, reduction="none").mean(1)
 
 
-def _candidates(
-    model: TrainableHead, inputs: MicroBatch, wanted: Tensor
-) -> Tensor:  # wanted: [A, H]
+def _candidates(model: TrainableHead, inputs: MicroBatch) -> Tensor:  # [N]
     """Choose draft tokens: those in the text itself, then those that the target ranks high."""
     ids, _, target_rows = model.vocabulary()
-    likely = F.linear(wanted[::_CANDIDATE_STRIDE], target_rows).log_softmax(1).amax(0)
+    wanted = inputs.hidden_states[::_CANDIDATE_STRIDE].float()
+    likely = F.linear(wanted, target_rows).log_softmax(1).amax(0)
     own = torch.cat([inputs.tokens, inputs.labels]).int().unsqueeze(0)
     counts = count_tokens(own, own.unsqueeze(0) >= 0, model.target_vocab).flatten()
     return (likely + 1e3 * counts.index_select(0, ids)).topk(min(_CANDIDATES, len(ids))).indices

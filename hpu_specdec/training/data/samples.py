@@ -1,14 +1,16 @@
 """Samples, and their pieces. These have a few fixed shapes, so that a card compiles only those."""
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hpu_specdec.config.limits import cdiv
 from hpu_specdec.devices import Device
-from hpu_specdec.online.spool import Captured
+from hpu_specdec.online.spool import read_recorded
 
 MAX_ANSWER_ROWS = 256
 MAX_CONTEXT_ROWS = 768
@@ -23,16 +25,16 @@ class Sample(NamedTuple):
     aux_hidden_states: Tensor  # [L, F] bfloat16
     hidden_states: Tensor  # [L, H] bfloat16
 
-    @classmethod
-    def from_spool(cls, captured: Captured) -> "Sample":
-        """Keep the tokens that have states. The first has none before it, so it is prompt."""
-        rows = len(captured.final)
-        length = max(rows - int(captured.loss_mask.sum()), 1)
-        return cls(length, captured.tokens[-rows - 1 :], captured.aux_hidden_states, captured.final)
-
     @property
     def answer_length(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+
+def read_sample(path: Path) -> Sample:
+    """Keep the tokens that have states. The first has none before it, so it is prompt."""
+    tokens, loss_mask, aux_hidden_states, final, *_ = read_recorded(path)
+    prompt_length = max(len(final) - int(loss_mask.sum()), 1)
+    return Sample(prompt_length, tokens[-len(final) - 1 :], aux_hidden_states, final)
 
 
 class MicroBatch(NamedTuple):
@@ -48,9 +50,12 @@ class MicroBatch(NamedTuple):
     labels: Tensor  # [A] the token after each
     hidden_states: Tensor  # [A, H] bfloat16: the target's states, which gave the labels
 
+    @property
+    def context(self) -> int:
+        return len(self.tokens) - len(self.labels)
 
-def answer_tokens(samples: Iterable[Sample]) -> int:
-    return sum(sample.answer_length for sample in samples)
+    def positions(self) -> Tensor:  # [C + A]
+        return torch.arange(len(self.tokens), dtype=torch.int32, device=self.tokens.device)
 
 
 def micro_batches(samples: Iterable[Sample], device: Device) -> Iterator[MicroBatch]:

@@ -19,9 +19,6 @@ class ScaledLinear(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:  # [T, F] -> [T, H]
         return F.linear(inputs * self.scales, self.weight)
 
-    def folded(self) -> Tensor:  # [H, F]
-        return self.weight * self.scales
-
 
 class TiedMarkovHead(nn.Module):
     """The Markov head's two tables, as frozen ones plus functions of the target's embeddings.
