@@ -11,9 +11,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from hpu_specdec import DEMO_HEAD, DEMO_TARGET
-from hpu_specdec.tools.bench.plan import MAX_CONCURRENCY, BenchPlan, Configuration
-from hpu_specdec.tools.tuning.plan import ENGINE_RANGES, FORMATS, MAX_GRAPHS, TIME_UNITS, TuningPlan
+from hpu_specdec import DEMO_TARGET
+from hpu_specdec.config.limits import MAX_DRAFTS
+from hpu_specdec.tools.bench.args import MAX_CONCURRENCY, BenchArgs
+from hpu_specdec.tools.tuning.args import FORMATS, MAX_BLOCK_SIZE, TIME_UNITS, TuningArgs
 from hpu_specdec.training.config import TrainConfig, read_train_config
 
 _TAKE_VLLMS_FLAGS = ("train", "bench", "doctor")

@@ -25,32 +25,11 @@ def first_error(error: ValidationError, key_format: str = "{}") -> str:
     return f"{reprlib.repr(first['input'])} for {key}: {reason}" if first["loc"] else reason
 
 
-def first_error(error: ValidationError, key_format: str = "{}") -> str:
-    """Put pydantic's first complaint in one line, such as "0 for seed: input should be ..."."""
-    first = error.errors()[0]
-    key = key_format.format(".".join(map(str, first["loc"])))
-    reason = first["msg"].removeprefix("Value error, ")
-    reason = reason[:1].lower() + reason[1:]
-    if first["type"] == "missing":
-        return f"{key} is missing"
-    return f"{reprlib.repr(first['input'])} for {key}: {reason}" if first["loc"] else reason
-
-
-def json_records(
-    path: Path, text: str, whole: re.Pattern | None = None
-) -> Iterator[tuple[int, Any]]:
-    """Yield each value in a file's text, with the number of the line on which it starts.
-
-    A list yields its items instead, unless its start matches `whole`. Streaming parsers such as
-    ijson know no line numbers, and refuse NaN and a comma after the last item.
-    """
-    decoder, end, previous, line, in_list = json.JSONDecoder(), 0, 0, 1, False
-    while found := (_NEXT_ITEM if in_list else _NEXT_VALUE).search(text, end):
-        start = found.start()
-        line, previous = line + text.count("\n", previous, start), start
-        if found[0] == ("]" if in_list else "[") and not (whole and whole.match(text, start)):
-            end, in_list = start + 1, not in_list
-            continue
+def json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+    """Yield the values that follow each other in a file's text, each with its first line."""
+    decoder, not_space, start, end, line = json.JSONDecoder(), re.compile(r"\S"), 0, 0, 1
+    while found := not_space.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
         try:
             value, end = decoder.raw_decode(text, start)
         except ValueError as error:

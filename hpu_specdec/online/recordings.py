@@ -55,13 +55,13 @@ class Recording:
             torch.from_numpy(np.ascontiguousarray(part)).view(torch.bfloat16)
             for part in (rows[:, :-hidden_size], rows[:, -hidden_size:])
         )
-        num_accepted = [count for position, count in self.verifies if position < end]
+        num_sampled = [count for position, count in self.verifies if position < end]
         return RecordedRequest(
             tokens=torch.tensor(request.token_ids[: end + 1], dtype=torch.int32),
             loss_mask=torch.arange(self.first, end) >= request.num_prompt_tokens,
             aux_hidden_states=aux_hidden_states if aux_layer_ids else hidden_states,
             final=hidden_states,
             aux_layer_ids=aux_layer_ids,
-            verifies=len(num_committed),
-            accepted=sum(num_committed) - len(num_committed),
+            verifies=len(num_sampled),
+            accepted=sum(num_sampled) - len(num_committed),
         )

@@ -13,7 +13,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from hpu_specdec.cli import main
-from hpu_specdec.compat.middleware import StreamRefusals, validating
+from hpu_specdec.compat.server.middleware import StreamRefusals, validating
 from hpu_specdec.online.spool import read_recorded, waiting
 from hpu_specdec.tools.server import serve
 from tests.support.engine import Answer, Engine, prompt, speculation

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hpu_specdec.ops.logits_processors import tally
+from hpu_specdec.ops.sample.logits_processors import count_tokens
 from hpu_specdec.training.data.samples import MicroBatch
 from hpu_specdec.training.recipes.base import TrainableHead
 
