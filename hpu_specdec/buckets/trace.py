@@ -29,7 +29,7 @@ class TraceWriter:
         block_size: int,
         drafts: int,
         widths: Sequence[int],  # of a decode's rows
-        pruned_widths: Sequence[int] = (),  # those that have packed verify
+        pruned_widths: Sequence[int] = (),  # those whose drafts are pruned
     ) -> None:
         header = {"format": FORMAT, "version": VERSION, "block_size": block_size, "drafts": drafts}
         self._header = json.dumps(header | {"widths": widths, "packed_widths": pruned_widths})

@@ -63,5 +63,5 @@ class Recording:
             final=hidden_states,
             aux_layer_ids=aux_layer_ids,
             verifies=len(num_sampled),
-            accepted=sum(num_sampled) - len(num_committed),
+            accepted=sum(num_sampled) - len(num_sampled),
         )

@@ -217,7 +217,7 @@ def test_the_waste_is_the_servers(target, head_folder, tmp_path, monkeypatch, k,
         assert getattr(predicted, size) == pytest.approx(found)
     assert demands[1].counts.any((1, 2)).all() and 0 < predicted.cost < 1
     assert demands[1].graphs == sum(1 + (width > 1) for width in widths)
-    assert (demands[1].dropped_drafts(file["decode"]) > 0) == ("adaptive" in ours)
+    assert (demands[1].pruned_drafts(file["decode"]) > 0) == ("adaptive" in ours)
 
 
 @pytest.mark.parametrize(

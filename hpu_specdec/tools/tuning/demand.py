@@ -63,13 +63,13 @@ class Demand:
 
     def _decode_price(self, rows: Any, blocks: Any, width: int) -> Any:
         tokens, depth = rows * width, min(width - 1, self.args.drafts)
-        if width in self.args.pruned_widths:  # Packing saves nothing below the free tokens.
+        if width in self.args.pruned_widths:  # Pruning saves nothing below the free tokens.
             tokens = np.maximum(self._room(rows, width), np.minimum(tokens, GAUDI.free_tokens))
         per_context = max(_READING_CONTEXT, width * _SCORING_CONTEXT) * (1 + depth * _DRAFT)
         return tokens + rows * (width - 1) * _DRAFT + blocks * self.args.block_size * per_context
 
     def _room(self, rows: Any, width: int) -> Any:
-        """The tokens that the target runs on. Packed verify has room for half of the drafts."""
+        """The tokens that the target runs on. Draft pruning leaves room for half of the drafts."""
         if width not in self.args.pruned_widths:
             return rows * width
         return np.where(rows * width > GAUDI.free_tokens, rows * (width + 1) // 2, rows * width)
@@ -105,8 +105,8 @@ class Demand:
         each = self.price(sizes, blocks), room, blocks
         return Totals(*(float((passes * amounts).sum()) for amounts in each))
 
-    def dropped_drafts(self, buckets: Iterable[Bucket]) -> int:
-        """Count the drafts for which packed verify has no room. They are neither run nor waste."""
+    def pruned_drafts(self, buckets: Iterable[Bucket]) -> int:
+        """Count the drafts that are pruned. They are neither run nor waste."""
         if not (self.decoding and self.args.pruned_widths):
             return 0
         rows, blocks, passes = self._cells
@@ -134,6 +134,6 @@ def waste(demands: Iterable[Demand], buckets: Iterable[list[Bucket]]) -> Totals:
     """Return the share of the padded cost, tokens and blocks that is padding."""
     real, padded = np.zeros(3), np.zeros(3)
     for demand, own in zip(demands, buckets, strict=True):
-        real += demand.unpadded._replace(tokens=demand.tokens - demand.dropped_drafts(own))
+        real += demand.unpadded._replace(tokens=demand.tokens - demand.pruned_drafts(own))
         padded += demand.padded(own)
     return Totals(*(1 - real / np.maximum(padded, 1e-9)).tolist())

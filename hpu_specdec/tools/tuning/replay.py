@@ -35,7 +35,7 @@ def replay(args: TuningArgs, requests: np.ndarray) -> tuple[Demand, Demand]:
 
 
 @numba.njit
-def _pays_to_pack(tokens: int, keys: int, more_tokens: int, more_keys: int) -> bool:
+def _pays_to_batch(tokens: int, keys: int, more_tokens: int, more_keys: int) -> bool:
     """The runner weighs the same costs, but after padding, which is not known before tuning."""
     apart = _prefill_cost(tokens, keys, *_COST_TERMS)
     apart += _prefill_cost(more_tokens, more_keys, *_COST_TERMS)
@@ -72,7 +72,7 @@ def _run(
     while count or admitted < len(arrivals):
         now = now if count else max(now, arrivals[admitted])
         left, rows, blocks, index, staying = budget, 0, 0, 0, 0
-        chunks = packed_tokens = packed_blocks = 0  # of the prefill that is being filled
+        chunks = batched_tokens = batched_blocks = 0  # of the prefill that is being filled
         while True:
             if index == count:
                 due = admitted < len(arrivals) and arrivals[admitted] <= now
@@ -89,13 +89,13 @@ def _run(
                 for start in range(computed, end, widest):
                     size = min(widest, end - start)
                     own = -(-(start if blocks_before else start + size) // block_size)
-                    fits = packed_tokens + size <= widest and packed_blocks + own <= request_blocks
-                    sizes = packed_tokens, packed_blocks * block_size, size, own * block_size
-                    if chunks and not (chunks < max_chunks and fits and _pays_to_pack(*sizes)):
-                        prefills[packed_tokens, packed_blocks] += 1
-                        chunks = packed_tokens = packed_blocks = 0
+                    fits = batched_tokens + size <= widest and batched_blocks + own <= request_blocks
+                    sizes = batched_tokens, batched_blocks * block_size, size, own * block_size
+                    if chunks and not (chunks < max_chunks and fits and _pays_to_batch(*sizes)):
+                        prefills[batched_tokens, batched_blocks] += 1
+                        chunks = batched_tokens = batched_blocks = 0
                     chunks += 1
-                    packed_tokens, packed_blocks = packed_tokens + size, packed_blocks + own
+                    batched_tokens, batched_blocks = batched_tokens + size, batched_blocks + own
                 left, prefill_tokens = left - (end - computed), prefill_tokens + end - computed
                 computed = end
             elif left:
@@ -117,7 +117,7 @@ def _run(
             running[staying] = number, computed, rejected
             staying += 1
         count = staying
-        prefills[packed_tokens, packed_blocks] += chunks > 0
+        prefills[batched_tokens, batched_blocks] += chunks > 0
         decodes[rows, blocks] += rows > 0
         now += step_seconds + token_seconds * (budget - left)
     return prefill_tokens, decode_tokens

@@ -44,7 +44,7 @@ class TraceHeader(BaseModel, strict=True):
     block_size: int = Field(ge=1, le=MAX_BLOCK_SIZE)
     drafts: int = Field(ge=0, le=MAX_DRAFTS)
     widths: tuple[_Width, ...] = Field((), min_length=1, max_length=MAX_WIDTHS)
-    pruned_widths: tuple[_Width, ...] = ()
+    pruned_widths: tuple[_Width, ...] = Field((), alias="packed_widths")
 
 
 def trace_header(path: Path) -> TraceHeader | None:
@@ -151,12 +151,12 @@ def _with_widths(args: TuningArgs, passes: list[tuple], notes: list[str]) -> Tun
 def _prefills(args: TuningArgs, sizes: list[int]) -> list[list[int]]:
     """The size, tokens and blocks of each pass that one recorded prefill takes."""
     chunks = list(zip(sizes[::2], sizes[1::2], strict=True))
-    if args.for_vllm_gaudi:  # It packs nothing, and counts only the blocks before a chunk.
+    if args.for_vllm_gaudi:  # It batches no prefills, and counts only the blocks before a chunk.
         return [[count, count, cdiv(start, args.block_size)] for start, count in chunks]
     passes: list[list[int]] = []
     for start, count in chunks:
         own = [count, count, cdiv(start + count, args.block_size)]
-        # The default buckets pack more blocks than one sequence has, which a bucket file cannot.
+        # The default buckets hold more blocks than one sequence has, which a bucket file cannot.
         if passes and passes[-1][2] + own[2] <= args.request_blocks:
             own = [a + b for a, b in zip(passes.pop(), own, strict=True)]
         passes.append(own)
