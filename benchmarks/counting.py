@@ -19,12 +19,8 @@ from hpu_specdec.config.widths import proposers_of
 from hpu_specdec.devices import Device
 from hpu_specdec.devices.graphs import Graphs
 from hpu_specdec.devices.layers import Experts
-from hpu_specdec.drafters.dflash.checkpoint import read_shape
-from hpu_specdec.drafters.dflash.model import BlockHead
-from hpu_specdec.drafters.dflash.serving import ContextProjection
-from hpu_specdec.drafters.eagle.config import read_config
-from hpu_specdec.drafters.eagle.model import EagleHead
-from hpu_specdec.drafters.mtp.deepseek import DeepSeekHead
+from hpu_specdec.drafters.heads.loader import HeadLoader
+from hpu_specdec.drafters.mtp.families import DeepSeekHead
 from hpu_specdec.drafters.weights import draft_config
 from hpu_specdec.models.experts import SparseMoE
 from hpu_specdec.ops.experts import Routing, route
@@ -164,22 +160,12 @@ class Counting(Device):
         return tensor.to("meta")
 
 
-def empty_eagle_head(drafter, target):
-    config = drafter.config
-    draft = config.speculative_config.draft_model_config.hf_config.to_dict()
-    shape = read_config(draft, config.model_config.hf_text_config.to_dict(), eagle3=True)
+def empty_head(loader, target):
+    model = loader._vllm_config.model_config
     with torch.device("meta"):
-        head = EagleHead(shape, config.model_config.max_model_len)
-    head.kv_scales = [(1.0, 1.0)] * shape.layers
-    return head.to("meta").to(config.model_config.dtype)
-
-
-def empty_block_head(drafter, target):
-    drafter._shape, model = read_shape(drafter.config), drafter.config.model_config
-    with torch.device("meta"):
-        head = BlockHead(drafter._shape, model.max_model_len)
-    head.context_projection = ContextProjection(head)
-    head.kv_scales = [(1.0, 1.0)] * drafter._shape.layers
+        head = loader._family(loader._vllm_config)._empty_head(model.max_model_len)
+    head.process_weights_after_loading()
+    head.kv_scales = [(1.0, 1.0)] * head.config.layers
     return head.to("meta").to(model.dtype)
 
 
@@ -212,9 +198,8 @@ def traced_runner(
     config.load_config.device = "meta"
     with (
         set_current_vllm_config(config),
-        patch("hpu_specdec.drafters.eagle.EagleDrafter._load", empty_eagle_head),
-        patch("hpu_specdec.drafters.dflash.drafter.BlockDrafter._load", empty_block_head),
-        patch("hpu_specdec.drafters.mtp._load", empty_mtp_head),
+        patch.object(HeadLoader, "load", empty_head),
+        patch("hpu_specdec.drafters.mtp.drafter._load", empty_mtp_head),
         patch.object(parallel_state, "_EP", parallel_state.get_tp_group()),  # Both have one rank.
         patch.dict(rotary_embedding._ROPE_DICT, clear=True),  # vLLM shares these between models.
     ):

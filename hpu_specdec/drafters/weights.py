@@ -1,6 +1,6 @@
-"""Reading a drafter's checkpoint, and borrowing from the target what it lacks."""
+"""Where a drafter's weights come from, and the configs with which vLLM loads them."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from copy import copy
 from dataclasses import replace
 from typing import Any
@@ -10,11 +10,6 @@ from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.platforms import current_platform
-
-from hpu_specdec.models.loading.unused import refuse_unused
-
-# What `fp8.dequantised` leaves beside a weight, for `assign_weights` to hand to its module.
-SCALES, INPUT_SCALE = "fp8_scales", "fp8_input_scale"
 
 
 def is_targets_checkpoint(config: VllmConfig) -> bool:
@@ -63,32 +58,3 @@ def draft_weights(
     loader = DefaultModelLoader(draft_load_config(config))
     model = holder or config.speculative_config.draft_model_config
     return loader.get_all_weights(model, nn.Module())
-
-
-def assign_weights(module: nn.Module, found: dict[str, Tensor], harmless: Collection[str]) -> None:
-    """Assign all or none. A tensor may be left over only if it fits a pattern of `harmless`."""
-    for prefix, part in module.named_modules():
-        if (scales := found.get(f"{prefix}.{SCALES}")) is not None:
-            # As a parameter, it is cut up with the weight among the ranks.
-            part.register_parameter(SCALES, nn.Parameter(scales, requires_grad=False))
-            part.register_buffer(INPUT_SCALE, found.get(f"{prefix}.{INPUT_SCALE}"))
-    expected = module.state_dict()
-    # Dropping a tensor would leave the text right and the drafts quietly useless.
-    refuse_unused(
-        (name for name in found if name not in expected),
-        harmless,
-        "The drafter's checkpoint has a tensor {name} that its method and config "
-        "have no place for.",
-    )
-    for name, wanted in expected.items():
-        if name not in found:
-            raise ValueError(f"The drafter's checkpoint lacks the tensor {name}.")
-        if found[name].shape != wanted.shape:
-            raise ValueError(
-                f"The drafter's tensor {name} has shape {list(found[name].shape)}, "
-                f"but its config calls for {list(wanted.shape)}."
-            )
-        if not found[name].isfinite().all():
-            raise ValueError(f"The drafter's tensor {name} holds values that are not finite.")
-    # Without a copy, the weights would stay mapped from a file that someone may replace.
-    module.load_state_dict({name: found[name].clone() for name in expected}, assign=True)

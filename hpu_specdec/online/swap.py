@@ -8,15 +8,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import safetensors.torch
 import torch.distributed as dist
+from safetensors import SafetensorError, safe_open
 from vllm.distributed import get_tp_group
 
 from hpu_specdec import logger
 from hpu_specdec.drafters import Drafter
+from hpu_specdec.drafters.heads.loader import WEIGHTS
 from hpu_specdec.online.tensorfiles import checksum
 
-WEIGHTS = "model.safetensors"
 MAX_BYTES = 16 * 2**30
 POLL_SECONDS = 1.0
 # Agreeing on a checkpoint makes the ranks wait for each other, so they do it only this often.
@@ -127,13 +127,12 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         raise ValueError(f"There is no {WEIGHTS}, and no other format is read.")
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"{WEIGHTS} is larger than the limit of {MAX_BYTES >> 30} GiB.")
-    data = path.read_bytes()  # If it were mapped, truncating it would kill this process.
-    try:
-        tensors = safetensors.torch.load(data)
-    except safetensors.SafetensorError as error:
+    try:  # If it were mapped, truncating it would kill this process.
+        with safe_open(path, "pt", backend="pread") as file:
+            tensors, header = file.get_tensors(), file.metadata() or {}
+    except SafetensorError as error:
         raise ValueError(f"{WEIGHTS} is partial or corrupt ({error}).") from None
-    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-    metadata = json.loads((header.get("__metadata__") or {}).get("hpu_specdec", "{}"))
+    metadata = json.loads(header.get("hpu_specdec", "{}"))
     if metadata.setdefault("sha256", digest := checksum(tensors)) != digest:
         raise ValueError(f"{WEIGHTS} is corrupt: its tensors do not match their checksum.")
     return tensors, metadata

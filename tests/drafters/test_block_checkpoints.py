@@ -6,11 +6,10 @@ import shutil
 import pytest
 import torch
 from vllm import EngineArgs
-from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.config import set_current_vllm_config
 
-from hpu_specdec.drafters.dflash import checkpoint as block_checkpoint
+from hpu_specdec.drafters.dflash.checkpoint import BlockCheckpoint, read_mask_embedding
 from hpu_specdec.drafters.dflash.config import read_config
-from hpu_specdec.drafters.eagle.checkpoint import shared_names
 from tests.support.block_heads import HEADS, MASK, BlockHead, make_block_head
 from tests.support.devices import wide
 from tests.support.engine import speculation
@@ -76,25 +75,25 @@ def test_defaults(target):
         ("dspark", {}, {"num_target_layers": 36}, "for another model: its num_target_layers is 36"),
         ("dflash", {"target_layer_ids": [1, 8]}, {}, r"target_layer_ids \[1, 8\] must be"),
         ("dflash", {"target_layer_ids": [3, 1]}, {}, "in order"),
-        ("dflash", {"target_layer_ids": "1"}, {}, "'1' in target_layer_ids"),
-        ("dflash", {"mask_token_id": None}, {}, "lacks mask_token_id"),
+        ("dflash", {"target_layer_ids": "1"}, {}, "'1' for target_layer_ids"),
+        ("dflash", {"mask_token_id": None}, {}, "mask_token_id is missing"),
         ("dflash", {"mask_token_id": VOCAB}, {}, "mask_token_id must be below 100"),
         ("dflash", {"block_size": 1}, {}, "block_size must leave room"),
-        ("dflash", {"block_size": 10**6}, {}, "1000000 in block_size"),
+        ("dflash", {"block_size": 10**6}, {}, "1000000 for block_size"),
         ("dflash", {"attention_sink_bias": True}, {}, "support attention_sink_bias"),
-        ("dflash", {"use_aux_hidden_state": False}, {}, "False in use_aux_hidden_state"),
+        ("dflash", {"use_aux_hidden_state": False}, {}, "False for use_aux_hidden_state"),
         ("dflash", {}, {"eagle_aux_hidden_state_layer_ids": [2, 3]}, "layer_ids must agree"),
         ("dflash", {"attention_value_scale": 0.6}, {}, "dflash_config.attention_value_scale"),
         ("dflash", {}, {"kv_lora_rank": 512}, "kv_lora_rank"),
-        ("dflash", {}, {"partial_rotary_factor": 0.5}, "0.5 in partial_rotary_factor"),
+        ("dflash", {}, {"partial_rotary_factor": 0.5}, "0.5 for partial_rotary_factor"),
         ("dflash", {}, {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_type dynamic"),
         ("dflash", {}, {"use_sliding_window": False}, "needs a sliding_window"),
-        ("dflash", {}, {"hidden_act": "gelu"}, "'gelu' in hidden_act"),
+        ("dflash", {}, {"hidden_act": "gelu"}, "'gelu' for hidden_act"),
         ("dflash2", {"conv_group_size": 7}, {}, "conv_group_size must divide"),
         ("dflash2", {"conv_kernel_size": 7}, {}, "conv_kernel_size must not exceed"),
         ("dflash2", {"selector_top_k": 101}, {}, "selector_top_k must be from 1 to 100"),
         ("dflash2", {}, {"draft_vocab_size": 50}, "selector_rank cannot be combined"),
-        ("dspark", {}, {"markov_head_type": "rnn"}, "'rnn' in markov_head_type"),
+        ("dspark", {}, {"markov_head_type": "rnn"}, "'rnn' for markov_head_type"),
         ("dspark", {}, {"markov_rank": 0}, "confidence_head_with_markov needs"),
         ("dspark", {}, {"architectures": ["Gemma4DSparkModel"]}, "Gemma4DSparkModel.* in architec"),
         ("speculators dspark", {}, {"aux_hidden_state_layer_ids": None}, "lacks aux_hidden_state"),
@@ -120,7 +119,7 @@ def test_refusals_come_before_any_weight_is_read(target, tmp_path):
         engine_config(target, tmp_path, published(target, "speculators dspark"), method="eagle3")
 
 
-@pytest.mark.parametrize("method", ["dflash", pytest.param("dspark", marks=wide)])
+@pytest.mark.parametrize("method", ["dflash", "dspark"])
 @pytest.mark.parametrize("name", HEADS)
 def test_either_method_takes_any_head_and_keeps_the_token_budget(target, tmp_path, name, method):
     sizes = {"max_num_batched_tokens": 32, "max_num_seqs": 16}
@@ -167,9 +166,14 @@ def test_a_draft_model_below_a_folder_named_dspark(pairs, tmp_path):
 )
 def test_a_wrong_mask_embedding(target, tmp_path, stored, message):
     torch.save(stored, tmp_path / "mask_embedding.pt")
-    shape = read_config(published(target, "dflash"), TARGET)
+    config = read_config(published(target, "dflash"), TARGET)
     with pytest.raises(ValueError, match=message):
-        block_checkpoint.read_mask_embedding(shape, tmp_path)
+        read_mask_embedding(config, tmp_path)
+
+
+def build(config, tensors):
+    with set_current_vllm_config(config):
+        return BlockCheckpoint(config, tensors.items()).build(32)
 
 
 @pytest.mark.parametrize(
@@ -177,31 +181,25 @@ def test_a_wrong_mask_embedding(target, tmp_path, stored, message):
     [
         ("dflash", {"mask_embedding": torch.ones(3)}, r"mask_embedding has shape \[3\]"),
         ("dflash", {"markov_head.markov_w1.weight": torch.ones(3)}, "have no place for"),
+        ("dspark", {"confidence_head.proj.bias": None}, "lacks the tensor confidence_head"),
         ("dflash2", {"layers.1.mlp_conv.base_kernel": None}, "lacks the tensor layers.1.mlp_conv"),
         ("speculators dspark", {"lm_head.weight": None}, "lacks the tensor lm_head"),
         ("speculators dspark", {"d2t": torch.full((90,), 20)}, "d2t points outside"),
     ],
 )
-def test_wrong_tensors(target, default_vllm_config, name, changes, message):
+def test_wrong_tensors(target, tmp_path, name, changes, message):
     head = make_block_head(target, name, steps=0)
     tensors = {key: t for key, t in (head.tensors | changes).items() if t is not None}
-    shape = read_config(head.config(), TARGET)
+    config = engine_config(target, tmp_path, head.config())
     with pytest.raises(ValueError, match=message):
-        block_checkpoint.build_head(shape, tensors, shared_names(shape, tensors), VOCAB, 32)
+        build(config, tensors)
 
 
 @pytest.mark.parametrize("target_vocab", [VOCAB - 1, VOCAB + 4])
-def test_vocabularies_that_are_padded_differently(target, default_vllm_config, target_vocab):
-    head = make_block_head(target, "dspark", steps=0)
-    shape = read_config(head.config(), TARGET | {"vocab_size": target_vocab})
-    built = block_checkpoint.build_head(shape, head.tensors, (), target_vocab, 32)
+def test_vocabularies_that_are_padded_differently(target, tmp_path, target_vocab):
+    head, padded = make_block_head(target, "dspark", steps=0), {"vocab_size": target_vocab}
+    built = build(engine_config(target, tmp_path, head.config(), hf_overrides=padded), head.tensors)
     last = torch.tensor([target_vocab - 1])
     hidden = built(last, torch.tensor([0]), [lambda queries, keys, values: queries] * 2)[:, 0]
     scores = built.logits(hidden) + built.markov_bias(hidden, last[None])[:, 0]
     assert scores.shape == (1, min(VOCAB, target_vocab)) and not built.d2t.any()
-
-
-@pytest.fixture
-def default_vllm_config():
-    with set_current_vllm_config(VllmConfig()):
-        yield

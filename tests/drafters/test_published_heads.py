@@ -11,7 +11,8 @@ from vllm import EngineArgs
 from vllm.config import set_current_vllm_config
 
 from hpu_specdec.devices.layers import FP8Linear
-from hpu_specdec.drafters.eagle import checkpoint as eagle_checkpoint
+from hpu_specdec.drafters.eagle.checkpoint import EagleCheckpoint
+from hpu_specdec.drafters.heads import loader
 from hpu_specdec.online.tensorfiles import write_tensors
 from hpu_specdec.training.config import TrainConfig
 from hpu_specdec.training.run import open_head
@@ -109,14 +110,14 @@ def test_stock_vllm_reads_a_new_dspark_head_as_we_do(target, tmp_path):
     """vLLM's drafter needs a GPU, so this asks the helpers and the keys that it reads."""
     from vllm.model_executor.models.qwen3_dflash import dflash_has_any_non_causal
 
-    shape = start_training(target, tmp_path, method="dspark").head.config
+    ours = start_training(target, tmp_path, method="dspark").head.config
     draft = engine_config(target, tmp_path, "dspark").speculative_config.draft_model_config
     read = draft.hf_config
     assert draft.architectures == ["Qwen3DSparkModel"]
-    assert shape.sample_from_anchor and not getattr(read, "dspark_bonus_anchor", False)
-    assert tuple(n + 1 for n in read.dflash_config["target_layer_ids"]) == shape.aux_layer_ids
-    assert all(shape.causal_layers) and not dflash_has_any_non_causal(read)
-    assert read.sliding_window == shape.sliding_window and not shape.window_from_anchor
+    assert ours.sample_from_anchor and not getattr(read, "dspark_bonus_anchor", False)
+    assert tuple(n + 1 for n in read.dflash_config["target_layer_ids"]) == ours.aux_layer_ids
+    assert all(ours.causal_layers) and not dflash_has_any_non_causal(read)
+    assert read.sliding_window == ours.sliding_window and not ours.window_from_anchor
 
 
 @not_on_sim
@@ -125,7 +126,7 @@ def test_stock_vllm_reads_a_new_dspark_head_as_we_do(target, tmp_path):
     [
         ("eagle3", {"residual_multiplier": 0.2}, "support residual_multiplier in the drafter's"),
         ("eagle3", {"eagle_config": {"use_gate": False}}, "support eagle_config.use_gate in"),
-        ("eagle3", {"eagle_config": {"use_mtp_layernorm": True}}, "True in use_mtp_layernorm"),
+        ("eagle3", {"eagle_config": {"use_mtp_layernorm": True}}, "True for use_mtp_layernorm"),
         ("eagle3", {"rope_scaling": {"rope_type": "default", "rope_dim": 8}}, "scaling.rope_dim"),
         ("dflash", {"logit_bias_rank": 8}, "support logit_bias_rank in the drafter's"),
         ("dflash", {"dflash_config": {"projector_type": "domino"}}, "'domino' in projector_type"),
@@ -250,13 +251,14 @@ def test_each_rank_keeps_the_scales_of_its_share_of_a_head(target, tmp_path, mon
         load_file(twin / "model.safetensors"),
     )
     parallel = drafter.config.speculative_config.draft_parallel_config
-    tensors = eagle_checkpoint.renamed(load_file(checkpoint / "model.safetensors"))
+    tensors = load_file(checkpoint / "model.safetensors")
     for rank, ranks in [(1, 2), (1, 8)]:
         group = SimpleNamespace(rank_in_group=rank, world_size=ranks)
-        monkeypatch.setattr(eagle_checkpoint, "get_tp_group", lambda group=group: group)
+        monkeypatch.setattr(loader, "get_tp_group", lambda group=group: group)
         monkeypatch.setattr(parallel, "tensor_parallel_size", ranks)
         with set_current_vllm_config(drafter.config):
-            attention = drafter._build(tensors).layers[0].self_attn
+            head = drafter._loader._build(EagleCheckpoint(drafter.config, tensors.items()))
+        attention = head.layers[0].self_attn
         for layer, name, dim in [(attention.q_proj, "q", 0), (attention.o_proj.part, "o", 1)]:
             whole = plain[f"midlayer.self_attn.{name}_proj.weight"]
             assert torch.equal(layer.dequantised(), whole.chunk(ranks, dim)[rank])

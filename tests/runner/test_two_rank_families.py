@@ -5,8 +5,8 @@ import gc
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from vllm.model_executor.models import deepseek_mtp  # noqa: F401  # So that forked ranks need not import it.
 
-from hpu_specdec.drafters.mtp import deepseek as mtp_deepseek  # noqa: F401  # So that forked ranks need not import it.
 from tests.support import edges
 from tests.support.architectures import assert_equal_to, save_tiny, small_engine
 from tests.support.devices import not_on_sim, runs_first, wide, wide_on_sim, worker_start

@@ -63,7 +63,7 @@ def test_ranks_take_the_listed_cards(engine):
 
 def test_the_drafter_is_sharded_or_replicated(engine):
     ranks = engine.core.vllm_config.speculative_config.draft_tensor_parallel_size
-    heads = engine.llm.collective_rpc(lambda worker: worker.runner.drafter.head.config.heads)
+    heads = engine.llm.collective_rpc(lambda worker: worker.runner.drafter.head.config.num_heads)
     assert heads == [4 // ranks] * 2
 
 

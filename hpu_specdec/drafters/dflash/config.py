@@ -3,23 +3,22 @@
 `formats` restates each publisher's `config.json` in the keys that are read here.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from hpu_specdec.drafters.dflash.formats import TRANSLATED_KEYS, translate
-from hpu_specdec.drafters.eagle.config import (
+from hpu_specdec.drafters.heads.config import (
     AUX_LAYER_IDS,
     MAX_WIDTH,
+    HeadConfig,
     LayerIds,
-    LayersConfig,
     Positive,
-    RopeConfig,
-    check_sizes,
-    check_target,
+    StrictConfig,
+    refuse_target,
+    require,
 )
-from hpu_specdec.drafters.heads.config import StrictConfig
-from hpu_specdec.drafters.heads.keys import check_keys
+from hpu_specdec.drafters.heads.formats import Keys, check_keys
 
 MAX_BLOCK_SIZE = 64
 MAX_CANDIDATES = 128
@@ -27,7 +26,7 @@ MAX_CANDIDATES = 128
 Size = Annotated[int, Field(ge=0, le=MAX_WIDTH)]  # 0 where the head lacks that part
 
 
-class BlockConfig(LayersConfig):
+class BlockConfig(HeadConfig):
     """The block is the anchor, which is the last token sampled, and then mask tokens."""
 
     qk_norm: Literal[True] = True
@@ -58,7 +57,7 @@ class BlockConfig(LayersConfig):
     selector_rank: Size = 0
     selector_top_k: int = Field(default=0, ge=0, le=MAX_CANDIDATES)
 
-    def layout_keys(self) -> dict[str, Any]:
+    def layout_keys(self) -> Keys:
         return {"sample_from_anchor": self.sample_from_anchor}
 
     @property
@@ -78,41 +77,25 @@ class _TargetLayers(StrictConfig):
     num_target_layers: int | None = None
 
 
-def read_config(
-    published: dict[str, Any], target: dict[str, Any], is_ours: bool = False
-) -> BlockConfig:
+def read_config(published: Keys, target: Keys, is_ours: bool = False) -> BlockConfig:
     """Take the head's `config.json` as it is on disk, and the target's as vLLM has read it."""
     keys = translate(published, is_ours)
     if not is_ours:  # Else it was trained as we read it, whatever keys it has inherited.
-        known = (
-            key for part in (BlockConfig, _TargetLayers, RopeConfig) for key in part.known_keys()
-        )
-        check_keys(published, [*known, *TRANSLATED_KEYS], target)
+        known = *BlockConfig.known_keys(), *_TargetLayers.known_keys(), *TRANSLATED_KEYS
+        check_keys(published, known, target)
     given = BlockConfig.parse(keys)
-    # A size of 0 cannot be given, so it stands for an absent key.
-    config = given.model_copy(
-        update={
-            "target_hidden_size": given.target_hidden_size or given.hidden_size,
-            "kv_heads": given.kv_heads or given.heads,
-            "head_size": given.head_size or given.hidden_size // given.heads,
-            "draft_vocab_size": given.draft_vocab_size or given.vocab_size,
-            "qkv_bias": given.output_bias,
-        }
-    )
-    check_target(config, target)
+    config = given.completed(target, qkv_bias=given.output_bias)
     ids = _aux_layer_ids(_TargetLayers.parse(keys), config.layers, target["num_hidden_layers"])
     if given.aux_layer_ids not in ((), ids):  # vLLM would read this key, and no trainer does.
         raise ValueError(f"The drafter's {AUX_LAYER_IDS} must agree with its layers {list(ids)}.")
-    check_sizes(config)
     _check_parts(config, target["vocab_size"])
     return config.model_copy(update={"aux_layer_ids": ids})
 
 
 def _aux_layer_ids(given: _TargetLayers, layers: int, depth: int) -> tuple[int, ...]:
     if given.num_target_layers not in (None, depth):
-        raise ValueError(
-            f"This head is for another model: its num_target_layers is {given.num_target_layers}, "
-            f"but the target has {depth}."
+        refuse_target(
+            f"its num_target_layers is {given.num_target_layers}, but the target has {depth}"
         )
     if named := given.aux_hidden_state_layer_ids:
         # speculators trains on what vLLM records, which is in the layers' order.
@@ -163,6 +146,4 @@ def _check_parts(config: BlockConfig, target_vocab: int) -> None:
             and (config.markov_rank or config.draft_vocab_size < config.vocab_size)
         ),
     }
-    for requirement, holds in requirements.items():
-        if not holds:
-            raise ValueError(f"The drafter's {requirement}.")
+    require(requirements)

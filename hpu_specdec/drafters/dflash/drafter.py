@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 
-from hpu_specdec import logger
 from hpu_specdec.devices import Device
 from hpu_specdec.drafters.base import (
     Drafter,
@@ -24,14 +23,9 @@ from hpu_specdec.drafters.base import (
     draft_caches,
     put_drafts,
 )
-from hpu_specdec.drafters.dflash import checkpoint
-from hpu_specdec.drafters.dflash.model import BlockHead, block_mask, context_reach
-from hpu_specdec.drafters.dflash.serving import ContextProjection, UnscaledLMHead
-from hpu_specdec.drafters.eagle.checkpoint import shard_head, shared_names
-from hpu_specdec.drafters.heads.fp8 import cast_head, check_same_form, dequantised, fp8_form
-from hpu_specdec.drafters.weights import draft_weights
-from hpu_specdec.models.attention.paged import AttentionOptions
-from hpu_specdec.models.vocabulary import input_embedding
+from hpu_specdec.drafters.dflash.checkpoint import BlockCheckpoint
+from hpu_specdec.drafters.dflash.model import block_mask, context_reach
+from hpu_specdec.drafters.heads.loader import HeadLoader
 from hpu_specdec.ops.attention import DraftKeys
 from hpu_specdec.ops.attention_metadata import (
     AttentionMetadata,
@@ -51,27 +45,26 @@ class BlockDrafter(Drafter):
     def __init__(self, config: VllmConfig, target: Any, device: Device) -> None:
         super().__init__(config, target, device)
         self._dtype = cast(torch.dtype, config.model_config.dtype)
-        self.head = head = self._load(target)
-        shape = head.config  # It has only this rank's share of the attention heads.
-        self.aux_layer_ids, self.aux_hidden_size = shape.aux_layer_ids, shape.aux_hidden_size
-        logger.info("The head reads the inputs of the layers %s.", list(self.aux_layer_ids))
-
-        options = AttentionOptions(shape.kv_heads, shape.head_size, shape.head_size**-0.5)
-        self.attention = draft_caches(config, device, options, head.kv_scales)
+        self._loader = HeadLoader(BlockCheckpoint, config, device)
+        self.head = head = self._loader.load(target)
+        self._shape = head.config
+        self.aux_layer_ids = head.config.aux_layer_ids
+        self.aux_hidden_size = head.config.aux_hidden_size
+        self.attention = draft_caches(config, device, head.cache_options, head.kv_scales)
         self._caches = list(self.attention.values())
 
-        self._masks = nn.ModuleList(self._layer_masks(layer) for layer in range(shape.layers))
-        device.load_module(self._masks)
-        self._draft = device.graphs.wrap("draft", self._draft_all, head, self._masks, *self._caches)
-        self._ingest = device.graphs.wrap("ingest", self._write_cache, head, *self._caches)
+        self._masks = nn.ModuleList(map(self._layer_masks, range(head.config.layers)))
+        device.adopt(self._masks)
+        self._draft = device.graph("draft", self._draft_all, head, self._masks, *self._caches)
+        self._ingest = device.graph("ingest", self._write_cache, head, *self._caches)
 
     @classmethod
     def unsupported(cls, config: VllmConfig) -> Iterator[str]:
-        shape = checkpoint.read_shape(config)  # Its errors name the key at fault.
-        if config.num_speculative_tokens > shape.max_drafts:
+        own = BlockCheckpoint(config).config  # Its errors name the key at fault.
+        if config.num_speculative_tokens > own.max_drafts:
             yield (
-                f"num_speculative_tokens above {shape.max_drafts} with this head, "
-                f"which was trained with a block_size of {shape.block_size}"
+                f"num_speculative_tokens above {own.max_drafts} with this head, "
+                f"which was trained with a block_size of {own.block_size}"
             )
 
     def propose(
@@ -82,48 +75,8 @@ class BlockDrafter(Drafter):
     def ingest(self, target: TargetPass) -> None:
         self._ingest(target.aux_hidden_states, target.layout.positions, target.layout.slot_mapping)
 
-    def stage_weights(self, folder: Path, tensors: dict[str, Tensor]) -> Callable[[], None]:
-        if (folder / "config.json").exists():
-            self._shape.check_same(checkpoint.read_shape(self.config, folder))
-        tensors = checkpoint.renamed(tensors)
-        tensors |= checkpoint.read_mask_embedding(self._shape, folder)
-        if ("mask_embedding" in tensors) != self._has_mask_embedding:
-            raise ValueError(f"Only one of it and the served head has a {checkpoint.MASK_FILE}.")
-        check_same_form(self._form, head := self._build(tensors))
-        return self.device.stage_weights(self.head, head)
-
-    def _load(self, target: Any) -> Any:
-        assert self.config.speculative_config is not None
-        model, draft = self.config.model_config, self.config.speculative_config.draft_model_config
-        tensors = checkpoint.renamed(dict(draft_weights(self.config)))  # It may download them.
-        self._shape = checkpoint.read_shape(self.config)
-        for note in checkpoint.assumptions(self.config, self._shape):
-            logger.info("hpu-specdec %s.", note)
-        tensors |= checkpoint.read_mask_embedding(self._shape, draft.model, draft.revision)
-        self._has_mask_embedding = "mask_embedding" in tensors
-        self._shared = shared_names(self._shape, tensors)
-        # A swapped-in head must have these sizes too, although vLLM may shorten the context later.
-        self._sizes = model.get_vocab_size(), model.max_model_len
-        head = self._build(tensors)
-        self._form = fp8_form(head)
-        self.device.load_module(head)
-        if "embed_tokens" in self._shared:
-            head.embed_tokens = input_embedding(target)
-        if "lm_head" in self._shared:
-            head.lm_head = UnscaledLMHead(target, model.get_vocab_size())
-        return head
-
-    def _build(self, tensors: dict[str, Tensor]) -> BlockHead:
-        assert self.config.speculative_config is not None
-        tensors, kv_scales = dequantised(tensors, self._shape.layers)
-        head = checkpoint.build_head(self._shape, tensors, self._shared, *self._sizes)
-        head.kv_scales = kv_scales
-        head.confidence_head = None  # Every draft is verified, however unlikely.
-        if self.config.speculative_config.draft_parallel_config.tensor_parallel_size > 1:
-            shard_head(head)
-        head.context_projection = ContextProjection(head)
-        cast_head(self.config, head)
-        return head
+    def stage(self, folder: Path, tensors: dict[str, Tensor]) -> Callable[[], None]:
+        return self._loader.stage(folder, tensors)
 
     def _layer_masks(self, layer: int) -> nn.Module:
         masks, is_seen = nn.Module(), block_mask(self._shape, layer).unsqueeze(0)

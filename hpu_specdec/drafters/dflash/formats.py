@@ -1,16 +1,13 @@
-"""What each trainer of block heads means by its config, in one set of keys.
+"""What each publisher of block heads means by its config, in one set of keys.
 
 The file is read as it was published, because vLLM's conversion of it loses the block's size and
-layout. docs/heads.md has the conventions, and where each is in its trainer's source.
+layout. docs/heads.md has the conventions, and where each is in its publisher's source.
 """
 
 from typing import Any
 
-from hpu_specdec.drafters.eagle.config import MAX_LAYERS, RopeConfig
-from hpu_specdec.drafters.eagle.formats import yarn_as_transformers
-from hpu_specdec.drafters.heads.config import without_nulls
-
-Keys = dict[str, Any]
+from hpu_specdec.drafters.heads.config import MAX_LAYERS, without_nulls
+from hpu_specdec.drafters.heads.formats import SPECULATORS_LAYER, Keys, read_rope, section
 
 _DFLASH2 = {
     "conv_kernel_size": 2,
@@ -71,8 +68,12 @@ def translate(published: Keys, is_ours: bool) -> Keys:
     for key in _UNSUPPORTED:
         if keys.get(key):
             raise ValueError(f"hpu-specdec does not support {key} in the drafter's config.json.")
+    rope = read_rope(keys)
+    # vLLM's tables for these are not those with which the heads were trained.
+    if (kind := rope.get("rope_type")) in ("dynamic", "ntk"):
+        raise ValueError(f"hpu-specdec does not support a block head's rope_type {kind}.")
     # Whatever model_type says, every trainer builds Qwen3's layer, whose MLP has no biases.
-    return keys | {"rope_parameters": _rope(keys), "mlp_bias": False}
+    return keys | {"rope_parameters": rope, "mlp_bias": False}
 
 
 def _architecture(published: Keys) -> str:
@@ -80,17 +81,11 @@ def _architecture(published: Keys) -> str:
     return str(names[0]) if names and isinstance(names, list) else ""
 
 
-def _object(keys: Keys, name: str) -> Keys:
-    if not isinstance(nested := keys.get(name) or {}, dict):
-        raise ValueError(f"The drafter's config.json must have an object for {name}.")
-    return without_nulls(nested)
-
-
 def _from_speculators(published: Keys, is_ours: bool) -> Keys:
     defaults = _SPECULATORS[published["speculators_model_type"]] | {"block_size": 8}
     # The layer's config is made from the target's, and speculators does not read these from it.
     unread = ("is_causal", "final_logit_softcapping", "output_multiplier", "logit_scale")
-    layer = _with_layer_types(_object(published, "transformer_layer_config"))
+    layer = _with_layer_types(section(published, SPECULATORS_LAYER))
     keys = defaults | {key: value for key, value in layer.items() if key not in unread}
     keys |= without_nulls(published)
     if not keys.get("aux_hidden_state_layer_ids"):
@@ -111,7 +106,7 @@ def _proposed_drafts(keys: Keys) -> Any:
 
 def _from_authors(published: Keys) -> Keys:
     """z-lab looks for a key under `dflash_config` first. DeepSpec has all at the top level."""
-    nested = _object(published, "dflash_config")
+    nested = section(published, "dflash_config")
     keys = _ARCHITECTURES[_architecture(published)] | _with_layer_types(without_nulls(published))
     if keys.get("dspark_bonus_anchor"):  # This is vLLM's name for the other layout.
         keys["sample_from_anchor"] = False
@@ -172,22 +167,3 @@ def _with_layer_types(keys: Keys) -> Keys:
         full, sliding = _each_layer(keys, "full_attention"), _each_layer(keys, "sliding_attention")
         return keys | {"layer_types": full[:first] + sliding[first:]}
     return keys
-
-
-def _rope(keys: Keys) -> Keys:
-    """All the trainers take their table from `transformers`, in its old spelling or its new."""
-    rope = _object(keys, "rope_scaling") or _object(keys, "rope_parameters")
-    # speculators applies the RoPE settings of its sliding layers to all layers.
-    rope = _object(rope, "sliding_attention") or rope
-    defaults = {key: keys.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    rope = without_nulls(defaults | {"rope_type": rope.pop("type", None)}) | rope
-    for key in ("mrope_section", "mrope_interleaved"):  # M-RoPE is plain RoPE on text.
-        rope.pop(key, None)
-    if rope.get("rope_type") in ("yarn", "llama3"):
-        rope.setdefault("original_max_position_embeddings", keys.get("max_position_embeddings"))
-    given = RopeConfig.parse(rope)
-    if given.rope_type in ("dynamic", "ntk"):  # vLLM's tables for these are not the trainers'.
-        raise ValueError(
-            f"hpu-specdec does not support a block head's rope_type {given.rope_type}."
-        )
-    return without_nulls(rope) | yarn_as_transformers(given)

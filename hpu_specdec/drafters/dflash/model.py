@@ -1,22 +1,28 @@
-"""The network of DFlash, DSpark and DFlash 2. Parameters are named as checkpoints name them.
+"""The network of DFlash, DSpark and DFlash 2.
 
 One pass over a block of R rows, the anchor and then mask tokens, gives the hidden states of all
 the drafts. The rows attend to each other, and to keys and values that are made from the target's
-aux hidden states before the anchor. Attention is passed in, so the same network serves from a
-paged cache and trains without one.
+aux hidden states before the anchor.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hpu_specdec.devices.layers import RMSNorm, Rotary
+from hpu_specdec.devices.layers import RMSNorm, Rotary, linear_of
 from hpu_specdec.drafters.dflash.config import BlockConfig
-from hpu_specdec.drafters.eagle.model import Attend, DraftAttention, DraftMLP, build_rotary
+from hpu_specdec.drafters.heads.fp8 import join_scales
+from hpu_specdec.drafters.heads.layers import (
+    Attend,
+    DraftAttention,
+    DraftMLP,
+    HeadModel,
+    build_rotary,
+)
+from hpu_specdec.ops.layers import rms_norm
 
 
 class BlockConv(nn.Module):
@@ -114,30 +120,59 @@ class CandidateSelector(nn.Module):
         return queries @ F.embedding(candidates, self.successor_codebook).transpose(1, 2)
 
 
-class BlockHead(nn.Module):
-    d2t: Tensor  # [draft vocabulary] the target's id of a draft token, less its own
+class ContextProjection(nn.Module):
+    """`BlockHead.context_keys_values` for all the layers in one product, from a copy of weights."""
+
+    k_norms: Tensor  # [layers, 1, D]
+
+    def __init__(self, head: HeadModel) -> None:
+        super().__init__()
+        layers = [layer.self_attn for layer in head.layers]
+        parts = [each.k_proj for each in layers] + [each.v_proj for each in layers]
+        bias = torch.cat([part.bias.data for part in parts]) if head.config.qkv_bias else None
+        self.kv_proj = linear_of(torch.cat([part.weight.data for part in parts]), bias)
+        join_scales(self.kv_proj, parts)
+        norms = torch.stack([each.k_norm.weight.data for each in layers])
+        self.register_buffer("k_norms", norms.unsqueeze(1))
+        self.rotary, self.eps = layers[0].rotary, head.config.eps
+
+    def forward(
+        self,
+        context: Tensor,  # [T, H] from `BlockHead.fuse`
+        positions: Tensor,  # [T]
+    ) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:  # [T, Hkv * D] for each layer, twice
+        layers, _, head_size = self.k_norms.shape
+        keys, values = self.kv_proj(context).chunk(2, 1)
+        keys = rms_norm(keys.unflatten(1, (layers, -1, head_size)), self.k_norms, self.eps)
+        # Some scalings fix the table's length. Past it, drafts get worse and nothing else does.
+        [keys] = self.rotary(positions.clamp_max(self.rotary.table.shape[0] - 1), keys.flatten(1))
+        return keys.chunk(layers, 1), values.chunk(layers, 1)
+
+
+class BlockHead(HeadModel):
     mask_embedding: Tensor | None  # [H] in the place of the embedding of `mask_token_id`
-    kv_scales: list[tuple[float, float]]  # for each layer's cache, once it is served
 
     def __init__(self, config: BlockConfig, max_len: int) -> None:
-        super().__init__()
-        self.config, size = config, config.hidden_size
-        self.embed_tokens: nn.Module = nn.Embedding(config.vocab_size, size)
+        super().__init__(config)
+        size = config.hidden_size
         self.fc = nn.Linear(config.aux_hidden_size, size, bias=False)
         self.hidden_norm = RMSNorm(size, config.eps)
         # The whole block runs even where most of it lies past the end of the context.
         rotary = build_rotary(config, max_len + config.block_size)
-        self.layers: Any = nn.ModuleList(BlockLayer(config, rotary) for _ in range(config.layers))
+        self.layers = nn.ModuleList(BlockLayer(config, rotary) for _ in range(config.layers))
         self.norm = RMSNorm(size, config.eps)
-        self.lm_head: Callable[[Tensor], Tensor] = nn.Linear(size, config.draft_vocab_size, False)
+        self.lm_head = nn.Linear(size, config.draft_vocab_size, bias=False)
         self.markov_head = MarkovHead(config) if config.markov_rank else None
         self.candidate_selector = CandidateSelector(config) if config.selector_rank else None
         self.confidence_head: nn.ModuleDict | None = None
         if config.enable_confidence_head:
             inputs = size + config.markov_rank * config.confidence_head_with_markov
             self.confidence_head = nn.ModuleDict({"proj": nn.Linear(inputs, 1)})
-        self.register_buffer("d2t", torch.zeros(config.draft_vocab_size, dtype=torch.int32))
         self.register_buffer("mask_embedding", None)
+
+    def process_weights_after_loading(self) -> None:
+        self.confidence_head = None  # No drafter reads it.
+        self.context_projection = ContextProjection(self)
 
     def fuse(self, aux_hidden_states: Tensor) -> Tensor:  # [T, F] -> [T, H]
         """Every layer makes the context's keys and values from this, and from nothing else."""
@@ -185,28 +220,15 @@ class BlockHead(nn.Module):
         assert self.markov_head is not None
         return self.markov_head(hidden, self.known(previous))[:, :, : self.d2t.shape[0]]
 
-    def confidence(self, hidden: Tensor, previous: Tensor) -> Tensor:  # [T, H], [T] -> [T]
-        """Return the log-odds that a draft is accepted if those before it are."""
-        assert self.confidence_head is not None
-        if self.markov_head is not None and self.config.confidence_head_with_markov:
-            hidden = torch.cat([hidden, self.markov_head.markov_w1(self.known(previous))], 1)
-        return self.confidence_head["proj"](hidden).squeeze(1)
-
-    def known(self, tokens: Tensor) -> Tensor:  # ids of any shape, and the same
-        """A target whose vocabulary is padded further than the head's may emit a larger id."""
-        return tokens.clamp_max(self.config.vocab_size - 1)
-
 
 def block_mask(config: BlockConfig, layer: int) -> Tensor:  # [R, R] bool
     """Return which rows of its own block each row sees in that layer."""
     rows = torch.arange(config.block_size)
     distances, window = rows.unsqueeze(1) - rows, config.sliding_windows[layer]
     is_seen = (distances >= 0) | (not config.causal_layers[layer])
-    return (
-        is_seen & (distances.abs() < window)
-        if window and not config.window_from_anchor
-        else is_seen
-    )
+    if window and not config.window_from_anchor:
+        return is_seen & (distances.abs() < window)
+    return is_seen
 
 
 def context_reach(config: BlockConfig, layer: int) -> Tensor | None:  # [R]
@@ -214,8 +236,6 @@ def context_reach(config: BlockConfig, layer: int) -> Tensor | None:  # [R]
     if (window := config.sliding_windows[layer]) is None:
         return None
     rows = torch.arange(config.block_size, dtype=torch.int32)
-    return (
-        torch.full_like(rows, window)
-        if config.window_from_anchor
-        else (window - 1 - rows).clamp_min(0)
-    )
+    if config.window_from_anchor:
+        return torch.full_like(rows, window)
+    return (window - 1 - rows).clamp_min(0)

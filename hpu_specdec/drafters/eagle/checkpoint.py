@@ -1,135 +1,194 @@
-"""Loading an EAGLE or EAGLE-3 checkpoint as it was published."""
+"""Reading an EAGLE or EAGLE-3 checkpoint as its publisher meant it, in the keys that vLLM reads.
 
-from collections.abc import Collection, Iterable
-from pathlib import Path
-from typing import Any, NamedTuple
+docs/heads.md has the conventions, and where each is in its publisher's source.
+"""
+
+from collections.abc import Collection
+from copy import deepcopy
 
 import torch
-from torch import Tensor
-from vllm.config import VllmConfig
-from vllm.distributed import get_tp_group
 from vllm.transformers_utils.config import get_config
-from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from hpu_specdec.drafters.eagle.config import EagleConfig, LayersConfig, read_config
-from hpu_specdec.drafters.eagle.formats import Translation, check_method, is_untrained
-from hpu_specdec.drafters.eagle.migration import migrate
+from hpu_specdec.drafters.eagle.config import FINAL_NORM, VERSION, EagleConfig, read_config
 from hpu_specdec.drafters.eagle.model import EagleHead
-from hpu_specdec.drafters.heads.config import exported_by_us, published_config
-from hpu_specdec.drafters.heads.fp8 import keep_input_scales
-from hpu_specdec.drafters.weights import assign_weights
-from hpu_specdec.models.loading.unused import ROTARY_TABLES, rename
-from hpu_specdec.models.parallel import Gathered, keep_inputs, keep_outputs
+from hpu_specdec.drafters.heads.config import AUX_LAYER_IDS, RopeConfig, without_nulls
+from hpu_specdec.drafters.heads.formats import (
+    SPECULATORS_LAYER,
+    Keys,
+    check_keys,
+    read_rope,
+    section,
+)
+from hpu_specdec.drafters.heads.loader import HeadCheckpoint
 
-# Some trainers save these tensors beside the head, although drafting never reads them.
-UNREAD_TENSORS = ("t2d", r"verifier_(norm|lm_head)\.weight", ROTARY_TABLES)
-# The first is for parallel drafting. Of the layers, only the first has a use for the second.
-_UNUSED = (*UNREAD_TENSORS, "mask_hidden", r"layers\.[1-9]\d*\.hidden_norm\.weight")
-
-
-class Checkpoint(NamedTuple):
-    shape: EagleConfig
-    translation: Translation
-    tensors: dict[str, Tensor]  # under `EagleHead`'s names
-
-
-def read_checkpoint(
-    config: VllmConfig, weights: Iterable[tuple[str, Tensor]], folder: Path | None = None
-) -> Checkpoint:
-    """Read the speculative config's head, or else the one in `folder`.
-
-    Without weights, this checks all that the head's config alone can show.
-    """
-    speculation = config.speculative_config
-    assert speculation is not None
-    stored = dict(weights)  # This comes first, since it may download the files.
-    if folder is None:
-        draft = speculation.draft_model_config
-        published, loaded = published_config(draft), draft.hf_config
-        is_ours = exported_by_us(draft.model, draft.revision)
-    else:
-        loaded = get_config(folder, trust_remote_code=False, config_format="hf")
-        published, is_ours = get_hf_file_to_dict("config.json", folder), exported_by_us(folder)
-
-    stored = rename(stored, {r"^model\.": ""})
-    target, eagle3 = config.model_config.hf_text_config.to_dict(), speculation.method == "eagle3"
-    check_method(published, stored, eagle3)
-    configs = migrate(published, loaded.to_dict()) if is_ours else (published, loaded.to_dict())
-    translation = Translation(*configs, stored, target)
-    tensors = renamed(stored)
-    shape = read_config(translation.config, target, eagle3, tensors)
-    return Checkpoint(shape, translation, tensors)
+_HARMLESS_KEYS = (
+    # The tensors show these. All but the first two are ModelOpt's.
+    "bias|num_aux_hidden_states|has_lm_head|use_input_layernorm_in_first_layer|next_layer_regular",
+    "parallel_draft_step|parallel_draft_heads_num_layers",
+    "parallel_drafting|pard_token",  # Such a head can also make its drafts one at a time.
+)
 
 
-def shared_names(shape: LayersConfig, tensors: dict[str, Tensor]) -> list[str]:
-    """Name the modules that a head lacks, and can take from the target."""
-    fits = shape.hidden_size == shape.target_hidden_size
-    same_vocab = shape.draft_vocab_size == shape.vocab_size
-    sharable = {"embed_tokens": fits, "lm_head": fits and same_vocab}
-    return [name for name, can in sharable.items() if can and f"{name}.weight" not in tensors]
+class EagleCheckpoint(HeadCheckpoint[EagleConfig, EagleHead]):
+    renames = ((r"^model\.", ""), (r"^midlayer\.", "layers.0."))
+    # The first is for parallel drafting. Of the layers, only the first has a use for the second.
+    unused = (*HeadCheckpoint.unused, "mask_hidden", r"layers\.[1-9]\d*\.hidden_norm\.weight")
 
+    def _empty_head(self, max_len: int) -> EagleHead:
+        return EagleHead(self.config, max_len)
 
-def build_head(
-    shape: EagleConfig,
-    tensors: dict[str, Tensor],
-    shared: Collection[str],
-    target_vocab: int,
-    max_len: int,
-) -> EagleHead:
-    """Build the head on the host, without the modules that it shares with the target."""
-    tensors = dict(tensors)
-    with torch.device("meta"):
-        head = EagleHead(shape, max_len)
-    for name in shared:
-        delattr(head, name)
-    if shape.draft_vocab_size == shape.vocab_size:
-        tensors.setdefault("d2t", torch.zeros(shape.vocab_size, dtype=torch.int32))
-    if not shape.final_norm and is_untrained(tensors.get("norm.weight")):
-        del tensors["norm.weight"]
-    assign_weights(head, tensors, _UNUSED)
-    head.d2t = checked_offsets(head.d2t, shape, target_vocab)
-    if "lm_head" in shared:  # It scores the target's vocabulary, however that is padded.
-        head.d2t = torch.zeros(target_vocab, dtype=torch.int32)
-    return head
+    def build(self, max_len: int) -> EagleHead:
+        if not self.config.final_norm and self._has_untrained_norm():
+            del self.tensors["norm.weight"]
+        head = super().build(max_len)
+        if "lm_head" in self.shared:  # It scores the target's vocabulary, however that is padded.
+            head.d2t = torch.zeros(self.target_vocab, dtype=torch.int32)
+        return head
 
+    def explicit_config(self) -> Keys:
+        """Return a `config.json` in the published format that needs no translation."""
+        config: Keys = self.published | {VERSION: 1}
+        changes = {k: v for k, v in self._changes.items() if v != self._loaded.get(k)}
+        changes.pop(AUX_LAYER_IDS, None)
+        layer = dict(config.get(SPECULATORS_LAYER) or config)
+        if "rope_parameters" in changes:  # The older spellings would outrank it.
+            layer = {k: v for k, v in layer.items() if k not in ("rope_theta", "rope_scaling")}
+        # A window that `transformers` drops is still in the file.
+        layer |= changes | {key: self._changes[key] for key in ("sliding_window", "layer_types")}
+        config = config | {SPECULATORS_LAYER: layer} if SPECULATORS_LAYER in config else layer
+        if aux_layer_ids := self.config.aux_layer_ids:
+            config[AUX_LAYER_IDS] = list(aux_layer_ids)
+            config["num_aux_hidden_states"] = len(aux_layer_ids)
+        if nested := config.get("eagle_config"):
+            config["eagle_config"] = {k: v for k, v in nested.items() if k != AUX_LAYER_IDS}
+        return config
 
-def shard_head(head: Any) -> None:
-    """Keep this rank's share of the heads, the MLP and the vocabulary."""
-    rank, ranks, shape = get_tp_group().rank_in_group, get_tp_group().world_size, head.config
-    kv_parts = min(ranks, shape.kv_heads)  # If they are too few, neighbouring ranks share one.
-    if shape.heads % ranks or shape.kv_heads % kv_parts or ranks % kv_parts:
-        raise ValueError(
-            f"The drafter's {shape.heads} query and {shape.kv_heads} key heads do not divide "
-            f"among {ranks} ranks; set draft_tensor_parallel_size to 1."
-        )
-    for layer in head.layers:
-        attention, mlp = layer.self_attn, layer.mlp
-        for projection in (attention.q_proj, mlp.gate_proj, mlp.up_proj):
-            keep_outputs(projection, rank, ranks)
-        for projection in (attention.k_proj, attention.v_proj):
-            keep_outputs(projection, rank * kv_parts // ranks, kv_parts)
-        for projection in (attention.o_proj, mlp.down_proj):
-            keep_input_scales(projection, rank, ranks)
-        attention.o_proj = keep_inputs(attention.o_proj, rank, ranks)
-        mlp.down_proj = keep_inputs(mlp.down_proj, rank, ranks)
-    if hasattr(head, "lm_head") and shape.draft_vocab_size % ranks == 0:
-        head.lm_head = Gathered(keep_outputs(head.lm_head, rank, ranks))
-    share = {"heads": shape.heads // ranks, "kv_heads": shape.kv_heads // kv_parts}
-    head.config = shape.model_copy(update=share)
+    def _read_config(self, stored_names: Collection[str]) -> EagleConfig:
+        self._check_method(eagle3 := self.speculation.method == "eagle3")
+        hf_config = self.speculation.draft_model_config.hf_config
+        if self.folder is not None:
+            hf_config = get_config(self.folder, trust_remote_code=False, config_format="hf")
+        # This is `published` as `transformers` and vLLM have normalised it. Some keys are under
+        # `eagle_config`, and one at the top level outranks them.
+        loaded = hf_config.to_dict()
+        self._loaded = section(loaded, "eagle_config") | without_nulls(loaded)
+        if self.is_ours and not self._is_signed():
+            self._migrate()
+        self._layer = section(self.published, SPECULATORS_LAYER) or without_nulls(self.published)
+        self._changes: Keys = {}  # After these, vLLM's reading of the config is its publisher's.
 
+        # EAGLE and SpecForge build one layer of this name, whatever num_hidden_layers says.
+        modules = {name.removeprefix("model.").partition(".")[0] for name in stored_names}
+        if midlayer := "midlayer" in modules and "layers" not in modules:
+            self._changes["num_hidden_layers"] = 1
+        self._number_layers(self.target["num_hidden_layers"])
+        self._choose_window(midlayer)
+        rope = {"rope_parameters": self._loaded.get("rope_parameters")}
+        self._changes["rope_parameters"] = read_rope(rope, not self._is_signed()) or None
+        if not self._is_signed():
+            self._default_as_llama()
+            check_keys(self.published, [*EagleConfig.known_keys(), *_HARMLESS_KEYS], self.target)
+            if midlayer:
+                self._read_as_specforge()
+        if (
+            SPECULATORS_LAYER in self.published
+            and self.published.get("norm_before_residual") is None
+        ):
+            self.notes.append(
+                "takes the absent norm_before_residual to be true, as vLLM does and as speculators "
+                "trains by default; add the key if the head was trained otherwise"
+            )
+        return read_config(self._loaded | self._changes, self.target, eagle3, self.tensors)
 
-def renamed(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return rename(tensors, {r"^model\.": "", r"^midlayer\.": "layers.0."})
+    def _check_method(self, eagle3: bool) -> None:
+        """Refuse a head under another method than its own. Its tensors may not have been read."""
+        if (kind := self.published.get("speculators_model_type", "eagle3")) != "eagle3":
+            raise ValueError(f"hpu-specdec does not support a speculators head of the type {kind}.")
+        named = "eagle3" in f"{self.published.get('architectures')}".lower()
+        norms = any("hidden_norm" in name for name in self.tensors), "norm.weight" in self.tensors
+        if not eagle3 and (named or all(norms)):
+            raise ValueError('This is an EAGLE-3 head, so set "method": "eagle3".')
+        if eagle3 and "fc.weight" in self.tensors and not (named or any(norms)):
+            raise ValueError(
+                'This is an EAGLE head and not an EAGLE-3 one, so set "method": "eagle".'
+            )
 
+    def _is_signed(self) -> bool:
+        """Whether our trainer wrote this `config.json`, which then means just what it says."""
+        return any(key.startswith("hpu_specdec_") for key in self.published)
 
-def checked_offsets(
-    d2t: Tensor, shape: LayersConfig, target_vocab: int
-) -> Tensor:  # [draft vocabulary]
-    own = torch.arange(len(d2t))
-    ids = own + d2t.long()
-    if ids.min() < 0 or ids.max() >= shape.vocab_size:
-        raise ValueError(
-            f"The drafter's tensor d2t points outside its vocabulary of {shape.vocab_size}."
-        )
-    # The head's vocabulary may be padded further than the target's.
-    return (ids.clamp_max(target_vocab - 1) - own).int()
+    def _migrate(self) -> None:
+        """Bring to version 1 the config of a head that commit 67ced9d trained from another's.
+
+        That trainer copied the config unchanged, but read it as vLLM's Llama head did.
+        """
+        # At the top level, ids name the inputs of layers.
+        added = {VERSION: 1, AUX_LAYER_IDS: self._loaded.get(AUX_LAYER_IDS)}
+        self.published, self._loaded = deepcopy(self.published) | added, deepcopy(self._loaded)
+        (self.published.get(SPECULATORS_LAYER) or self.published)["layer_types"] = None  # no window
+        rope = self._loaded.get("rope_parameters") or {}
+        if rope.get("mrope_section") and rope.get("rope_type") == "yarn":
+            rope["original_max_position_embeddings"] *= 4  # as vLLM's M-RoPE does
+
+    def _default_as_llama(self) -> None:
+        """`transformers` fills in the defaults of `model_type`, but the layer is always Llama's."""
+        num_heads = self._loaded.get("num_attention_heads")
+        defaults = {"rms_norm_eps": 1e-6, "num_key_value_heads": num_heads}
+        if "rope_theta" not in str(self._layer):
+            theta = {"rope_theta": RopeConfig().rope_theta}
+            self._changes["rope_parameters"] = (self._changes["rope_parameters"] or {}) | theta
+        self._changes |= {key: value for key, value in defaults.items() if key not in self._layer}
+
+    def _number_layers(self, depth: int) -> None:
+        """To vLLM, id i is the input of layer i. To SpecForge it is that layer's output."""
+        ids = self._loaded.get(AUX_LAYER_IDS)
+        if not (ids and isinstance(ids, list) and all(type(layer) is int for layer in ids)):
+            return  # `read_config` has the default, and refuses what is malformed.
+        if self.published.get(AUX_LAYER_IDS) is not None:
+            meaning = "inputs, as vLLM does"
+        elif min(ids) == 2 or max(ids) >= depth:
+            # Some heads have vLLM's numbers under `eagle_config`. They start at 2 where
+            # SpecForge's start at 1, or they name a layer after the last.
+            meaning = "inputs, since SpecForge's would not start at 2 or pass the last layer"
+        else:
+            meaning = "outputs, as SpecForge does under eagle_config"
+            self._changes[AUX_LAYER_IDS] = [layer + 1 if layer >= 0 else layer for layer in ids]
+        self.notes.append(f"takes the head's {AUX_LAYER_IDS} {ids} to name layers' {meaning}")
+
+    def _choose_window(self, midlayer: bool) -> None:
+        """Only `layer_types` turns a window on: SpecForge copies the target's but never uses it."""
+        kinds, window = self._layer.get("layer_types"), self._layer.get("sliding_window")
+        if isinstance(kinds, list):
+            kinds = kinds[:1] if midlayer else kinds
+            kinds = None if all(kind == "full_attention" for kind in kinds) else kinds
+        # Of the classes that a head can have, only Qwen's have this switch.
+        qwen = str(self._layer.get("model_type")).startswith("qwen")
+        if not (kinds and window) or (qwen and self._layer.get("use_sliding_window") is False):
+            kinds = window = None
+        self._changes |= {"layer_types": kinds, "sliding_window": window}
+
+    def _read_as_specforge(self) -> None:
+        # Like EAGLE, it gives `midlayer` no biases, even if it copied the target's keys for them.
+        if not any(name.endswith("_proj.bias") for name in self.tensors):
+            biases = "attention_bias", "qkv_bias", "mlp_bias"
+            self._changes |= {key: False for key in biases if self._loaded.get(key) is True}
+        # Until September 2026, SpecForge meant the norm before `lm_head` by `norm_output`.
+        norm_output = self._loaded.get("norm_output")
+        if norm_output is False and self._has_untrained_norm():
+            self._changes[FINAL_NORM] = False
+            self.notes.append("applies no final norm, since the head was trained without one")
+        elif norm_output is True:  # The norm was trained under either meaning.
+            self.notes.append(
+                "takes norm_output to mean that each draft reads the normalised state of the one "
+                "before; delete the key if SpecForge trained this head before September 2026"
+            )
+        theta = (self._changes["rope_parameters"] or {}).get("rope_theta")
+        by_specforge = "LlamaForCausalLMEagle3" in str(self.published.get("architectures"))
+        if theta not in (None, RopeConfig().rope_theta) and not by_specforge:
+            self.notes.append(
+                f"uses the head's rope_theta of {theta}; delete the key if EAGLE's own script "
+                "trained this head, since that ignores it"
+            )
+
+    def _has_untrained_norm(self) -> bool:
+        return "norm.weight" in self.tensors and bool((self.tensors["norm.weight"] == 1).all())

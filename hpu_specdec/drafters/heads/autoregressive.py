@@ -23,8 +23,7 @@ from hpu_specdec.drafters.base import (
     draft_steps,
     put_drafts,
 )
-from hpu_specdec.drafters.eagle.model import Attend
-from hpu_specdec.models.attention.paged import AttentionOptions
+from hpu_specdec.drafters.heads.layers import Attend
 from hpu_specdec.ops.attention import DraftKeys
 from hpu_specdec.ops.attention_metadata import Window, build_attention_metadata, context_metadata
 from hpu_specdec.ops.beams import Beams, at_depth
@@ -49,14 +48,13 @@ class HeadDrafter(Drafter):
 
     def set_head(
         self,
-        head: Any,  # with `fuse`, `forward`, `last_keys_values`, `lm_head`, `d2t` and `kv_scales`
-        options: AttentionOptions,
+        head: Any,  # with the methods of `EagleHead`, and the attributes of `HeadModel`
         sliding_windows: Sequence[int | None] = (None,),  # one for each layer
     ) -> None:
         config, device = self.config, self.device
         self.head, self._dtype = head, cast(torch.dtype, config.model_config.dtype)
         self._windows = [Window(size) if size else None for size in sliding_windows]
-        self.attention = draft_caches(config, device, options, head.kv_scales)
+        self.attention = draft_caches(config, device, head.cache_options, head.kv_scales)
         self._caches = list(self.attention.values())
 
         self._steps = draft_steps(config, device)

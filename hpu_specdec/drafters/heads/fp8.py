@@ -4,7 +4,7 @@ A head is built and cut up in a wider dtype. Its weights then get their stored c
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from vllm.config import VllmConfig
 
 from hpu_specdec.devices.layers import FP8Linear, swap_modules
-from hpu_specdec.drafters.weights import INPUT_SCALE, SCALES, draft_quant_config
+from hpu_specdec.drafters.weights import draft_quant_config
 from hpu_specdec.models.quantization.scales import (
     CacheScales,
     is_fp8,
@@ -21,6 +21,18 @@ from hpu_specdec.models.quantization.scales import (
 )
 from hpu_specdec.ops.fp8 import FP8, FP8_MAX, quantise
 
+# What `dequantised` leaves beside a weight, for `add_scales` to hand to its module.
+SCALES, INPUT_SCALE = "fp8_scales", "fp8_input_scale"
+
+
+def take_kv_scales(
+    found: CacheScales, layers: Iterable[str], is_latent: bool = False
+) -> list[tuple[float, float]]:
+    """Return the scales for the caches of these layers, and refuse any others."""
+    scales = [found.pop(f"{name}.self_attn", is_latent) or (1.0, 1.0) for name in layers]
+    found.finish()
+    return scales
+
 
 def dequantised(
     tensors: dict[str, Tensor], layers: int
@@ -28,8 +40,7 @@ def dequantised(
     """Return a head's tensors with none in FP8, and the scales for each layer's cache."""
     cache_scales = CacheScales()
     found = {name: each for name, each in tensors.items() if not cache_scales.take(name, each)}
-    kv_scales = [cache_scales.pop(f"layers.{n}.self_attn") or (1.0, 1.0) for n in range(layers)]
-    cache_scales.finish()
+    kv_scales = take_kv_scales(cache_scales, (f"layers.{n}" for n in range(layers)))
     for name, codes in [(name, each) for name, each in found.items() if is_fp8(each)]:
         scales, module = take_weight_scales(name, codes, found), name.removesuffix(".weight")
         found[name] = codes.float().mul_(scales)
@@ -38,6 +49,14 @@ def dequantised(
         if (input_scale := take_input_scale(name, found)) is not None and codes.dtype == FP8:
             found[f"{module}.{INPUT_SCALE}"] = input_scale
     return found, kv_scales
+
+
+def add_scales(head: nn.Module, tensors: dict[str, Tensor]) -> None:
+    for prefix, part in head.named_modules():
+        if (scales := tensors.get(f"{prefix}.{SCALES}")) is not None:
+            # As a parameter, it is cut up with the weight among the ranks.
+            part.register_parameter(SCALES, nn.Parameter(scales, requires_grad=False))
+            part.register_buffer(INPUT_SCALE, tensors.get(f"{prefix}.{INPUT_SCALE}"))
 
 
 def join_scales(joined: nn.Linear, parts: Sequence[Any]) -> None:
@@ -93,10 +112,3 @@ def fp8_form(head: Any) -> dict[str, Any]:
         for name, layer in head.named_modules()
         if isinstance(layer, FP8Linear)
     }
-
-
-def check_same_form(served: dict[str, Any], head: Any) -> None:
-    form = fp8_form(head)
-    for name in served | form:
-        if served.get(name) != form.get(name):
-            raise ValueError(f"It differs from the served head in how {name} is quantised.")

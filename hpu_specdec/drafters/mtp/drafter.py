@@ -1,7 +1,6 @@
 """Drafting with the multi-token prediction (MTP) head that is in the target's own checkpoint."""
 
 from collections.abc import Iterator
-from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -15,6 +14,8 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from hpu_specdec.devices import Device
 from hpu_specdec.drafters.base import DrafterSize, unsupported_tp_size
 from hpu_specdec.drafters.heads.autoregressive import HeadDrafter
+from hpu_specdec.drafters.heads.fp8 import take_kv_scales
+from hpu_specdec.drafters.mtp.families import HEADS
 from hpu_specdec.drafters.mtp.model import MTPHead
 from hpu_specdec.drafters.vocabulary import draft_lm_head
 from hpu_specdec.drafters.weights import (
@@ -30,14 +31,6 @@ from hpu_specdec.models.quantization.scales import CacheScales
 from hpu_specdec.models.vocabulary import input_embedding
 from hpu_specdec.ops.fp8 import FP8
 
-# By the target's `model_type`. The classes are given by name, since each takes seconds to import.
-_HEADS = {
-    "deepseek_v3": "deepseek:DeepSeekHead",
-    "glm4_moe": "glm:GLMHead",
-    "qwen3_5_text": "qwen:NextNHead",
-    "qwen3_5_moe_text": "qwen:NextNHead",
-}
-
 
 class MTPDrafter(HeadDrafter):
     def __init__(self, config: VllmConfig, target: Any, device: Device) -> None:
@@ -49,12 +42,12 @@ class MTPDrafter(HeadDrafter):
         # As in vLLM, any copies of these two in the head's part of the checkpoint are not read.
         head.embed_tokens = input_embedding(target)
         head.lm_head = draft_lm_head(config, target, config.model_config, device)
-        self.set_head(head, head.cache_options)
+        self.set_head(head)
 
     @classmethod
     def unsupported(cls, config: VllmConfig) -> Iterator[str]:
         text = config.model_config.hf_text_config
-        if text.model_type not in _HEADS:
+        if text.model_type not in HEADS:
             yield "the method mtp for a target other than DeepSeek-V3, GLM-4.5 and Qwen3.5"
         # vLLM also turns the method `draft_model` into `mtp` if the draft model has such a head.
         if not is_targets_checkpoint(config):
@@ -82,8 +75,9 @@ class MTPDrafter(HeadDrafter):
 
 
 def _load(config: VllmConfig, target: Any) -> MTPHead:
+    """It is built of vLLM's layers, which shard and quantise themselves as the target's do."""
     text = config.model_config.hf_text_config
-    head_class: type[MTPHead] = resolve_name(f"{__package__}.{_HEADS[text.model_type]}")
+    head_class = HEADS[text.model_type]
     stored = draft_weights(config, config.model_config)
     weights = [(name, tensor) for name, tensor in stored if head_class.reads(name, text)]
     if not weights:
@@ -105,9 +99,8 @@ def _load(config: VllmConfig, target: Any) -> MTPHead:
         parameter.fill_(torch.nan)
     cache_scales = CacheScales()
     CheckedLoader(load_weights, own, cache_scales)(weights)
-    layer_name = f"{head_class.layer_name(text)}.self_attn"
-    head.kv_scales = [cache_scales.pop(layer_name, config.model_config.use_mla) or (1.0, 1.0)]
-    cache_scales.finish()
+    layers = [head_class.layer_name(text)]
+    head.kv_scales = take_kv_scales(cache_scales, layers, config.model_config.use_mla)
     for name, parameter in plain.items():
         if not parameter.isfinite().all():
             raise ValueError(f"The MTP head's {name} is missing in part, or is not finite.")

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 
-from hpu_specdec.drafters.eagle.model import Attend
-from hpu_specdec.models.attention.paged import AttentionOptions
-from hpu_specdec.models.loading.weights import LoadWeights
+from hpu_specdec.drafters.heads.layers import Attend
+from hpu_specdec.models.attention import AttentionOptions
+from hpu_specdec.models.weights import LoadWeights
 
 
 class MTPHead(nn.Module):
@@ -50,7 +50,7 @@ class MTPHead(nn.Module):
 
     @classmethod
     def from_vllm(cls, model_class: Any, config: VllmConfig) -> tuple["MTPHead", LoadWeights]:
-        """Take apart one of vLLM's drafters. Its embedding and its head are never written."""
+        """Take apart one of vLLM's drafters. Its embedding and `lm_head` are never written."""
         config.model_config = copy(config.model_config)
         config.model_config.hf_config = copy(config.model_config.hf_config)
         config.model_config.hf_config.num_nextn_predict_layers = 1
