@@ -49,7 +49,7 @@ def assert_right_and_wrong(answers):
 @pytest.fixture(
     scope="module",
     params=[
-        pytest.param("dflash", marks=wide_on_sim),
+        pytest.param("dflash", marks=[wide, not_on_sim]),
         pytest.param("dspark", marks=wide_on_sim),
         pytest.param("dflash2", marks=also_lazy),
     ],

@@ -109,8 +109,10 @@ def test_layout(target, tmp_path, layout, options, monkeypatch):
         monkeypatch.setenv(f"VLLM_{name}_BUCKET_MIN", str(least))
     head = make_head(target, steps=100, **options)
     config = speculation(save_head(head, tmp_path / "head", layout), method=head.method)
+    # A warm-up takes seconds, and only a second layer gives a head other graphs than the usual.
+    warm = head.config["num_hidden_layers"] > 1
     engine = Engine(
-        target, config, True, max_model_len=448, max_num_seqs=2, max_num_batched_tokens=48
+        target, config, warm, max_model_len=448, max_num_seqs=2, max_num_batched_tokens=48
     )
     answers = engine.run([prompt(3), prompt(30), prompt(400)], 24)
     assert_greedy(target, answers)
@@ -118,7 +120,7 @@ def test_layout(target, tmp_path, layout, options, monkeypatch):
     for answer in answers:
         assert answer.bursts == head.bursts(answer, 3)
     assert {1, 2} <= {burst for answer in answers for burst in answer.bursts[1:-1]}
-    assert engine.stats["captures_after_warmup"] == 0
+    assert not (warm and engine.stats["captures_after_warmup"])
 
 
 def publish(head, folder, layout="safetensors", **keys):
@@ -277,22 +279,22 @@ def test_a_head_that_the_first_release_trained_further_keeps_its_drafts(target, 
         ("eagle3", {"target_hidden_size": 32}, "reads hidden states of size 32"),
         ("eagle3", {"vocab_size": 32000}, "another model.* 32000.* 100"),
         ("eagle3", {IDS: [2, 4, 9]}, r"\[2, 4, 9\] must be distinct layers"),
-        ("eagle3", {IDS: [1.5, 2, 3]}, f"1.5 in {IDS}"),
-        ("eagle3", nested(1.5, 2, 3), f"1.5 in {IDS}"),
+        ("eagle3", {IDS: [1.5, 2, 3]}, f"1.5 for {IDS}"),
+        ("eagle3", nested(1.5, 2, 3), f"1.5 for {IDS}"),
         ("eagle3", nested(-1, 2, 3), "must be distinct layers"),
-        ("eagle3", {IDS: "2,4,5"}, f"'2,4,5' in {IDS}: it should be a list"),
-        ("eagle3", {IDS: 2}, f"2 in {IDS}"),
+        ("eagle3", {IDS: "2,4,5"}, f"'2,4,5' for {IDS}: input should be a valid tuple"),
+        ("eagle3", {IDS: 2}, f"2 for {IDS}"),
         ("eagle3", {"eagle_config": [1]}, "an object for eagle_config"),
-        ("eagle3", {"num_hidden_layers": 10**6}, "1000000 in num_hidden_layers.* 256"),
-        ("eagle3", {"draft_vocab_size": -1}, "-1 in draft_vocab_size"),
-        ("eagle3", {"draft_vocab_size": "90"}, "'90' in draft_vocab_size"),
+        ("eagle3", {"num_hidden_layers": 10**6}, "1000000 for num_hidden_layers.* 256"),
+        ("eagle3", {"draft_vocab_size": -1}, "-1 for draft_vocab_size"),
+        ("eagle3", {"draft_vocab_size": "90"}, "'90' for draft_vocab_size"),
         ("eagle3", {"draft_vocab_size": 101}, "draft_vocab_size must not exceed"),
         ("eagle3", {"num_key_value_heads": 3}, "a multiple of its num_key_value_heads"),
-        ("eagle3", {"fc_norm": "false"}, "'false' in fc_norm"),
-        ("eagle3", {"hidden_act": "gelu"}, "'gelu' in hidden_act"),
-        ("eagle3", {"logit_scale": 0.5}, "0.5 in logit_scale"),
-        ("eagle3", {"partial_rotary_factor": 0.5}, "0.5 in partial_rotary_factor"),
-        ("eagle3", WINDOW | {"sliding_window": -1}, "-1 in sliding_window"),
+        ("eagle3", {"fc_norm": "false"}, "'false' for fc_norm"),
+        ("eagle3", {"hidden_act": "gelu"}, "'gelu' for hidden_act"),
+        ("eagle3", {"logit_scale": 0.5}, "0.5 for logit_scale"),
+        ("eagle3", {"partial_rotary_factor": 0.5}, "0.5 for partial_rotary_factor"),
+        ("eagle3", WINDOW | {"sliding_window": -1}, "-1 for sliding_window"),
         (
             "eagle3",
             {"rope_scaling": YARN | {"original_max_position_embeddings": 10**9}},
@@ -314,21 +316,21 @@ def test_a_head_whose_tensors_alone_show_its_method(target, tmp_path, own, given
 
 
 @pytest.mark.parametrize(
-    ("tensors", "config", "message"),
+    ("tensors", "message"),
     [
-        ({"fc.weight": None}, {}, "lacks the tensor fc.weight"),
-        ({"lm_head.weight": None}, {}, "lacks the tensor lm_head.weight"),
-        ({"d2t": None}, {}, "lacks the tensor d2t"),
-        ({"layers.0.self_attn.k_proj.weight": None}, {}, "layers.0.self_attn.k_proj.weight"),
-        ({"fc.weight": torch.ones(64, 128)}, {}, "fc.weight has shape [64, 128], but its"),
-        ({"norm.weight": torch.full([64], torch.nan)}, {}, "norm.weight holds values that are"),
-        ({"d2t": torch.full([90], 50)}, {}, "d2t points outside"),
-        ({"fc_norm.0.weight": torch.ones(64)}, {}, "has a tensor fc_norm.0.weight"),
-        ({"layers.0.mlp.up_proj.bias": torch.ones(128)}, {}, "has a tensor layers.0.mlp.up_proj"),
+        ({"fc.weight": None}, "lacks the tensor fc.weight"),
+        ({"lm_head.weight": None}, "lacks the tensor lm_head.weight"),
+        ({"d2t": None}, "lacks the tensor d2t"),
+        ({"layers.0.self_attn.k_proj.weight": None}, "layers.0.self_attn.k_proj.weight"),
+        ({"fc.weight": torch.ones(64, 128)}, "fc.weight has shape [64, 128], but its"),
+        ({"norm.weight": torch.full([64], torch.nan)}, "norm.weight holds values that are"),
+        ({"d2t": torch.full([90], 50)}, "d2t points outside"),
+        ({"fc_norm.0.weight": torch.ones(64)}, "has a tensor fc_norm.0.weight"),
+        ({"layers.0.mlp.up_proj.bias": torch.ones(128)}, "has a tensor layers.0.mlp.up_proj"),
     ],
 )
-def test_broken_checkpoint(target, head, tmp_path, tensors, config, message):
+def test_broken_checkpoint(target, head, tmp_path, tensors, message):
     kept = {name: t for name, t in (head.tensors | tensors).items() if t is not None}
-    folder = save_head(replace(head, tensors=kept, config=head.config | config), tmp_path / "head")
+    folder = save_head(replace(head, tensors=kept), tmp_path / "head")
     with pytest.raises(ValueError, match=re.escape(message)):
         Engine(target, speculation(folder))

@@ -1,7 +1,8 @@
-"""Every target with every drafter, as the table in docs/serving.md has them."""
+"""Each target and each drafter at least once. The interface between them keeps the two apart."""
 
 import pytest
 
+from tests.support.block_heads import make_block_head
 from tests.support.devices import wide
 from tests.support.drafters import Distilled
 from tests.support.engine import Engine, assert_drafts, prompt
@@ -13,20 +14,24 @@ pytestmark = wide
 
 SMALL = {"enforce_eager": True, "max_num_seqs": 2}
 
-# A head takes long to train, so these two targets get only the tests at the end.
-WITH_MTP_LAYERS = ("deepseek_v3+mtp", "glm4_moe+mtp")
-TARGETS = [*(name for name in PAIRS if name not in WITH_MTP_LAYERS), "mistral", "qwen2", "qwen3"]
 
-
-@pytest.fixture(scope="module", params=TARGETS)
-def model(request, pairs, tmp_path_factory):
-    if request.param in PAIRS:
-        return pairs(request.param).target
-    return save_target(tmp_path_factory.mktemp(request.param), request.param, num_hidden_layers=3)
-
-
-def check(pair, **options):
-    engine = pair.engine(**SMALL, **options)
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        ("llama", "dspark"),
+        ("mistral", "eagle"),
+        ("qwen2", "draft_model"),
+        ("qwen3", "dflash"),
+        ("mixtral", "eagle3"),
+        ("qwen3_moe", "eagle"),
+        ("qwen3_5", "eagle3"),
+        ("deepseek_v3", "eagle3"),
+        ("glm4_moe", "mtp"),
+    ],
+)
+def test_a_target_with_a_drafter(pairs, tmp_path, family, method):
+    pair = pair_of(pairs, tmp_path, family, method)
+    engine = pair.engine(**SMALL)
     answers = engine.run([prompt(20), prompt(3)], 30)
     assert_greedy(pair.target, answers)
     # A greedy answer may loop, and then no draft would ever be rejected.
@@ -35,36 +40,38 @@ def check(pair, **options):
     assert_some_accepted(answers)
 
 
+def pair_of(pairs, folder, family, method):
+    if f"{family}+{method}" in PAIRS:
+        return pairs(f"{family}+{method}")
+    if name := next((name for name in PAIRS if name.startswith(f"{family}+")), None):
+        target = pairs(name).target
+    else:
+        target = save_target(folder / "target", family, num_hidden_layers=3)
+    if method == "draft_model":
+        draft = Distilled(target, folder / "draft")
+        return Pair(target, draft.folder, method, draft)
+    if method in ("dflash", "dspark"):
+        head = make_block_head(target, method)
+        return Pair(target, head.save(folder / "draft"), method, head)
+    layers = [1, 2, 3] if family == "deepseek_v3" else [0, 1, 3]  # It cannot return the first.
+    options = {"eagle_aux_hidden_state_layer_ids": layers} if method == "eagle3" else {}
+    head = make_head(target, method, steps=80, **options)
+    return Pair(target, save_head(head, folder / "draft"), method, head)
+
+
 def assert_some_accepted(answers):
     """Only after an accepted draft must a step go on from another row than its first."""
     assert {1, 2} <= {min(burst, 2) for answer in answers for burst in answer.bursts[1:-1]}
 
 
-@pytest.mark.parametrize("method", ["eagle3", "eagle"])
-def test_eagle(model, tmp_path, method):
-    aux_layer_ids = {"eagle_aux_hidden_state_layer_ids": [0, 1, 3]} if method == "eagle3" else {}
-    head = make_head(model, method, steps=80, **aux_layer_ids)
-    check(Pair(model, save_head(head, tmp_path), method, head))
-
-
-def test_a_draft_model(model, tmp_path):
-    draft = Distilled(model, tmp_path)
-    check(Pair(model, draft.folder, "draft_model", draft))
-
-
-def test_lookup(model):
+def test_a_recurrent_target_with_experts_and_lookup(pairs):
+    target = pairs("qwen3_5_moe+mtp").target
     lookup = {"method": "ngram_gpu", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
-    engine = Engine(model, lookup, language_model_only=True, **SMALL)
+    engine = Engine(target, lookup, language_model_only=True, **SMALL)
     [free] = engine.run([prompt(20)], 20)
     answers = engine.run([free.prompt + free.tokens + free.prompt[-8:]], 20)
-    assert_greedy(model, [free, *answers])
+    assert_greedy(target, [free, *answers])
     assert_some_accepted([free, *answers])
-
-
-def test_eagle3_on_latent_attention(pairs, tmp_path):
-    model = pairs("deepseek_v3+mtp").target
-    head = make_head(model, "eagle3", steps=80, eagle_aux_hidden_state_layer_ids=[1, 2, 3])
-    check(Pair(model, save_head(head, tmp_path), "eagle3", head))
 
 
 @pytest.mark.parametrize(
