@@ -90,10 +90,8 @@ class EagleCheckpoint(HeadCheckpoint[EagleConfig, EagleHead]):
             check_keys(self.published, [*EagleConfig.known_keys(), *_HARMLESS_KEYS], self.target)
             if midlayer:
                 self._read_as_specforge()
-        if (
-            SPECULATORS_LAYER in self.published
-            and self.published.get("norm_before_residual") is None
-        ):
+        is_unstated = self.published.get("norm_before_residual") is None
+        if SPECULATORS_LAYER in self.published and is_unstated:
             self.notes.append(
                 "takes the absent norm_before_residual to be true, as vLLM does and as speculators "
                 "trains by default; add the key if the head was trained otherwise"

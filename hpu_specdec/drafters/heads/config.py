@@ -12,7 +12,7 @@ MAX_LAYERS = 256
 MAX_HEAD_SIZE = 512
 MAX_WIDTH = 2**18
 MAX_VOCAB = 2**22
-MAX_POSITIONS = 2**22  # For YaRN, vLLM makes a table of them all, whatever the context's length.
+MAX_YARN_LEN = 2**22  # vLLM makes a table of all these positions, whatever the context's length.
 MAX_VOCAB_PADDING = 4096  # Vocabularies that differ by more are those of different tokenizers.
 
 Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
@@ -57,7 +57,7 @@ class RopeConfig(StrictConfig):
     extrapolation_factor: One = 1.0
     apply_yarn_scaling: bool = True
     attn_factor: Positive | None = None  # This multiplies YaRN's default scale.
-    # These count only in another trainer's head, whose reader turns them into `attn_factor`.
+    # These count only in a head that is not ours, where `read_rope` turns them into `attn_factor`.
     attention_factor: Positive | None = None
     mscale: float | None = Field(default=None, ge=0)
     mscale_all_dim: float | None = Field(default=None, ge=0)
@@ -141,8 +141,8 @@ class HeadConfig(StrictConfig):
             "layer_types must have one entry for each of its num_hidden_layers": (
                 len(self.sliding_windows) == self.layers
             ),
-            f"original_max_position_embeddings times its factor must be 1 to {MAX_POSITIONS}": (
-                self.rope.rope_type != "yarn" or 1 <= positions <= MAX_POSITIONS
+            f"original_max_position_embeddings times its factor must be 1 to {MAX_YARN_LEN}": (
+                self.rope.rope_type != "yarn" or 1 <= positions <= MAX_YARN_LEN
             ),
         }
         require(requirements)
