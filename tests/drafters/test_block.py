@@ -50,7 +50,7 @@ def assert_right_and_wrong(answers):
     scope="module",
     params=[
         pytest.param("dflash", marks=[wide, not_on_sim]),
-        pytest.param("dspark", marks=wide_on_sim),
+        pytest.param("dspark", marks=wide),
         pytest.param("dflash2", marks=also_lazy),
     ],
 )
@@ -146,10 +146,13 @@ LAYOUTS = {
     "scaled": HEADS["dflash2"] | {"scales": (3.0, 0.3, 2.0), "bias": True},
     "causal": {"publisher": "z-lab", "causal": True, "rope": YARN, "block": 17},
 }
+COMBINED = ("speculators dflash", "speculators dflash2")  # Others have each of their parts.
 
 
 @not_on_sim
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[wide] * (name in COMBINED)) for name in LAYOUTS]
+)
 def test_a_whole_block_of_each_layout(target, tmp_path, name):
     head = make_block_head(target, steps=0, **LAYOUTS[name])
     engine = serve(head, tmp_path, head.block - (not head.anchor_first), **SMALL)

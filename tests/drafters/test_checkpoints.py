@@ -9,9 +9,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from vllm import EngineArgs
+from vllm.config import set_current_vllm_config
 
 from hpu_specdec import logger
 from hpu_specdec.devices import device_class
+from hpu_specdec.drafters.eagle.checkpoint import EagleCheckpoint
 from hpu_specdec.online.tensorfiles import write_tensors
 from hpu_specdec.training.config import TrainConfig
 from hpu_specdec.training.data.samples import Sample, micro_batches
@@ -146,7 +148,9 @@ def serve(target, folder, method="eagle3", **options):
     [
         pytest.param({}, nested(1, 3, 4), "[1, 3, 4] to name layers' outputs", id="outputs"),
         pytest.param({}, nested(2, 4, 5), "[2, 4, 5] to name layers' inputs", id="nested inputs"),
-        pytest.param({IDS: [4, 8]}, nested(4, 8), "layers' inputs", id="after the last layer"),
+        pytest.param(
+            {IDS: [4, 8]}, nested(4, 8), "layers' inputs", id="after the last layer", marks=wide
+        ),
         pytest.param(
             {IDS: [1, 3, 4]}, {"eagle_config": {IDS: [1, 2, 3]}}, "layers' inputs", id="top level"
         ),
@@ -236,7 +240,7 @@ def swap(engine, folder):
     return engine.llm.collective_rpc("hpu_specdec_load_draft", args=(str(folder),))[0]
 
 
-@pytest.mark.parametrize("layout", ["safetensors", "speculators"])
+@pytest.mark.parametrize("layout", ["safetensors", pytest.param("speculators", marks=wide)])
 def test_what_our_trainer_writes_means_what_its_draft_did(target, tmp_path, layout):
     rope = {"rope_parameters": YARN | {"attention_factor": 0.9}}
     head = exact_in_bfloat16(
@@ -253,7 +257,7 @@ def test_what_our_trainer_writes_means_what_its_draft_did(target, tmp_path, layo
     assert swap(engine, draft) == swap(engine, tmp_path / "out") == {"loaded": True, "error": None}
 
 
-@pytest.mark.parametrize("mrope", [{}, {"mrope_section": [2, 3, 3]}])
+@pytest.mark.parametrize("mrope", [{}, pytest.param({"mrope_section": [2, 3, 3]}, marks=wide)])
 def test_a_head_that_the_first_release_trained_further_keeps_its_drafts(target, tmp_path, mrope):
     """That release copied another trainer's config, and read it as vLLM's Llama head did."""
     length = "original_max_position_embeddings"
@@ -329,8 +333,9 @@ def test_a_head_whose_tensors_alone_show_its_method(target, tmp_path, own, given
         ({"layers.0.mlp.up_proj.bias": torch.ones(128)}, "has a tensor layers.0.mlp.up_proj"),
     ],
 )
-def test_broken_checkpoint(target, head, tmp_path, tensors, message):
-    kept = {name: t for name, t in (head.tensors | tensors).items() if t is not None}
-    folder = save_head(replace(head, tensors=kept), tmp_path / "head")
-    with pytest.raises(ValueError, match=re.escape(message)):
-        Engine(target, speculation(folder))
+def test_broken_checkpoint(target, head, head_folder, tensors, message):
+    kept = [(name, t) for name, t in (head.tensors | tensors).items() if t is not None]
+    args = EngineArgs(str(target), speculative_config=speculation(head_folder))
+    config = args.create_engine_config()
+    with set_current_vllm_config(config), pytest.raises(ValueError, match=re.escape(message)):
+        EagleCheckpoint(config, kept).build(32)

@@ -15,10 +15,12 @@ from tests.support.options import assert_follows, noise
 from tests.support.reference import assert_greedy
 
 
-def test_probabilistic_drafts(engines, target, head, head_folder, few_buckets):
+def test_probabilistic_drafts(engines, target, head, head_folder, request):
+    plain = engines()  # Other tests share this one, so it must have the usual buckets.
+    request.getfixturevalue("few_buckets")
     config = speculation(head_folder, draft_sample_method="probabilistic")
-    shared, steps = Engine(target, config, warm=True, max_num_seqs=2), {}
-    for engine in (engines(max_num_seqs=2), shared):
+    shared, steps = Engine(target, config, warm=True), {}
+    for engine in (plain, shared):
         greedy = engine.add(prompt(5), 40)
         options = [{"temperature": 1.0, "seed": seed} for seed in range(12)]
         answers = [engine.add(prompt(9), 60, **own) for own in options]

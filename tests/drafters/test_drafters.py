@@ -7,6 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 from vllm import EngineArgs
 
+from tests.support.devices import wide
 from tests.support.drafters import Smaller
 from tests.support.engine import assert_drafts, prompt, speculation
 from tests.support.learning import settings
@@ -14,13 +15,12 @@ from tests.support.pairs import Pair
 from tests.support.reference import assert_greedy
 from tests.support.workloads import WORDS
 
-ONE_EACH = ["qwen3_5+mtp", "llama+draft_model"]
 SMALL = {"enforce_eager": True, "max_num_seqs": 2}
 ONE_RANK = {"draft_tensor_parallel_size": 1}
 WATCHING = {"additional_config": {"hpu_specdec": {"watch": "heads"}}}
 
 
-@pytest.mark.parametrize("name", ONE_EACH)
+@pytest.mark.parametrize("name", ["qwen3_5+mtp", pytest.param("llama+draft_model", marks=wide)])
 def test_seeded_text_is_that_of_a_plain_engine(pairs, name):
     pair, noisy = pairs(name), {"draft_sample_method": "probabilistic"}
     lookup = {"additional_config": {"hpu_specdec": {"lookup": True}}}
@@ -79,6 +79,7 @@ def test_a_pruned_vocabulary(pairs, name):
     assert max(answer.bursts) > 1
 
 
+@wide
 @pytest.mark.parametrize("name", ["qwen3_5_moe+mtp", "mixtral+eagle3"])
 def test_bfloat16(pairs, name):
     pair = pairs(name)
