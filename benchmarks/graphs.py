@@ -15,8 +15,8 @@ from pathlib import Path
 os.environ.update(HPU_SPECDEC_DEVICE="sim", PT_HPU_LAZY_MODE="0")
 
 import tests.conftest  # noqa: F401  # It selects the platform.
+from tests.support.checkpoints.models import make_head, save_head, save_target
 from tests.support.engine import Engine, prompt, speculation
-from tests.support.models import make_head, save_head, save_target
 from tests.support.operators import per_steady_step
 
 SAMPLING = {"greedy": {}, "top-k and top-p": {"temperature": 0.7, "top_k": 20, "top_p": 0.9}}

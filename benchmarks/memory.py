@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 
 import tests.conftest  # noqa: F401  # It selects the CPU device.
+from tests.support.checkpoints.models import make_head, save_head, save_target
 from tests.support.engine import Engine, speculation
-from tests.support.models import make_head, save_head, save_target
 
 VOCAB_SIZE, REQUESTS, DRAFTS = 151_936, 256, 3
 

@@ -52,12 +52,12 @@ pytest.register_assert_rewrite("tests.support")
 
 from hpu_specdec import logger  # noqa: E402
 from hpu_specdec.devices import device_class  # noqa: E402
+from tests.support.checkpoints.models import make_head, save_head, save_letters, save_target  # noqa: E402
+from tests.support.checkpoints.pairs import make_pair  # noqa: E402
 from tests.support.devices import DEVICE, LAZY, not_on_sim, wide  # noqa: E402
 from tests.support.dynamo import dynamo_once  # noqa: E402
 from tests.support.edges import TIGHT  # noqa: E402
 from tests.support.engine import Engine, release_closed_engines, speculation  # noqa: E402
-from tests.support.models import make_head, save_head, save_letters, save_target  # noqa: E402
-from tests.support.pairs import make_pair  # noqa: E402
 
 KEPT = [{}, TIGHT, TIGHT | {"async_scheduling": False}]
 

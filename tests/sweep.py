@@ -26,8 +26,8 @@ from vllm.model_executor.models.registry import _TEXT_GENERATION_MODELS
 
 import hpu_specdec.runner.worker  # noqa: F401
 from hpu_specdec.config.validation import THROUGH_TRANSFORMERS
-from tests.support import architectures
-from tests.support.reference import load_target
+from tests.support.checkpoints import architectures
+from tests.support.checkpoints.reference import load_target
 
 TEXTS = [
     "The capital of France is Paris. The capital of Spain is Madrid. The capital of Italy is",

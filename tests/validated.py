@@ -30,10 +30,10 @@ from vllm import LLM
 from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 
 from hpu_specdec.runner import worker
-from tests.support.architectures import LOOKUP
-from tests.support.fp8 import compressed
-from tests.support.real_sizes import on_a_card_without_data, save_with_drafter
-from tests.support.validated_models import SHAPES
+from tests.support.checkpoints.architectures import LOOKUP
+from tests.support.checkpoints.fp8 import compressed
+from tests.support.checkpoints.real_sizes import on_a_card_without_data, save_with_drafter
+from tests.support.checkpoints.validated_models import SHAPES
 from tests.sweep import failure
 
 GAUDI_3_BYTES = 128 * 2**30

@@ -224,7 +224,7 @@ def evaluate(
     hits = hits[:, hits[0] >= 0]
     right = (hits > 0).cumprod(0)
     tried = torch.cat([torch.ones_like(right[:1]), right[:-1]]) * (hits >= 0)
-    num_committed, row, steps = (1 + right.sum(0)).tolist(), 0, 0
-    while row < len(num_committed):  # A step starts where the one before it left off.
-        row, steps = row + num_committed[row], steps + 1
+    lengths, row, steps = (1 + right.sum(0)).tolist(), 0, 0
+    while row < len(lengths):  # A step starts where the one before it left off.
+        row, steps = row + lengths[row], steps + 1
     return row / steps, (right.sum(1) / tried.sum(1).clamp_min(1)).tolist()

@@ -8,12 +8,14 @@ import psutil
 import pytest
 
 from hpu_specdec.tools.server import launch
-from tests.support.devices import DEVICE, marked, wide
+from tests.support.devices import DEVICE, wide
 from tests.support.engine import prompt, speculation
 
+pytestmark = wide
 
-@pytest.mark.parametrize("ranks", [1, *marked(wide, 2)], ids=["one_card", "two_cards"])
-@pytest.mark.parametrize("moment", [*marked(wide, "idle", "mid-stream"), "warm-up"])
+
+@pytest.mark.parametrize("ranks", [1, 2], ids=["one_card", "two_cards"])
+@pytest.mark.parametrize("moment", ["idle", "mid-stream", "warm-up"])
 def test_sigterm(target, head_folder, ranks, moment):
     if DEVICE != "hpu" and (ranks, moment) in [(2, "idle"), (1, "mid-stream")]:
         pytest.skip("without a card, the other four cover every moment and both sizes")
@@ -50,7 +52,6 @@ def test_sigterm(target, head_folder, ranks, moment):
         assert b"engine has died" not in server.log.read_bytes()
 
 
-@wide
 def test_a_server_whose_rank_died_fails(target):
     arguments = ["--max-model-len", "64", "--max-num-seqs", "1", "--num-gpu-blocks-override", "16"]
     arguments += ["--distributed-executor-backend", "mp", "--enforce-eager"]

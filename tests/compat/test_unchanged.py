@@ -7,10 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.support.checkpoints.models import save_letters
+from tests.support.checkpoints.mxfp4 import save_mxfp4
 from tests.support.engine import speculation
 from tests.support.fake_runner import FakeRunner
-from tests.support.models import save_letters
-from tests.support.mxfp4 import save_mxfp4
 
 MODELS = "entry vllm.model_executor.models.registry.ModelRegistry.models"
 FORMATS = "entry vllm.model_executor.layers.quantization._CUSTOMIZED_METHOD_TO_QUANT_CONFIG"

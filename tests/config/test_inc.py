@@ -5,11 +5,11 @@ import json
 import pytest
 from vllm import EngineArgs
 
+from tests.support.checkpoints.fp8 import fp8_layers, save_fp8, save_inc
+from tests.support.checkpoints.models import save_target
+from tests.support.checkpoints.reference import assert_greedy
 from tests.support.devices import DEVICE, not_on_sim
 from tests.support.engine import Engine, prompt
-from tests.support.fp8 import fp8_layers, save_fp8, save_inc
-from tests.support.models import save_target
-from tests.support.reference import assert_greedy
 
 UNIT = {"method": "HOOKS", "mode": "QUANTIZE", "scale_method": "unit_scale", "dump_stats_path": ""}
 DYNAMIC = {"dynamic_quantization": "True", "scale_method": "MAXABS_PCS_POW2"}

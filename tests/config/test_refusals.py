@@ -8,9 +8,9 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
 from hpu_specdec.config import validation as refusals
+from tests.support.checkpoints.models import SIZES, save_target
 from tests.support.engine import Engine, prompt, speculation
 from tests.support.learning import settings
-from tests.support.models import SIZES, save_target
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
 

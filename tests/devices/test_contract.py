@@ -18,11 +18,11 @@ from hpu_specdec.devices.hpu.operators import OPERATORS
 from hpu_specdec.ops.attention import dense_attention
 from hpu_specdec.tools.doctor import report
 from hpu_specdec.tools.doctor.report import doctor
+from tests.support.checkpoints.reference import assert_greedy
 from tests.support.devices import LAZY, also_lazy, on_gaudi, on_sim, when_compiling, when_lazy, wide
 from tests.support.dynamo import always_dynamo
 from tests.support.engine import BLOCK, MAX_LEN, Engine, prompt, speculation
 from tests.support.operators import gathered_blocks, per_steady_step
-from tests.support.reference import assert_greedy
 from tests.support.workloads import EVERY_OPTION, VARIANTS
 
 pytestmark = [on_gaudi, also_lazy]

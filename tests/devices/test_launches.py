@@ -6,13 +6,13 @@ import pytest
 
 from hpu_specdec.config.limits import GAUDI
 from hpu_specdec.devices import device_class
-from tests.support.block_heads import make_block_head
+from tests.support.checkpoints.block_heads import make_block_head
+from tests.support.checkpoints.models import make_head, save_head, save_target
+from tests.support.checkpoints.reference import assert_greedy
 from tests.support.devices import on_sim, when_compiling, wide
 from tests.support.dynamo import without_dynamo
 from tests.support.engine import Engine, prompt, speculation
-from tests.support.models import make_head, save_head, save_target
 from tests.support.operators import per_steady_step
-from tests.support.reference import assert_greedy
 from tests.support.trees import with_trees
 
 pytestmark = [on_sim, when_compiling, wide]

@@ -7,7 +7,10 @@ import torch
 from vllm.sampling_params import StructuredOutputsParams
 
 from tests.support import edges
-from tests.support.block_heads import HEADS, make_block_head
+from tests.support.checkpoints.block_heads import HEADS, make_block_head
+from tests.support.checkpoints.fp8 import FORMATS, change_config, fp8_layers, save_fp8
+from tests.support.checkpoints.models import save_target
+from tests.support.checkpoints.reference import assert_greedy
 from tests.support.devices import (
     also_lazy,
     not_on_sim,
@@ -20,11 +23,8 @@ from tests.support.devices import (
 )
 from tests.support.dynamo import without_dynamo
 from tests.support.engine import Engine, assert_drafts, prompt, speculation
-from tests.support.fp8 import FORMATS, change_config, fp8_layers, save_fp8
 from tests.support.learning import settings
-from tests.support.models import save_target
 from tests.support.operators import per_steady_step
-from tests.support.reference import assert_greedy
 
 SMALL = {"enforce_eager": True, "max_num_seqs": 2}
 # Few buckets, since every graph costs time. A decode of one row has another attention than these.

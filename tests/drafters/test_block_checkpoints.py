@@ -10,10 +10,10 @@ from vllm.config import set_current_vllm_config
 
 from hpu_specdec.drafters.dflash.checkpoint import BlockCheckpoint, read_mask_embedding
 from hpu_specdec.drafters.dflash.config import read_config
-from tests.support.block_heads import HEADS, MASK, BlockHead, make_block_head
+from tests.support.checkpoints.block_heads import HEADS, MASK, BlockHead, make_block_head
+from tests.support.checkpoints.models import HIDDEN, VOCAB
 from tests.support.devices import wide
 from tests.support.engine import speculation
-from tests.support.models import HIDDEN, VOCAB
 
 TARGET = {"hidden_size": HIDDEN, "vocab_size": VOCAB, "num_hidden_layers": 8}
 FULL = ["full_attention"] * 2

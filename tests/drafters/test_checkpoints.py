@@ -19,10 +19,10 @@ from hpu_specdec.training.config import TrainConfig
 from hpu_specdec.training.data.samples import Sample, micro_batches
 from hpu_specdec.training.recipes.attention import Chains
 from hpu_specdec.training.run import open_head
+from tests.support.checkpoints.models import VOCAB, make_head, save_head
+from tests.support.checkpoints.reference import assert_greedy, run_target
 from tests.support.devices import wide
 from tests.support.engine import Engine, assert_drafts, prompt, speculation
-from tests.support.models import VOCAB, make_head, save_head
-from tests.support.reference import assert_greedy, run_target
 
 IDS = "eagle_aux_hidden_state_layer_ids"
 WINDOW = {"sliding_window": 16, "layer_types": ["sliding_attention"]}

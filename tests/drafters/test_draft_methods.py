@@ -9,10 +9,10 @@ import torch
 from vllm import envs
 
 from hpu_specdec.runner.observers.monitor import Monitor
+from tests.support.checkpoints.models import make_head, save_head
+from tests.support.checkpoints.reference import assert_greedy
 from tests.support.engine import Engine, prompt, speculation
-from tests.support.models import make_head, save_head
 from tests.support.options import assert_follows, noise
-from tests.support.reference import assert_greedy
 
 
 def test_probabilistic_drafts(engines, target, head, head_folder, request):

@@ -7,12 +7,12 @@ import pytest
 from safetensors.torch import load_file, save_file
 from vllm import EngineArgs
 
+from tests.support.checkpoints.drafters import Smaller
+from tests.support.checkpoints.pairs import Pair
+from tests.support.checkpoints.reference import assert_greedy
 from tests.support.devices import wide
-from tests.support.drafters import Smaller
 from tests.support.engine import assert_drafts, prompt, speculation
 from tests.support.learning import settings
-from tests.support.pairs import Pair
-from tests.support.reference import assert_greedy
 from tests.support.workloads import WORDS
 
 SMALL = {"enforce_eager": True, "max_num_seqs": 2}

@@ -2,12 +2,12 @@
 
 import pytest
 
+from tests.support.checkpoints.reference import assert_greedy
 from tests.support.devices import not_on_sim, wide, wide_on_sim
 from tests.support.edges import EDGES, TIGHT
 from tests.support.engine import Engine, prompt, speculation
 from tests.support.lookup import assert_lookups, repeating
 from tests.support.options import assert_follows
-from tests.support.reference import assert_greedy
 from tests.support.workloads import WORDS
 
 

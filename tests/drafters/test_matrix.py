@@ -2,13 +2,13 @@
 
 import pytest
 
-from tests.support.block_heads import make_block_head
+from tests.support.checkpoints.block_heads import make_block_head
+from tests.support.checkpoints.drafters import Distilled
+from tests.support.checkpoints.models import make_head, save_head, save_target
+from tests.support.checkpoints.pairs import PAIRS, Pair
+from tests.support.checkpoints.reference import assert_greedy
 from tests.support.devices import wide
-from tests.support.drafters import Distilled
 from tests.support.engine import Engine, assert_drafts, prompt
-from tests.support.models import make_head, save_head, save_target
-from tests.support.pairs import PAIRS, Pair
-from tests.support.reference import assert_greedy
 
 pytestmark = wide
 

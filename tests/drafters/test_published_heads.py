@@ -17,14 +17,20 @@ from hpu_specdec.online.tensorfiles import write_tensors
 from hpu_specdec.training.config import TrainConfig
 from hpu_specdec.training.run import open_head
 from hpu_specdec.training.target import vocabulary_weights
-from tests.support.architectures import change_config
-from tests.support.block_heads import make_block_head
+from tests.support.checkpoints.architectures import change_config
+from tests.support.checkpoints.block_heads import make_block_head
+from tests.support.checkpoints.fp8 import (
+    FORMATS,
+    change_tensors,
+    fp8_layers,
+    rename_tensors,
+    save_fp8,
+)
+from tests.support.checkpoints.models import HIDDEN, make_head, save_head
+from tests.support.checkpoints.reference import Head
 from tests.support.devices import DEVICE, not_on_sim, on_gaudi, wide
 from tests.support.dynamo import without_dynamo
 from tests.support.engine import Engine, assert_drafts, prompt, speculation
-from tests.support.fp8 import FORMATS, change_tensors, fp8_layers, rename_tensors, save_fp8
-from tests.support.models import HIDDEN, make_head, save_head
-from tests.support.reference import Head
 
 DSPARK = {"publisher": "DeepSpec", "block": 4, "anchor_first": True, "markov": "gated"}
 SPECULATORS = {"publisher": "speculators", "block": 5, "markov": "vanilla"}

@@ -7,12 +7,12 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from hpu_specdec.models.lora.checkpoint import read_adapter
-from tests.support.architectures import assert_equal_to
+from tests.support.checkpoints.architectures import assert_equal_to
+from tests.support.checkpoints.families import save_qwen3_5
+from tests.support.checkpoints.lora import merged, save_adapter
+from tests.support.checkpoints.reference import load_target
 from tests.support.devices import DEVICE
 from tests.support.engine import Engine, prompt
-from tests.support.families import save_qwen3_5
-from tests.support.lora import merged, save_adapter
-from tests.support.reference import load_target
 
 # As PEFT 0.18 writes them.
 PEFT = {

@@ -7,18 +7,18 @@ from torch.testing import assert_close
 from hpu_specdec.ops.attention_metadata import Window, blocks_in_window
 from hpu_specdec.ops.input_batch import block_list
 from hpu_specdec.ops.layout import TokenLayout
-from tests.support.architectures import (
+from tests.support.checkpoints.architectures import (
     WINDOW,
     answer_prompts,
     assert_equal_to,
     save_tiny,
     small_engine,
 )
+from tests.support.checkpoints.models import make_head, save_head, save_target
+from tests.support.checkpoints.reference import assert_greedy, greedy_choices
 from tests.support.devices import marked, not_on_sim, wide, wide_on_sim
 from tests.support.engine import BLOCK, assert_drafts, prompt, speculation
-from tests.support.models import make_head, save_head, save_target
 from tests.support.operators import gathered_blocks
-from tests.support.reference import assert_greedy, greedy_choices
 
 
 @pytest.mark.parametrize(

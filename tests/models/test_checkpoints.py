@@ -11,13 +11,19 @@ from vllm import EngineArgs
 from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 
 from hpu_specdec.models.compared import COMPARED
-from tests.support.architectures import assert_equal_to, change_config, save_tiny
+from tests.support.checkpoints.architectures import assert_equal_to, change_config, save_tiny
+from tests.support.checkpoints.families import EXPERTS, save_routed_in_groups
+from tests.support.checkpoints.fp8 import (
+    FORMATS,
+    change_tensors,
+    fp8_layers,
+    rename_tensors,
+    save_fp8,
+)
+from tests.support.checkpoints.models import HIDDEN, VOCAB, save_target
+from tests.support.checkpoints.reference import assert_greedy, load_target
 from tests.support.devices import DEVICE, not_on_sim, wide
 from tests.support.engine import Engine, prompt
-from tests.support.families import EXPERTS, save_routed_in_groups
-from tests.support.fp8 import FORMATS, change_tensors, fp8_layers, rename_tensors, save_fp8
-from tests.support.models import HIDDEN, VOCAB, save_target
-from tests.support.reference import assert_greedy, load_target
 
 LAYER = "model.layers.1"
 # Like DeepSeek's own, this leaves `eh_proj` and the routers as they are.

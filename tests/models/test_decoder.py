@@ -8,9 +8,9 @@ import torch
 
 from hpu_specdec.devices import device_class
 from hpu_specdec.devices.signatures import kind_of
-from tests.support.architectures import save_tiny
+from tests.support.checkpoints.architectures import save_tiny
+from tests.support.checkpoints.reference import assert_greedy
 from tests.support.engine import Engine, assert_drafts, prompt, speculation
-from tests.support.reference import assert_greedy
 
 
 def test_alibi_is_refused_by_name(tmp_path):

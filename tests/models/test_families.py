@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from tests.support import edges
+from tests.support.checkpoints.pairs import for_this_device
+from tests.support.checkpoints.reference import assert_greedy, load_target
 from tests.support.devices import DEVICE, not_on_sim, wide, wide_on_sim
 from tests.support.engine import assert_drafts, prompt
 from tests.support.operators import gathered_blocks, per_steady_step
-from tests.support.pairs import for_this_device
-from tests.support.reference import assert_greedy, load_target
 
 pytestmark = wide_on_sim
 

@@ -4,16 +4,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.architectures import (
+from tests.support.checkpoints.architectures import (
     answer_prompts,
     assert_equal_to,
     change_config,
     small_engine,
 )
-from tests.support.devices import DEVICE, also_lazy, marked, not_on_sim, on_sim, wide, wide_on_sim
-from tests.support.engine import Engine, assert_drafts, prompt, speculation
-from tests.support.families import EXPERTS
-from tests.support.fp8 import (
+from tests.support.checkpoints.families import EXPERTS
+from tests.support.checkpoints.fp8 import (
     FORMATS,
     change_tensors,
     compressed,
@@ -22,8 +20,10 @@ from tests.support.fp8 import (
     save_fp8,
     save_inc,
 )
-from tests.support.models import save_target
-from tests.support.reference import Head, assert_greedy, load_target
+from tests.support.checkpoints.models import save_target
+from tests.support.checkpoints.reference import Head, assert_greedy, load_target
+from tests.support.devices import DEVICE, also_lazy, marked, not_on_sim, on_sim, wide, wide_on_sim
+from tests.support.engine import Engine, assert_drafts, prompt, speculation
 
 on_the_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="a card rounds its activations too")
 on_a_card = pytest.mark.skipif(DEVICE == "cpu", reason="the CPU does not round its activations")

@@ -5,17 +5,17 @@ from itertools import cycle
 import pytest
 import torch
 
-from tests.support.architectures import (
+from tests.support.checkpoints.architectures import (
     answer_prompts,
     assert_equal_to,
     change_config,
     small_engine,
 )
+from tests.support.checkpoints.families import save_routed_in_groups
+from tests.support.checkpoints.fp8 import fp8_layers, save_fp8
+from tests.support.checkpoints.reference import assert_greedy, load_target
 from tests.support.devices import marked, not_on_sim, wide
 from tests.support.engine import BLOCK, assert_drafts, prompt
-from tests.support.families import save_routed_in_groups
-from tests.support.fp8 import fp8_layers, save_fp8
-from tests.support.reference import assert_greedy, load_target
 from tests.support.trees import with_trees
 
 DEEPSEEK = "deepseek_v3+mtp"

@@ -9,12 +9,12 @@ from safetensors.torch import load_file, save_file
 from vllm import ModelRegistry
 
 from hpu_specdec.devices.layers import Rotary
+from tests.support.checkpoints.families import save_routed_in_groups
+from tests.support.checkpoints.fp8 import change_tensors
+from tests.support.checkpoints.models import save_target
+from tests.support.checkpoints.reference import assert_greedy
 from tests.support.devices import not_on_sim, on_gaudi
 from tests.support.engine import Engine, prompt
-from tests.support.families import save_routed_in_groups
-from tests.support.fp8 import change_tensors
-from tests.support.models import save_target
-from tests.support.reference import assert_greedy
 
 
 def most_written_bytes_on_the_host(folder, monkeypatch):

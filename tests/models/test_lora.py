@@ -13,13 +13,13 @@ from safetensors.torch import load_file, save_file
 from vllm.lora.request import LoRARequest
 
 from tests.support import edges
-from tests.support.architectures import assert_equal_to, save_tiny, small_engine
+from tests.support.checkpoints.architectures import assert_equal_to, save_tiny, small_engine
+from tests.support.checkpoints.fp8 import save_fp8
+from tests.support.checkpoints.lora import merged, save_adapter
+from tests.support.checkpoints.models import save_target
+from tests.support.checkpoints.reference import assert_greedy, load_target
 from tests.support.devices import also_lazy, not_on_sim, wide
 from tests.support.engine import BLOCK, MAX_LEN, Engine, prompt, speculation
-from tests.support.fp8 import save_fp8
-from tests.support.lora import merged, save_adapter
-from tests.support.models import save_target
-from tests.support.reference import assert_greedy, load_target
 from tests.support.streams import Client
 
 LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8}

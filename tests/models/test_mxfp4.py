@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from tests.support.architectures import answer_prompts, assert_equal_to, small_engine
+from tests.support.checkpoints.architectures import answer_prompts, assert_equal_to, small_engine
+from tests.support.checkpoints.fp8 import change_tensors
+from tests.support.checkpoints.mxfp4 import save_mxfp4
 from tests.support.devices import DEVICE, not_on_sim, on_gaudi, when_compiling
 from tests.support.engine import prompt
-from tests.support.fp8 import change_tensors
-from tests.support.mxfp4 import save_mxfp4
 
 EXPERTS = "model.layers.1.mlp.experts"
 

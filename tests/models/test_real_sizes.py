@@ -7,9 +7,9 @@ need many minutes for them, so they are recorded without it unless REAL_SIZES_DY
 import pytest
 from vllm import LLM
 
+from tests.support.checkpoints.real_sizes import on_a_card_without_data, save_with_drafter
 from tests.support.devices import on_sim, when_compiling, wide
 from tests.support.engine import release_closed_engines
-from tests.support.real_sizes import on_a_card_without_data, save_with_drafter
 
 pytestmark = [on_sim, when_compiling, wide]
 GAUDI_2_BYTES = 96 * 10**9

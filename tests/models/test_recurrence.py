@@ -8,12 +8,13 @@ from vllm import SamplingParams
 
 from hpu_specdec.devices import device_class
 from tests.support import edges
-from tests.support.drafters import NextN
+from tests.support.checkpoints.drafters import NextN
+from tests.support.checkpoints.families import add_nextn, save_qwen3_5
+from tests.support.checkpoints.pairs import Pair
+from tests.support.checkpoints.reference import assert_greedy
+from tests.support.devices import not_on_sim, wide_on_sim
 from tests.support.engine import BLOCK, Answer, assert_drafts, prompt
-from tests.support.families import add_nextn, save_qwen3_5
 from tests.support.learning import settings
-from tests.support.pairs import Pair
-from tests.support.reference import assert_greedy
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +56,7 @@ def test_a_reset_under_running_requests(pair, engine):
 
 
 @pytest.mark.parametrize("k", range(9))
+@not_on_sim
 def test_every_k(pair, k):
     engine = pair.engine(k, enforce_eager=True, max_num_seqs=2, async_scheduling=k % 2 == 0)
     answers = engine.run([prompt(2), prompt(21)], 14)
@@ -64,6 +66,7 @@ def test_every_k(pair, k):
         assert answers[0].bursts == pair.reference.bursts(answers[0], k)
 
 
+@not_on_sim
 def test_a_tied_embedding_serves_the_head_too(tmp_path):
     reference = NextN(save_qwen3_5(tmp_path, tied=True))
     add_nextn(tmp_path, reference)
@@ -72,6 +75,7 @@ def test_a_tied_embedding_serves_the_head_too(tmp_path):
     assert_drafts(reference, answers)
 
 
+@wide_on_sim
 def test_the_width_may_change_between_steps(pair):
     table = {"num_speculative_tokens_per_batch_size": [(1, 1, 3), (2, 2, 0), (3, 8, 1)]}
     engine = pair.engine(speculative=table, enforce_eager=True)
@@ -81,6 +85,7 @@ def test_the_width_may_change_between_steps(pair):
     assert_greedy(pair.target, answers)
 
 
+@not_on_sim
 def test_more_slots_than_fit_are_refused_with_a_number(pair, monkeypatch):
     monkeypatch.setattr(device_class(), "free_memory", lambda _: 100_000)
     with pytest.raises(ValueError, match="8 do not fit beside a KV cache; set --max-num-seqs 5"):
@@ -88,6 +93,7 @@ def test_more_slots_than_fit_are_refused_with_a_number(pair, monkeypatch):
 
 
 @pytest.mark.parametrize("has_snapshots", [False, True])
+@wide_on_sim
 def test_streamed_input_goes_on_from_the_right_state(pair, engine, caching, has_snapshots):
     engine = caching if has_snapshots else engine
     core, pieces = engine.llm.llm_engine.engine_core, [(prompt(28), 7), (prompt(3), 6)]
@@ -126,6 +132,7 @@ def test_a_shared_start_gets_a_snapshot_once_two_prompts_have_had_it(pair, cachi
     assert_greedy(pair.target, answers)
 
 
+@wide_on_sim
 def test_snapshots_under_preemption_and_with_room_for_two(pair, caching, monkeypatch):
     monkeypatch.setattr(caching.scheduler.snapshots, "_snapshots", OrderedDict())
     monkeypatch.setattr(caching.scheduler.snapshots, "_unused", [1, 2])
@@ -138,6 +145,7 @@ def test_snapshots_under_preemption_and_with_room_for_two(pair, caching, monkeyp
     assert_drafts(pair.reference, answers, every=4)
 
 
+@not_on_sim
 def test_snapshots_keep_to_their_budget(pair):
     budget = {"enable_prefix_caching": True, **settings(snapshot_mb=1)}
     size = sum(

@@ -11,10 +11,10 @@ from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.rotary_embedding import get_rope
 
 from hpu_specdec.compat.models.rotary import correct_yarn
+from tests.support.checkpoints.families import save_qwen3_5
+from tests.support.checkpoints.models import save_target
+from tests.support.checkpoints.reference import assert_greedy
 from tests.support.engine import Engine, prompt
-from tests.support.families import save_qwen3_5
-from tests.support.models import save_target
-from tests.support.reference import assert_greedy
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 

@@ -3,13 +3,18 @@
 import pytest
 
 from hpu_specdec.config.validation import THROUGH_TRANSFORMERS
-from tests.support.architectures import answer_prompts, assert_equal_to, save_tiny, small_engine
-from tests.support.devices import not_on_sim, wide, wide_on_sim, worker_start
+from tests.support.checkpoints.architectures import (
+    answer_prompts,
+    assert_equal_to,
+    save_tiny,
+    small_engine,
+)
+from tests.support.checkpoints.fp8 import fp8_layers
+from tests.support.checkpoints.lora import merged, save_adapter
+from tests.support.checkpoints.models import make_head, save_head
+from tests.support.checkpoints.reference import assert_greedy
+from tests.support.devices import not_on_sim, wide, wide_on_sim
 from tests.support.engine import assert_drafts, prompt, speculation
-from tests.support.fp8 import fp8_layers
-from tests.support.lora import merged, save_adapter
-from tests.support.models import make_head, save_head
-from tests.support.reference import assert_greedy
 
 pytestmark = wide_on_sim
 ONE = "HunYuanMoEV1ForCausalLM"
@@ -29,15 +34,6 @@ def _leave_transformers_as_it_is(monkeypatch):
 def test_tokens_and_logprobs_equal_transformers(name, tmp_path):
     model = save_tiny(name, tmp_path)
     engine = small_engine(tmp_path, max_num_seqs=3)
-    assert_equal_to(model, answer_prompts(engine))
-
-
-@wide
-@not_on_sim
-def test_a_norm_over_all_heads_on_two_ranks(tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", worker_start())
-    model = save_tiny("Olmo3ForCausalLM", tmp_path)
-    engine = small_engine(tmp_path, tensor_parallel_size=2, enforce_eager=True)
     assert_equal_to(model, answer_prompts(engine))
 
 

@@ -16,6 +16,8 @@ from hpu_specdec.online import spool as spool_module
 from hpu_specdec.online.spool import waiting
 from hpu_specdec.online.tensorfiles import checksum, write_tensors
 from tests.support import edges
+from tests.support.checkpoints.models import save_head
+from tests.support.checkpoints.reference import assert_greedy
 from tests.support.devices import DEVICE, wide_on_sim
 from tests.support.engine import Engine, assert_drafts, prompt, speculation
 from tests.support.learning import (
@@ -25,8 +27,6 @@ from tests.support.learning import (
     take_samples,
     until,
 )
-from tests.support.models import save_head
-from tests.support.reference import assert_greedy
 from tests.support.streams import Client
 
 pytestmark = wide_on_sim

@@ -16,8 +16,8 @@ from pathlib import Path
 import tests.conftest  # noqa: F401  # It selects the CPU device.
 from hpu_specdec import DEMO_TARGET
 from hpu_specdec.cli import main
+from tests.support.checkpoints.models import save_target
 from tests.support.engine import Engine, prompt, speculation
-from tests.support.models import save_target
 
 SEEDED = [
     {"temperature": 1.0, "seed": 0},

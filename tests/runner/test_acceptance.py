@@ -6,10 +6,10 @@ A wrong hand-over from target to drafter leaves the text right, so only these te
 import pytest
 
 from hpu_specdec.config.limits import MAX_DRAFTS
+from tests.support.checkpoints.reference import assert_greedy
 from tests.support.devices import also_lazy, marked, not_on_sim, wide, wide_on_sim
 from tests.support.edges import EDGES, TIGHT
 from tests.support.engine import BLOCK, Engine, assert_drafts, prompt, speculation
-from tests.support.reference import assert_greedy
 
 PROMPTS = [prompt(n) for n in (1, 14, 33, 60)]
 

@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
+from tests.support.checkpoints.reference import assert_greedy
+from tests.support.devices import wide
 from tests.support.engine import BLOCK, MAX_LEN, Engine, prompt, speculation
-from tests.support.reference import assert_greedy
 from tests.support.trees import with_trees
 
 BLOCK_BYTES = 9 * BLOCK * 2 * 2 * 16 * 4  # nine layers, keys and values, two heads of 16, float32
@@ -50,6 +51,7 @@ print("tokens", len(output.outputs[0].token_ids))
 """
 
 
+@wide
 def test_an_offline_engine_in_a_script_that_has_used_pytorch(target, tmp_path):
     """Like the script in the docs, it does not check `__name__`."""
     (script := tmp_path / "script.py").write_text(SCRIPT)

@@ -8,11 +8,11 @@ import torch
 from vllm import SamplingParams
 
 from hpu_specdec.devices import device_class
+from tests.support.checkpoints.models import make_head, save_head, save_target
+from tests.support.checkpoints.reference import assert_greedy, load_target
 from tests.support.devices import DEVICE, also_lazy, marked, not_on_sim, wide, wide_on_sim
 from tests.support.edges import EDGES, TIGHT
 from tests.support.engine import Answer, Engine, assert_drafts, prompt, speculation
-from tests.support.models import make_head, save_head, save_target
-from tests.support.reference import assert_greedy, load_target
 from tests.support.workloads import VARIANTS
 
 

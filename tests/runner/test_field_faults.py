@@ -12,10 +12,10 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.parser import ParserManager
 from vllm.sampling_params import StructuredOutputsParams
 
+from tests.support.checkpoints.models import make_head, save_head, save_letters, save_target
+from tests.support.checkpoints.reference import assert_greedy
 from tests.support.devices import wide
 from tests.support.engine import MAX_LEN, Engine, prompt, speculation
-from tests.support.models import make_head, save_head, save_letters, save_target
-from tests.support.reference import assert_greedy
 from tests.support.workloads import EVERY_OPTION
 
 

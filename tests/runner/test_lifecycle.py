@@ -15,8 +15,8 @@ from vllm import SamplingParams
 from hpu_specdec.runner.sample.flags import SamplingFlags
 from hpu_specdec.runner.states.requests import NULL_SLOT, RequestState
 from hpu_specdec.runner.warmup import dummy_decode, dummy_prefill
+from tests.support.checkpoints.reference import assert_greedy, run_target
 from tests.support.engine import assert_drafts, prompt
-from tests.support.reference import assert_greedy, run_target
 
 STEMS = [prompt(80, seed) for seed in range(2)]
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from hpu_specdec.devices.cpu import CPUDevice
+from tests.support.checkpoints.models import HIDDEN, VOCAB, save_target
+from tests.support.checkpoints.reference import assert_greedy
 from tests.support.engine import BLOCK, Engine, prompt
-from tests.support.models import HIDDEN, VOCAB, save_target
-from tests.support.reference import assert_greedy
 
 FREE = 256 * 2**20
 LAYER_BYTES = BLOCK * 2 * 2 * 16 * 4  # keys and values, two heads of 16, float32

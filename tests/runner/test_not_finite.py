@@ -7,11 +7,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.support.checkpoints.lora import save_adapter
+from tests.support.checkpoints.models import VOCAB
+from tests.support.checkpoints.reference import assert_greedy
 from tests.support.devices import also_lazy, not_on_sim, wide, wide_on_sim
 from tests.support.engine import BLOCK, Engine, prompt, speculation
-from tests.support.lora import save_adapter
-from tests.support.models import VOCAB
-from tests.support.reference import assert_greedy
 from tests.support.streams import Client
 
 EVERYTHING = {"temperature": 1, "top_p": 0.5, "frequency_penalty": 1, "logprobs": 1}

@@ -13,10 +13,10 @@ import pytest
 
 from hpu_specdec import DEMO_HEAD
 from tests.support import edges
+from tests.support.checkpoints.models import SMOLLM
+from tests.support.checkpoints.reference import Head, assert_greedy
 from tests.support.devices import marked, wide
 from tests.support.engine import Engine, assert_drafts, speculation
-from tests.support.models import SMOLLM
-from tests.support.reference import Head, assert_greedy
 from tests.support.released import EXPECTED, assert_seeded_text
 
 ROOT = Path(__file__).parents[2]

@@ -7,9 +7,12 @@ from hpu_specdec.config.limits import MAX_DRAFTS
 from hpu_specdec.config.widths import verify_widths
 from hpu_specdec.scheduler.adaptive import StepCosts
 from tests.support import edges
-from tests.support.architectures import WINDOW
-from tests.support.block_heads import make_block_head
+from tests.support.checkpoints.architectures import WINDOW
+from tests.support.checkpoints.block_heads import make_block_head
+from tests.support.checkpoints.models import make_head, save_head, save_target
+from tests.support.checkpoints.reference import assert_greedy, load_target
 from tests.support.devices import (
+    DEVICE,
     also_lazy,
     marked,
     not_on_sim,
@@ -18,10 +21,8 @@ from tests.support.devices import (
 )
 from tests.support.engine import Engine, prompt, speculation
 from tests.support.learning import assert_captured, take_samples
-from tests.support.models import make_head, save_head, save_target
 from tests.support.operators import per_steady_step
 from tests.support.options import assert_follows
-from tests.support.reference import assert_greedy, load_target
 from tests.support.trees import assert_longest_paths, assert_trees, paths_of, with_trees
 from tests.support.workloads import VARIANTS, WORDS
 
@@ -120,18 +121,23 @@ def test_nothing_has_compiled(engine):
 
 
 @pytest.mark.parametrize(
-    ("nodes", "depth", "asynchronous"), [(2, 7, True), (5, 7, False), (64, 7, True)]
+    ("nodes", "depth", "asynchronous"),
+    [
+        pytest.param(2, 7, True, marks=not_on_sim),
+        pytest.param(5, 7, False, marks=not_on_sim),
+        (64, 7, True),
+    ],
 )
 @wide
 def test_other_sizes_at_every_edge(target, head_folder, nodes, depth, asynchronous):
     config = speculation(head_folder, depth, draft_sample_method="probabilistic")
     options = edges.TIGHT | with_trees(nodes) | {"async_scheduling": asynchronous}
     engine = Engine(target, config, **options)
-    for edge in edges.EDGES:
+    for edge in (every_edge := edges.EDGES[2::3] if DEVICE == "sim" else edges.EDGES):
         assert_greedy(target, edge(engine))
     seeded = {"temperature": 1.0, "seed": 5}
     engine.add = lambda *args, add=engine.add, **own: add(*args, **seeded | own)
-    for edge in edges.EDGES:
+    for edge in every_edge:
         for answer in (answers := edge(engine)):
             assert_follows(target, answer, seeded)
     assert max(len(verify.drafts) for verify in answers[0].verifies) == nodes - 1

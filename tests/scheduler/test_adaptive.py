@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 
 from hpu_specdec.scheduler.adaptive import AdaptiveK, Choice, StepCosts
+from tests.support.checkpoints.reference import assert_greedy
 from tests.support.clock import clock_of_graphs
-from tests.support.devices import DEVICE
+from tests.support.devices import DEVICE, not_on_sim, wide_on_sim
 from tests.support.engine import Engine, assert_drafts, prompt, speculation
 from tests.support.learning import settings
 from tests.support.lookup import assert_lookups, repeating
-from tests.support.reference import assert_greedy
 
 HEAD, LOOKUP, BOTH = ("eagle3",), ("ngram",), ("eagle3", "ngram")
 # Drafts are nearly free for one row, and cost their full share for eight.
@@ -53,6 +53,7 @@ def adaptive_k():
 
 @pytest.mark.parametrize("rate", [0, 0.1, 0.3, 0.6, 0.9])
 @pytest.mark.parametrize("rows", [1, 2, 8, 19])
+@not_on_sim
 def test_close_to_the_best_fixed_k(adaptive_k, rate, rows):
     assert pace(adaptive_k, rate, rows)[1] > 0.98
 
@@ -119,6 +120,7 @@ def test_a_head_that_adds_too_little_to_lookup_rests_until_it_would_pay():
 
 
 @pytest.mark.parametrize("asynchronous", [True, pytest.param(False, marks=pytest.mark.wide)])
+@wide_on_sim
 def test_lookup_drafts_alone_in_an_engine(target, head, head_folder, asynchronous, few_buckets):
     ours = settings(adaptive=True, lookup=True)
     engine = Engine(target, speculation(head_folder), True, async_scheduling=asynchronous, **ours)
@@ -148,6 +150,7 @@ SYNCHRONOUS = [pytest.param(False, marks=pytest.mark.wide)] if DEVICE == "cpu" e
 
 
 @pytest.mark.parametrize("asynchronous", [True, *SYNCHRONOUS])
+@wide_on_sim
 def test_in_an_engine(target, head, head_folder, asynchronous, monkeypatch):
     monkeypatch.setenv("VLLM_DECODE_BLOCK_BUCKET_MIN", "64")
     monkeypatch.setenv("VLLM_DECODE_BS_BUCKET_STEP", "8")
@@ -190,6 +193,7 @@ def test_start_up_reports_the_times_that_it_measured(target, head_folder, few_bu
     assert costs[LOOKUP].passes == {k: [verify + 0.25] for k in (1, 2, 3)}
 
 
+@not_on_sim
 def test_wrong_costs_mislead_it_by_no_more_than_they_are_wrong():
     """Start-up's times are kept for good. If drafts seemed a fifth cheaper, it loses less."""
     passes = {

@@ -12,7 +12,7 @@ from unittest.mock import patch
 from vllm import LLM, SamplingParams, envs
 
 from hpu_specdec.devices.cpu.heap import return_freed_memory
-from tests.support.models import VOCAB
+from tests.support.checkpoints.models import VOCAB
 
 MAX_LEN, BLOCK = 128, 16
 

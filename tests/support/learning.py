@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from hpu_specdec.online.spool import read_recorded, waiting
-from tests.support.reference import run_target
+from tests.support.checkpoints.reference import run_target
 
 
 def settings(**ours):

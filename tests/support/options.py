@@ -7,7 +7,7 @@ from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
 from hpu_specdec.ops.sample.noise import gumbel
 from hpu_specdec.runner.states.slot_tables import seed_words
-from tests.support.reference import load_target
+from tests.support.checkpoints.reference import load_target
 
 
 def vllms_cut(logits, top_k, top_p):

@@ -4,8 +4,8 @@ from collections import defaultdict
 
 from vllm import SamplingParams
 
+from tests.support.checkpoints.reference import assert_greedy
 from tests.support.engine import Answer
-from tests.support.reference import assert_greedy
 
 
 class Client:

@@ -12,14 +12,14 @@ import pytest
 from hpu_specdec.cli import main
 from hpu_specdec.devices import Device
 from hpu_specdec.tools.doctor import report
-from tests.support.architectures import change_config
+from tests.support.checkpoints.architectures import change_config
+from tests.support.checkpoints.families import EXPERTS
+from tests.support.checkpoints.fp8 import save_inc
+from tests.support.checkpoints.lora import save_adapter
+from tests.support.checkpoints.models import save_target
+from tests.support.checkpoints.real_sizes import MODELS
 from tests.support.devices import also_lazy, runs_first, wide, worker_start
 from tests.support.engine import Engine, speculation
-from tests.support.families import EXPERTS
-from tests.support.fp8 import save_inc
-from tests.support.lora import save_adapter
-from tests.support.models import save_target
-from tests.support.real_sizes import MODELS
 
 SPOOL = """--additional-config {"hpu_specdec":{"spool":"SMALL","spool_layers":[1]}}"""
 # Each has flags and variables with which `vllm serve` stops, and some of the words that it ends in.

@@ -27,8 +27,8 @@ from hpu_specdec.tools.tuning.optimiser import best_by_count, best_edges, share_
 from hpu_specdec.tools.tuning.replay import replay
 from hpu_specdec.tools.tuning.run import tune, tune_buckets
 from hpu_specdec.tools.tuning.traffic import load_traffic
+from tests.support.checkpoints.reference import assert_greedy
 from tests.support.engine import BLOCK, MAX_LEN, Engine, prompt, speculation
-from tests.support.reference import assert_greedy
 
 ROOT = Path(__file__).parents[2]
 AZURE = ROOT.parent / "shared" / "data" / "AzureLLMInferenceTrace_conv.csv"

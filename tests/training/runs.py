@@ -17,9 +17,9 @@ from hpu_specdec.training.data.samples import Sample, read_sample
 from hpu_specdec.training.folder import resume
 from hpu_specdec.training.metrics import Metrics
 from hpu_specdec.training.run import open_head
+from tests.support.checkpoints.reference import load_target, run_target
 from tests.support.devices import DEVICE
 from tests.support.engine import prompt
-from tests.support.reference import load_target, run_target
 
 on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="has nothing to do with the device")
 

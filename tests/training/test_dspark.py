@@ -12,11 +12,11 @@ from hpu_specdec.devices import device_class
 from hpu_specdec.online.spool import Spool
 from hpu_specdec.training.data.samples import micro_batches
 from hpu_specdec.training.recipes.attention import draft_blocks
-from tests.support.block_heads import make_block_head
+from tests.support.checkpoints.block_heads import make_block_head
+from tests.support.checkpoints.reference import assert_greedy
 from tests.support.devices import wide
 from tests.support.engine import Engine, prompt, speculation
 from tests.support.learning import catch_up, settings, until
-from tests.support.reference import assert_greedy
 from tests.training import runs
 from tests.training.runs import (
     fill,

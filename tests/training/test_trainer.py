@@ -19,10 +19,10 @@ from hpu_specdec.training.folder import resume
 from hpu_specdec.training.recipes.attention import Chains
 from hpu_specdec.training.recipes.base import layer_config
 from hpu_specdec.training.trainer import Trainer, evaluate
+from tests.support.checkpoints.models import SIZES, make_head, save_head
+from tests.support.checkpoints.reference import Head
 from tests.support.devices import on_sim
 from tests.support.engine import Answer, prompt
-from tests.support.models import SIZES, make_head, save_head
-from tests.support.reference import Head
 from tests.training.runs import (
     fill,
     follow,

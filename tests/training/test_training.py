@@ -18,9 +18,9 @@ from hpu_specdec.online.tensorfiles import write_tensors
 from hpu_specdec.training import run, trainer
 from hpu_specdec.training.data import answers as answering
 from hpu_specdec.training.data.samples import micro_batches
+from tests.support.checkpoints.reference import Head, assert_greedy, run_target
 from tests.support.devices import wide
 from tests.support.engine import Answer, Engine, assert_drafts, prompt, speculation
-from tests.support.reference import Head, assert_greedy, run_target
 from tests.training.runs import (
     interrupt_after,
     no_plots,  # noqa: F401

@@ -54,9 +54,9 @@ class BlockDrafter(Drafter):
         self._caches = list(self.attention.values())
 
         self._masks = nn.ModuleList(map(self._layer_masks, range(head.config.layers)))
-        device.adopt(self._masks)
-        self._draft = device.graph("draft", self._draft_all, head, self._masks, *self._caches)
-        self._ingest = device.graph("ingest", self._write_cache, head, *self._caches)
+        device.load_module(self._masks)
+        self._draft = device.graphs.wrap("draft", self._draft_all, head, self._masks, *self._caches)
+        self._ingest = device.graphs.wrap("ingest", self._write_cache, head, *self._caches)
 
     @classmethod
     def unsupported(cls, config: VllmConfig) -> Iterator[str]:
@@ -75,8 +75,8 @@ class BlockDrafter(Drafter):
     def ingest(self, target: TargetPass) -> None:
         self._ingest(target.aux_hidden_states, target.layout.positions, target.layout.slot_mapping)
 
-    def stage(self, folder: Path, tensors: dict[str, Tensor]) -> Callable[[], None]:
-        return self._loader.stage(folder, tensors)
+    def stage_weights(self, folder: Path, tensors: dict[str, Tensor]) -> Callable[[], None]:
+        return self._loader.stage_weights(folder, tensors)
 
     def _layer_masks(self, layer: int) -> nn.Module:
         masks, is_seen = nn.Module(), block_mask(self._shape, layer).unsqueeze(0)

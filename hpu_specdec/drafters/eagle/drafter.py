@@ -28,5 +28,5 @@ class EagleDrafter(HeadDrafter):
         EagleCheckpoint(config)  # Its errors name the key at fault.
         return iter(())
 
-    def stage(self, folder: Path, tensors: dict[str, Tensor]) -> Callable[[], None]:
-        return self._loader.stage(folder, tensors)
+    def stage_weights(self, folder: Path, tensors: dict[str, Tensor]) -> Callable[[], None]:
+        return self._loader.stage_weights(folder, tensors)

@@ -7,7 +7,7 @@ from transformers import GenerationConfig, PretrainedConfig
 from vllm.model_executor.layers.rotary_embedding.common import yarn_get_mscale
 
 from hpu_specdec.drafters.heads.config import RopeConfig, without_nulls
-from hpu_specdec.models.unused import in_any_section, key_paths, refuse_unused
+from hpu_specdec.models.loading.unused import in_any_section, key_paths, refuse_unused
 
 Keys = dict[str, Any]
 

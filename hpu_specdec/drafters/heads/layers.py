@@ -15,7 +15,7 @@ from vllm.model_executor.layers.rotary_embedding.common import yarn_get_mscale
 
 from hpu_specdec.devices.layers import RMSNorm, Rotary
 from hpu_specdec.drafters.heads.config import HeadConfig
-from hpu_specdec.models.attention import AttentionOptions
+from hpu_specdec.models.attention.paged import AttentionOptions
 
 # Queries [T, Hq * D], keys and values [T, Hkv * D] -> [T, Hq * D]
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]

@@ -27,8 +27,8 @@ from hpu_specdec.drafters.heads.fp8 import (
 )
 from hpu_specdec.drafters.heads.layers import HeadModel
 from hpu_specdec.drafters.weights import draft_weights
+from hpu_specdec.models.loading.unused import ROTARY_TABLES, refuse_unused, rename
 from hpu_specdec.models.parallel import Gathered, keep_inputs, keep_outputs
-from hpu_specdec.models.unused import ROTARY_TABLES, refuse_unused, rename
 from hpu_specdec.models.vocabulary import LMHead, input_embedding
 
 WEIGHTS = "model.safetensors"  # the one file that our trainer writes them to
@@ -128,14 +128,14 @@ class HeadLoader:
             logger.info("The head reads the inputs of the layers %s.", ids)
         self._head = head = self._build(checkpoint)
         self._form = fp8_form(head)
-        self._device.adopt(head)
+        self._device.load_module(head)
         if "embed_tokens" in self._shared:
             head.embed_tokens = input_embedding(target)
         if "lm_head" in self._shared:
             head.lm_head = checkpoint.target_lm_head(target)
         return head
 
-    def stage(self, folder: Path, tensors: dict[str, Tensor]) -> Callable[[], None]:
+    def stage_weights(self, folder: Path, tensors: dict[str, Tensor]) -> Callable[[], None]:
         """Check new weights, in any thread. Calling the result swaps them in."""
         config = None if (folder / "config.json").exists() else self._config
         checkpoint = self._family(self._vllm_config, tensors.items(), folder, config)
@@ -145,7 +145,7 @@ class HeadLoader:
         for name in self._form | form:
             if self._form.get(name) != form.get(name):
                 raise ValueError(f"It differs from the served head in how {name} is quantised.")
-        return self._device.stage(self._head, head)
+        return self._device.stage_weights(self._head, head)
 
     def _build(self, checkpoint: HeadCheckpoint) -> Any:
         checkpoint.tensors, kv_scales = dequantised(checkpoint.tensors, checkpoint.config.layers)

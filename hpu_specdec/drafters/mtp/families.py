@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 
-from hpu_specdec.compat.qwen3_5 import project_qkv_gate
+from hpu_specdec.compat.models.qwen3_5 import project_qkv_gate
 from hpu_specdec.drafters.mtp.model import MTPHead
-from hpu_specdec.models.attention import AttentionOptions
-from hpu_specdec.models.weights import LoadWeights
+from hpu_specdec.models.attention.paged import AttentionOptions
+from hpu_specdec.models.loading.weights import LoadWeights
 
 
 class DeepSeekHead(MTPHead):

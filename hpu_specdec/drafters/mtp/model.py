@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from vllm.config import VllmConfig
 
 from hpu_specdec.drafters.heads.layers import Attend
-from hpu_specdec.models.attention import AttentionOptions
-from hpu_specdec.models.weights import LoadWeights
+from hpu_specdec.models.attention.paged import AttentionOptions
+from hpu_specdec.models.loading.weights import LoadWeights
 
 
 class MTPHead(nn.Module):

@@ -89,7 +89,9 @@ def _run(
                 for start in range(computed, end, widest):
                     size = min(widest, end - start)
                     own = -(-(start if blocks_before else start + size) // block_size)
-                    fits = batched_tokens + size <= widest and batched_blocks + own <= request_blocks
+                    fits = (
+                        batched_tokens + size <= widest and batched_blocks + own <= request_blocks
+                    )
                     sizes = batched_tokens, batched_blocks * block_size, size, own * block_size
                     if chunks and not (chunks < max_chunks and fits and _pays_to_batch(*sizes)):
                         prefills[batched_tokens, batched_blocks] += 1

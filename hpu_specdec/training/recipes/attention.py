@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from hpu_specdec.drafters.dflash.model import BlockHead, block_mask, context_reach
-from hpu_specdec.drafters.eagle.model import Attend, EagleHead
+from hpu_specdec.drafters.eagle.model import EagleHead
+from hpu_specdec.drafters.heads.layers import Attend
 from hpu_specdec.training.data.samples import MicroBatch
 
 _MASKED = -1e9  # Finite, since a row of padding may see no key at all.
@@ -58,7 +59,7 @@ class Chains:
 
     def __init__(self, head: EagleHead, inputs: MicroBatch) -> None:
         self._head, self._inputs, config, context = head, inputs, head.config, inputs.context
-        self._layers = [_Attention(config.kv_heads, config.head_size) for _ in head.layers]
+        self._layers = [_Attention(config.num_kv_heads, config.head_size) for _ in head.layers]
         positions, hidden = inputs.positions(), head.fuse(inputs.aux_hidden_states.float())
         seen = (positions <= positions.unsqueeze(1)) & (inputs.mask > 0)
 
@@ -138,7 +139,7 @@ def draft_blocks(head: BlockHead, inputs: MicroBatch, blocks: Sequence[tuple[int
         if (reach := context_reach(config, index)) is not None:
             seen &= distances < reach[offsets].unsqueeze(1).to(device)
         own = block_mask(config, index)[offsets][:, offsets] & (anchors == anchors.unsqueeze(1))
-        attention = _Attention(config.kv_heads, config.head_size)
+        attention = _Attention(config.num_kv_heads, config.head_size)
         attention.cache.append(cache[index])
         seen = torch.cat([seen, own.to(device)], 1)
         hidden = layer(hidden, positions, partial(attention, seen=seen))

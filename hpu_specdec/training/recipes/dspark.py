@@ -11,17 +11,9 @@ from vllm.config import VllmConfig, set_current_vllm_config
 
 from hpu_specdec.config.limits import cdiv
 from hpu_specdec.devices import Device
-from hpu_specdec.drafters.dflash.checkpoint import (
-    MASK_FILE,
-    build_head,
-    read_mask_embedding,
-    read_shape,
-    renamed,
-)
+from hpu_specdec.drafters.dflash.checkpoint import MASK_FILE, BlockCheckpoint
 from hpu_specdec.drafters.dflash.config import BlockConfig, read_config
 from hpu_specdec.drafters.dflash.model import BlockHead
-from hpu_specdec.drafters.eagle.checkpoint import shared_names
-from hpu_specdec.drafters.heads.config import published_config
 from hpu_specdec.drafters.weights import draft_weights
 from hpu_specdec.training.config import TrainConfig
 from hpu_specdec.training.data.samples import MAX_ROWS, MicroBatch, Sample, micro_batches
@@ -109,16 +101,12 @@ class TrainableDSpark(TrainableHead):
 
     @classmethod
     def from_pretrained(cls, vllm_config: VllmConfig, weights: TargetWeights) -> Self:
-        assert vllm_config.speculative_config is not None
-        draft, shape = vllm_config.speculative_config.draft_model_config, read_shape(vllm_config)
-        vocab_size = vllm_config.model_config.get_vocab_size()
-        has_mask = bool(read_mask_embedding(shape, draft.model, draft.revision))
-        _refuse_untrainable(shape, has_mask, vocab_size)
-        tensors = renamed(dict(draft_weights(vllm_config)))
-        shared = shared_names(shape, tensors)
+        checkpoint = BlockCheckpoint(vllm_config, draft_weights(vllm_config))
+        has_mask = "mask_embedding" in checkpoint.tensors
+        _refuse_untrainable(checkpoint.config, has_mask, checkpoint.target_vocab)
         with set_current_vllm_config(vllm_config):
-            head = build_head(shape, tensors, shared, vocab_size, MAX_ROWS)
-        return cls(head, published_config(draft), weights, shared)
+            head = checkpoint.build(MAX_ROWS)
+        return cls(head, checkpoint.published, weights, checkpoint.shared)
 
     def calibrate(self, inputs: Tensor, outputs: Tensor) -> None:  # [T, F], [T, H]
         self.head.norm.weight.data.copy_(outputs.square().mean(0).sqrt())
@@ -226,7 +214,7 @@ def _new_head(config: dict[str, Any], target: dict[str, Any], weights: TargetWei
     markov.markov_w2.weight.copy_(head.lm_head.weight @ projection)
     for index, layer in enumerate(head.layers):
         # After the first layer a query knows its context, so one key head is left to search that.
-        _look_back(layer.self_attn, shape.kv_heads, shape.head_size, free=min(index, 1))
+        _look_back(layer.self_attn, shape.num_kv_heads, shape.head_size, free=min(index, 1))
     return head
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm.config import VllmConfig, set_current_vllm_config
 
 from hpu_specdec.devices import Device
-from hpu_specdec.drafters.eagle.checkpoint import build_head, read_checkpoint, shared_names
+from hpu_specdec.drafters.eagle.checkpoint import EagleCheckpoint
 from hpu_specdec.drafters.eagle.config import VERSION, read_config
 from hpu_specdec.drafters.eagle.model import EagleHead
 from hpu_specdec.drafters.weights import draft_weights
@@ -71,11 +71,10 @@ class TrainableEagle(TrainableHead):
 
     @classmethod
     def from_pretrained(cls, vllm_config: VllmConfig, weights: TargetWeights) -> Self:
-        shape, translation, tensors = read_checkpoint(vllm_config, draft_weights(vllm_config))
-        shared, vocab_size = shared_names(shape, tensors), vllm_config.model_config.get_vocab_size()
+        checkpoint = EagleCheckpoint(vllm_config, draft_weights(vllm_config))
         with set_current_vllm_config(vllm_config):
-            head = build_head(shape, tensors, shared, vocab_size, MAX_ROWS)
-        return cls(head, translation.explicit(shape.aux_layer_ids), weights, shared)
+            head = checkpoint.build(MAX_ROWS)
+        return cls(head, checkpoint.explicit_config(), weights, checkpoint.shared)
 
     def calibrate(self, inputs: Tensor, outputs: Tensor) -> None:  # [T, F], [T, H]
         if not (head := self.head).config.eagle3:
@@ -135,8 +134,8 @@ def _new_head(config: dict[str, Any], target: dict[str, Any], weights: TargetWei
 
     # A token reaches the head's state only through attention, so a row should attend to itself.
     attention, copiers = head.layers[0].self_attn, config.get(_COPY_HEADS, 0)
-    queries = attention.q_proj.weight.unflatten(0, (shape.kv_heads, -1, shape.head_size))
-    alike = 2 * attention.k_proj.weight.unflatten(0, (shape.kv_heads, 1, shape.head_size))
+    queries = attention.q_proj.weight.unflatten(0, (shape.num_kv_heads, -1, shape.head_size))
+    alike = 2 * attention.k_proj.weight.unflatten(0, (shape.num_kv_heads, 1, shape.head_size))
     queries[copiers:], queries[:copiers, 1:] = alike[copiers:], alike[:copiers]
     _pass_tokens_on(attention, weights["embedding"][:16384].float(), shape.head_size, copiers)
     return head

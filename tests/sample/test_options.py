@@ -8,12 +8,12 @@ from vllm import SamplingParams, envs
 
 from hpu_specdec.config.limits import MAX_DRAFTS
 from hpu_specdec.runner.sample import logits_processors
-from tests.support.devices import wide
+from tests.support.checkpoints.models import VOCAB
+from tests.support.checkpoints.reference import assert_greedy, load_target
+from tests.support.devices import not_on_sim, wide, wide_on_sim
 from tests.support.edges import TIGHT
 from tests.support.engine import prompt
-from tests.support.models import VOCAB
 from tests.support.options import assert_follows
-from tests.support.reference import assert_greedy, load_target
 
 
 def words(tokens, length):
@@ -57,6 +57,7 @@ def run_together(engine, target, requests):
 
 @wide
 @pytest.mark.parametrize("k", [0, 1, MAX_DRAFTS])
+@not_on_sim
 def test_for_other_numbers_of_drafts(engines, target, requests, k):
     answers = run_together(engines(k, max_num_seqs=2), target, requests)
     assert not k or all(max(answer.bursts) > 1 for answer in answers[:7])
@@ -68,6 +69,7 @@ def test_in_a_crowd_that_is_preempted(tight, target, requests):
     assert tight.preemptions > before
 
 
+@wide_on_sim
 def test_alone_and_resumed_after_every_step(tight, target, requests):
     """A resumed request's counts and half-said words are rebuilt from its output."""
     for tokens, options, _ in requests:
@@ -80,6 +82,7 @@ def test_alone_and_resumed_after_every_step(tight, target, requests):
 
 
 @pytest.mark.parametrize("least", range(1, 9))
+@wide_on_sim
 def test_min_tokens_ends_at_each_offset_of_a_burst(engines, target, least):
     [free] = engines().run([prompt(33)], 12)
     assert max(free.bursts) > 2
@@ -123,6 +126,7 @@ def assert_scores(found, tokens, logprobs, best):
 @pytest.mark.parametrize(
     ("k", "asynchronous"), [(3, True), (0, False), pytest.param(3, False, marks=wide)]
 )
+@wide_on_sim
 def test_logprobs(engines, target, k, asynchronous):
     """In a mix, on chunked prompts, through preemption and a reset of the cache."""
     engine = engines(k, **TIGHT, **({} if asynchronous else {"async_scheduling": False}))
@@ -158,6 +162,7 @@ def test_logprobs(engines, target, k, asynchronous):
         assert max(answer.bursts) > 1 or not k
 
 
+@wide_on_sim
 def test_a_stop_inside_a_burst_cuts_ids_and_logprobs_too(engines):
     tokens = {"prompt_token_ids": prompt(33)}
     [whole] = engines().run([prompt(33)], 20)
@@ -207,6 +212,7 @@ def test_other_extremes(engines, target, options, monkeypatch):
     assert_follows(target, engines().run([prompt(9)], 30, **options)[0], options)
 
 
+@not_on_sim
 def test_a_penalty_does_not_search_for_bad_words(engines, target, monkeypatch):
     """That search costs more than a small model's whole step."""
     search = Mock(wraps=logits_processors.ban_words)

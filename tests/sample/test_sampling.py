@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from hpu_specdec.config.limits import MAX_DRAFTS
-from tests.support.devices import wide
+from tests.support.checkpoints.reference import assert_greedy, load_target
+from tests.support.devices import not_on_sim, wide, wide_on_sim
 from tests.support.edges import TIGHT
 from tests.support.engine import prompt
 from tests.support.options import processed
-from tests.support.reference import assert_greedy, load_target
 from tests.support.statistics import fit
 
 SEEDED = [(0.7, 42), (1.0, 43), (0.3, -5), (0.5, 2**63 - 1), (2.0, 0), (0.5, 2**32 - 1)]
@@ -32,8 +32,9 @@ def solo(engines):
 
 
 @pytest.mark.parametrize(
-    ("k", "asynchronous"), [(1, False), pytest.param(MAX_DRAFTS, True, marks=wide)]
+    ("k", "asynchronous"), [(1, False), pytest.param(MAX_DRAFTS, True, marks=[wide, not_on_sim])]
 )
+@wide_on_sim
 def test_seeded_text_is_the_same_for_any_k(engines, solo, k, asynchronous):
     """Alone, and then in a crowd that is preempted."""
     engine = engines(k, max_num_seqs=3, num_gpu_blocks_override=10, async_scheduling=asynchronous)
@@ -70,6 +71,7 @@ def test_each_seed_and_each_unseeded_request_differs(engines):
         ({"temperature": 1.2, "top_k": 8, "top_p": 0.7}, {"top_k": 5}),
     ],
 )
+@not_on_sim
 def test_continuations_follow_the_targets_law(engines, target, options, bias):
     """Drafts compete for the second token and the third. The biased sampler is the same engine."""
     tokens, engine, length = prompt(3), engines(max_num_seqs=32), 3 if len(options) > 1 else 2

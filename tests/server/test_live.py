@@ -12,8 +12,8 @@ import pytest
 
 from hpu_specdec.tools.server import launch
 from tests import soak
+from tests.support.checkpoints.lora import save_adapter
 from tests.support.engine import prompt
-from tests.support.lora import save_adapter
 from tests.support.workloads import SCHEMA
 
 POISON = 0  # Padding reads this token too.

@@ -2,9 +2,9 @@
 
 import pytest
 
+from tests.support.checkpoints.reference import assert_greedy
 from tests.support.edges import TIGHT
 from tests.support.engine import BLOCK, assert_drafts, prompt
-from tests.support.reference import assert_greedy
 
 
 def passes_of_one_step(engine):

@@ -13,10 +13,10 @@ from transformers import PreTrainedTokenizerFast
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import StructuredOutputsParams
 
-from tests.support.devices import marked, wide
+from tests.support.checkpoints.models import make_head, save_head, save_letters
+from tests.support.checkpoints.reference import assert_greedy
+from tests.support.devices import marked, not_on_sim, wide, wide_on_sim
 from tests.support.engine import Engine, prompt, speculation
-from tests.support.models import make_head, save_head, save_letters
-from tests.support.reference import assert_greedy
 from tests.support.workloads import SCHEMA
 
 PATTERN = r"[a-zA-Z0-9]{20}-[!-~]{12}"
@@ -59,7 +59,7 @@ def expected(spelling):
     return [answer.tokens for answer in answers]
 
 
-@pytest.fixture(params=[True, *marked(wide, False)], ids=["async", "sync"])
+@pytest.fixture(params=[True, *marked([wide, not_on_sim], False)], ids=["async", "sync"])
 def engine(spelling, request):
     sizes = {"max_num_batched_tokens": 14, "num_gpu_blocks_override": 10}
     return spelling(3, warm=True, async_scheduling=request.param, **sizes)
@@ -77,6 +77,7 @@ def test_among_plain_rows_that_sit_out_and_are_preempted(engine, expected, targe
 
 
 @pytest.mark.parametrize("is_async", [True, False])
+@wide_on_sim
 def test_different_grammars_and_numbers_of_drafts_in_one_batch(spelling, expected, is_async):
     """Each request has k + 1 masks, even if an earlier one in the batch has fewer drafts."""
     engine = spelling(3, async_scheduling=is_async, enforce_eager=True)
@@ -130,6 +131,7 @@ def test_a_grammar_outranks_other_options(engine, options):
     assert (answer.output.outputs[0].text, answer.finish_reason) == ("yes", "stop")
 
 
+@wide_on_sim
 def test_up_to_the_end_of_the_context(engine, spelling):
     grammar = StructuredOutputsParams(regex="[!-~]{200}")
     prompts = [prompt(n) for n in range(116, 124)]
@@ -141,6 +143,7 @@ def test_up_to_the_end_of_the_context(engine, spelling):
 
 
 @pytest.mark.parametrize("asynchronous", [True, False])
+@not_on_sim
 def test_reasoning_that_ends_inside_a_burst(engines, target, head_folder, tmp_path, asynchronous):
     [free] = engines().run([prompt(33)], 30)
     starts = accumulate(free.bursts, initial=0)
@@ -190,6 +193,7 @@ def byte_letters(tmp_path_factory):
 
 
 @pytest.mark.parametrize("asynchronous", [True, False])
+@not_on_sim
 def test_drafts_that_a_grammar_refuses_count_as_wrong(target, letters, tmp_path, log, asynchronous):
     untrained = speculation(save_head(make_head(target, own=["lm_head"], steps=0), tmp_path), 1)
     options = {"tokenizer": str(letters), "async_scheduling": asynchronous}
@@ -200,6 +204,7 @@ def test_drafts_that_a_grammar_refuses_count_as_wrong(target, letters, tmp_path,
     assert any("first drafts are accepted" in message for message in log.messages)
 
 
+@not_on_sim
 def test_the_first_grammar_does_not_choose_the_back_end_of_the_rest(engines, byte_letters):
     options = {"ignore_eos": False, "detokenize": True, "temperature": 0.5}
     found = []
@@ -225,6 +230,7 @@ def test_the_first_grammar_does_not_choose_the_back_end_of_the_rest(engines, byt
         ({"grammar": 'root ::= "a|" x\nx ::= y "b" | x\ny ::= x [|]'}, "rule x recurses"),
     ],
 )
+@not_on_sim
 def test_grammars_that_cannot_run_are_refused(engines, byte_letters, grammar, cause):
     engine = engines(3, tokenizer=byte_letters, enforce_eager=True)
     with pytest.raises(VLLMValidationError, match=cause):
@@ -236,6 +242,7 @@ def test_grammars_that_cannot_run_are_refused(engines, byte_letters, grammar, ca
     ['root ::= root "a" | "b"', 'root ::= x{2,3} "b"\nx ::= "" | [a\\]"] x', 'start: "b" "a"*'],
     ids=["left recursion", "repeats", "Lark"],
 )
+@not_on_sim
 def test_recursive_grammars_that_can_run_are_served(engines, byte_letters, grammar):
     engine = engines(3, tokenizer=byte_letters, enforce_eager=True)
     constraint = StructuredOutputsParams(grammar=grammar)
@@ -243,6 +250,7 @@ def test_recursive_grammars_that_can_run_are_served(engines, byte_letters, gramm
     assert re.fullmatch(r'ba*|[a\]"]+b?', answer.output.outputs[0].text)
 
 
+@not_on_sim
 def test_a_grammar_that_the_tokenizer_cannot_spell_harms_no_other(engines, byte_letters, target):
     engine = engines(3, tokenizer=byte_letters, enforce_eager=True)
     stuck = engine.add(prompt(5), structured_outputs=StructuredOutputsParams(regex="a\u00e9"))
@@ -250,6 +258,7 @@ def test_a_grammar_that_the_tokenizer_cannot_spell_harms_no_other(engines, byte_
     assert stuck.finish_reason == "error"
 
 
+@not_on_sim
 def test_the_back_end_outlines(engines, byte_letters):
     def run(k):
         options = {"enforce_eager": True, "structured_outputs_config": {"backend": "outlines"}}
@@ -264,6 +273,7 @@ def test_the_back_end_outlines(engines, byte_letters):
     assert max(drafted[1].bursts) > 1
 
 
+@not_on_sim
 def test_a_back_end_that_fails_on_import(engines, byte_letters):
     options = {"structured_outputs_config": {"backend": "lm-format-enforcer"}}
     engine = engines(0, tokenizer=byte_letters, enforce_eager=True, **options)

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from hpu_specdec import allow_all_options
+from tests.support.checkpoints.reference import load_target
 from tests.support.devices import marked, not_on_sim, wide_on_sim
 from tests.support.engine import prompt
 from tests.support.options import assert_follows
-from tests.support.reference import load_target
 from tests.support.trees import with_trees
 
 pytestmark = wide_on_sim

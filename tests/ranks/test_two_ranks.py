@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from tests.support import edges
+from tests.support.checkpoints.models import save_head
+from tests.support.checkpoints.reference import assert_greedy
 from tests.support.devices import DEVICE, LAZY, also_lazy, on_gaudi, runs_first, wide, worker_start
 from tests.support.dynamo import without_dynamo
 from tests.support.engine import Engine, prompt, speculation
 from tests.support.learning import assert_captured, other_head, settings, take_samples, until
-from tests.support.models import save_head
-from tests.support.reference import assert_greedy
 from tests.support.workloads import VARIANTS
 
 pytestmark = [on_gaudi, runs_first, wide, also_lazy]

@@ -7,7 +7,14 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.support.models import EOS, HIDDEN, SIZES, make_interesting, save_target, save_words
+from tests.support.checkpoints.models import (
+    EOS,
+    HIDDEN,
+    SIZES,
+    make_interesting,
+    save_target,
+    save_words,
+)
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _QWEN3_5 = {

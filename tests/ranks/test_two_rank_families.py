@@ -7,19 +7,20 @@ import torch
 from safetensors.torch import load_file, save_file
 from vllm.model_executor.models import deepseek_mtp  # noqa: F401  # So that forked ranks need not import it.
 
+from hpu_specdec.training.data.answers import answer_prompts
 from tests.support import edges
-from tests.support.architectures import assert_equal_to, save_tiny, small_engine
+from tests.support.checkpoints.architectures import assert_equal_to, save_tiny, small_engine
+from tests.support.checkpoints.families import EXPERTS
+from tests.support.checkpoints.fp8 import save_fp8
+from tests.support.checkpoints.lora import merged, save_adapter
+from tests.support.checkpoints.models import save_target
+from tests.support.checkpoints.mxfp4 import save_mxfp4
+from tests.support.checkpoints.pairs import for_this_device
+from tests.support.checkpoints.reference import assert_greedy, load_target
 from tests.support.devices import not_on_sim, runs_first, wide, wide_on_sim, worker_start
 from tests.support.dynamo import dynamo_once, without_dynamo
 from tests.support.engine import Engine, prompt, speculation
-from tests.support.families import EXPERTS
-from tests.support.fp8 import save_fp8
-from tests.support.lora import merged, save_adapter
-from tests.support.models import save_target
-from tests.support.mxfp4 import save_mxfp4
 from tests.support.options import assert_follows
-from tests.support.pairs import for_this_device
-from tests.support.reference import assert_greedy, load_target
 from tests.support.trees import with_trees
 
 pytestmark = [runs_first, wide_on_sim]
@@ -153,3 +154,12 @@ def test_ranks_break_ties_alike(head_folder, tmp_path, monkeypatch):
     tokens = torch.tensor([answer.tokens for answer in answers])
     assert first == second and (tokens < 36).any() and (tokens < 64).all()
     assert any(burst > 1 for answer in answers for burst in answer.bursts)
+
+
+@wide
+@not_on_sim
+def test_a_norm_over_all_heads_on_two_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", worker_start())
+    model = save_tiny("Olmo3ForCausalLM", tmp_path)
+    engine = small_engine(tmp_path, tensor_parallel_size=2, enforce_eager=True)
+    assert_equal_to(model, answer_prompts(engine))

@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 
+from tests.support.checkpoints.models import VOCAB, save_words
 from tests.support.engine import Engine, prompt
-from tests.support.models import VOCAB, save_words
 
 LOOKUP = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
 WINDOW = 24  # No multiple of the tests' blocks, and less than half of the longest prompt.

@@ -7,7 +7,7 @@ import torch
 
 from hpu_specdec.config.textfiles import replacing
 
-FOLDER = Path(__file__).parents[2] / "build" / "fixtures"
+FOLDER = Path(__file__).parents[3] / "build" / "fixtures"
 _SOURCES = [Path(__file__).with_name(f"{name}.py") for name in ("models", "drafters", "reference")]
 
 

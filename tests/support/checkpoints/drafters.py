@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.support.cache import train_once
-from tests.support.models import HIDDEN, lessons, save_target
-from tests.support.reference import Drafts, load_target, run_target
+from tests.support.checkpoints.cache import train_once
+from tests.support.checkpoints.models import HIDDEN, lessons, save_target
+from tests.support.checkpoints.reference import Drafts, load_target, run_target
 
 
 def _fit(drafter, parameters, loss, steps):

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hpu_specdec.devices.layers import FP8Linear
-from tests.support.architectures import change_config
+from tests.support.checkpoints.architectures import change_config
 
 FP8, BLOCK = torch.float8_e4m3fn, 16
 _FLOAT8 = {"type": "float", "num_bits": 8, "symmetric": True}

@@ -15,9 +15,9 @@ from safetensors.torch import save_file
 from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding, rotate_half
 
-from tests.support.cache import train_once
-from tests.support.models import HIDDEN, SIZES, VOCAB
-from tests.support.reference import Drafts, load_target, run_target
+from tests.support.checkpoints.cache import train_once
+from tests.support.checkpoints.models import HIDDEN, SIZES, VOCAB
+from tests.support.checkpoints.reference import Drafts, load_target, run_target
 
 MASK, RANK, GROUP, CANDIDATES = 98, 12, 8, 6
 # The names of the three heads stand for their authors' own layouts.

@@ -5,8 +5,8 @@ They make 59 pairs of model and dtype. Keys that are left out have the defaults 
 
 from typing import NamedTuple
 
-from tests.support.fp8 import compressed
-from tests.support.real_sizes import MODELS
+from tests.support.checkpoints.fp8 import compressed
+from tests.support.checkpoints.real_sizes import MODELS
 
 
 class Shape(NamedTuple):

@@ -3,8 +3,8 @@
 import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from tests.support.architectures import change_config, save_tiny
-from tests.support.fp8 import change_tensors
+from tests.support.checkpoints.architectures import change_config, save_tiny
+from tests.support.checkpoints.fp8 import change_tensors
 
 
 def save_mxfp4(folder, **options):

@@ -7,11 +7,11 @@ import pytest
 
 from hpu_specdec.devices import device_class
 from hpu_specdec.scheduler.adaptive import StepCosts
+from tests.support.checkpoints.reference import assert_greedy
 from tests.support.devices import wide_on_sim
 from tests.support.engine import Engine, assert_drafts, prompt, speculation
 from tests.support.learning import settings
 from tests.support.operators import per_steady_step
-from tests.support.reference import assert_greedy
 from tests.support.workloads import VARIANTS
 
 pytestmark = wide_on_sim

@@ -16,10 +16,10 @@ from hpu_specdec.cli import main
 from hpu_specdec.compat.server.middleware import StreamRefusals, validating
 from hpu_specdec.online.spool import read_recorded, waiting
 from hpu_specdec.tools.server import serve
+from tests.support.checkpoints.reference import assert_greedy, greedy_choices
 from tests.support.engine import Answer, Engine, prompt, speculation
 from tests.support.learning import until
 from tests.support.options import assert_follows
-from tests.support.reference import assert_greedy, greedy_choices
 
 PROMPTS = [prompt(n) for n in (20, 1, 7, 1, 40)]
 REASONING = {"reasoning_start_str": "w40", "reasoning_end_str": "w50"}

@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from tests.support.cache import train_once
-from tests.support.reference import Head, run_target
+from tests.support.checkpoints.cache import train_once
+from tests.support.checkpoints.reference import Head, run_target
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB, HIDDEN, EOS = 100, 64, 1

@@ -8,9 +8,9 @@ import httpx
 import pytest
 
 from hpu_specdec.tools.server import free_port, launch, serve
+from tests.support.checkpoints.reference import assert_greedy
 from tests.support.devices import DEVICE, wide
 from tests.support.engine import Answer, prompt, speculation
-from tests.support.reference import assert_greedy
 
 pytestmark = wide
 

@@ -6,11 +6,16 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.support.checkpoints.drafters import MTP, NextN, Smaller
+from tests.support.checkpoints.families import (
+    add_nextn,
+    save_qwen3_5,
+    save_routed_in_groups,
+    save_sparse,
+)
+from tests.support.checkpoints.models import make_head, save_head, save_target
 from tests.support.devices import not_on_sim, wide
-from tests.support.drafters import MTP, NextN, Smaller
 from tests.support.engine import Engine, speculation
-from tests.support.families import add_nextn, save_qwen3_5, save_routed_in_groups, save_sparse
-from tests.support.models import make_head, save_head, save_target
 
 PAIRS = [
     "qwen3_5+mtp",
