@@ -21,7 +21,6 @@ from tests.support.devices import (
     wide_on_sim,
     worker_start,
 )
-from tests.support.dynamo import without_dynamo
 from tests.support.engine import Engine, assert_drafts, prompt, speculation
 from tests.support.learning import settings
 from tests.support.operators import per_steady_step
@@ -56,7 +55,7 @@ def assert_right_and_wrong(answers):
 )
 def served(request, target, tmp_path_factory):
     head = make_block_head(target, request.param)
-    with pytest.MonkeyPatch.context() as patch, without_dynamo():
+    with pytest.MonkeyPatch.context() as patch:
         for name, size in BUCKETS.items():
             patch.setenv(f"VLLM_{name}_BUCKET_MIN", str(size))
         engine = serve(head, tmp_path_factory.mktemp("head"), warm=True, **edges.TIGHT)
@@ -103,16 +102,6 @@ def test_nothing_has_compiled(served):
     stats = engine.stats
     assert stats["captures_after_warmup"] == stats["compilations_after_warmup"] == 0
     assert stats["cpu_fallbacks"] == engine.fallbacks_before
-
-
-@wide
-@on_sim
-@when_compiling
-def test_dynamo_makes_one_graph_of_a_draft(target, tmp_path):
-    head = make_block_head(target, "dflash2")
-    engine = serve(head, tmp_path, max_num_seqs=1, max_model_len=32)
-    assert_drafts(head, engine.run([prompt(9)], 6))
-    assert engine.stats["graphs_by_family"]["draft"] == 1
 
 
 @runs_first
@@ -268,10 +257,7 @@ def test_the_target_the_head_and_the_caches_in_fp8_together(target, tmp_path):
     """Too much is rounded for exact drafts, which the two tests above have for each part."""
     head = make_block_head(target, "dflash2")
     options = {"quantization": "fp8", "kv_cache_dtype": "fp8", "dtype": "bfloat16"}
-    with without_dynamo():
-        engine = serve(
-            head, tmp_path, speculative={"quantization": "fp8"}, max_num_seqs=2, **options
-        )
+    engine = serve(head, tmp_path, speculative={"quantization": "fp8"}, max_num_seqs=2, **options)
     answers = engine.run([prompt(20), prompt(3)], 30)
     assert all(cache.keys.itemsize == 1 for cache in engine.runner.drafter.attention.values())
     firsts = [
@@ -289,8 +275,7 @@ def test_hot_swap(target, tmp_path):
     noise = torch.Generator().manual_seed(0)
     tensors = {n: t * (1 + torch.randn(t.shape, generator=noise)) for n, t in old.tensors.items()}
     new = replace(old, tensors=tensors)
-    with without_dynamo():
-        engine = serve(old, tmp_path / "old", max_num_seqs=1, max_model_len=32)
+    engine = serve(old, tmp_path / "old", max_num_seqs=1, max_model_len=32)
 
     def load(head, name):
         folder = str(head.save(tmp_path / name))

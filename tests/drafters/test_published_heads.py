@@ -29,7 +29,6 @@ from tests.support.checkpoints.fp8 import (
 from tests.support.checkpoints.models import HIDDEN, make_head, save_head
 from tests.support.checkpoints.reference import Head
 from tests.support.devices import DEVICE, not_on_sim, on_gaudi, wide
-from tests.support.dynamo import without_dynamo
 from tests.support.engine import Engine, assert_drafts, prompt, speculation
 
 DSPARK = {"publisher": "DeepSpec", "block": 4, "anchor_first": True, "markov": "gated"}
@@ -39,8 +38,7 @@ NESTED = ("mask_token_id", "target_layer_ids", "markov_rank", "markov_head_type"
 
 def serve(target, folder, method, **options):
     config = speculation(folder, method=method)
-    with without_dynamo():
-        return Engine(target, config, enforce_eager=DEVICE == "cpu", max_num_seqs=2, **options)
+    return Engine(target, config, enforce_eager=DEVICE == "cpu", max_num_seqs=2, **options)
 
 
 def engine_config(target, folder, method):

@@ -47,7 +47,7 @@ class BlockDrafter(Drafter):
         self._dtype = cast(torch.dtype, config.model_config.dtype)
         self._loader = HeadLoader(BlockCheckpoint, config, device)
         self.head = head = self._loader.load(target)
-        self._shape = head.config
+        self._head_config = head.config
         self.aux_layer_ids = head.config.aux_layer_ids
         self.aux_hidden_size = head.config.aux_hidden_size
         self.attention = draft_caches(config, device, head.cache_options, head.kv_scales)
@@ -79,9 +79,9 @@ class BlockDrafter(Drafter):
         return self._loader.stage_weights(folder, tensors)
 
     def _layer_masks(self, layer: int) -> nn.Module:
-        masks, is_seen = nn.Module(), block_mask(self._shape, layer).unsqueeze(0)
+        masks, is_seen = nn.Module(), block_mask(self._head_config, layer).unsqueeze(0)
         masks.register_buffer("block", torch.where(is_seen, 0.0, -math.inf).to(self._dtype))
-        masks.register_buffer("reach", context_reach(self._shape, layer))
+        masks.register_buffer("reach", context_reach(self._head_config, layer))
         return masks
 
     # What follows runs inside graphs.
@@ -106,7 +106,7 @@ class BlockDrafter(Drafter):
     ) -> Beams:
         contexts: dict[int | None, AttentionMetadata] = {}
         attends = []
-        for layer, window in enumerate(self._shape.sliding_windows):
+        for layer, window in enumerate(self._head_config.sliding_windows):
             if window not in contexts:
                 contexts[window] = self._context(layer, positions, blocks)
             attends.append(partial(self._attend, layer, contexts[window]))
@@ -135,7 +135,7 @@ class BlockDrafter(Drafter):
         noise: Noise | None,
     ) -> Beams:
         """DFlash 2 chooses each draft among the few tokens that have the best logits."""
-        selector, size = self.head.candidate_selector, self._shape.selector_top_k
+        selector, size = self.head.candidate_selector, self._head_config.selector_top_k
         projected = selector.hidden_projection(hidden.flatten(0, 1))
         best, candidates, projected = (
             each.unflatten(0, hidden.shape[:2])
@@ -151,9 +151,9 @@ class BlockDrafter(Drafter):
 
     def _context(self, layer: int, positions: Tensor, blocks: BlockList) -> AttentionMetadata:
         """From the anchors' positions [B] and the blocks [3, N], mask the cache for that layer."""
-        size, reach = self._shape.sliding_windows[layer], self._masks[layer].reach
+        size, reach = self._head_config.sliding_windows[layer], self._masks[layer].reach
         if size is None:
-            queries = positions.unsqueeze(1).expand(-1, self._shape.block_size)
+            queries = positions.unsqueeze(1).expand(-1, self._head_config.block_size)
             return context_metadata(positions, queries, blocks, self.block_size, self._dtype)
         # No row sees further back than a window that ends just before the anchor.
         window, last = Window(size), positions - 1
@@ -167,6 +167,8 @@ class BlockDrafter(Drafter):
     def _attend(
         self, layer: int, context: AttentionMetadata, queries: Tensor, keys: Tensor, values: Tensor
     ) -> Tensor:  # as in `Attend`
-        keys, values = (each.unflatten(0, (-1, self._shape.block_size)) for each in (keys, values))
+        keys, values = (
+            each.unflatten(0, (-1, self._head_config.block_size)) for each in (keys, values)
+        )
         own = DraftKeys(keys, values, cast(Tensor, self._masks[layer].block))
         return self._caches[layer].attend_drafts(queries, own, context)

@@ -32,7 +32,8 @@ from hpu_specdec.models.parallel import Gathered, keep_inputs, keep_outputs
 from hpu_specdec.models.vocabulary import LMHead, input_embedding
 
 WEIGHTS = "model.safetensors"  # the one file that our trainer writes them to
-Config, Head = TypeVar("Config", bound=HeadConfig), TypeVar("Head", bound=HeadModel)
+Config = TypeVar("Config", bound=HeadConfig)
+Head = TypeVar("Head", bound=HeadModel)
 
 
 class HeadCheckpoint(ABC, Generic[Config, Head]):
