@@ -3,6 +3,7 @@ import logging
 import math
 import os
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -55,7 +56,7 @@ from hpu_specdec.devices import device_class  # noqa: E402
 from tests.support.checkpoints.models import make_head, save_head, save_letters, save_target  # noqa: E402
 from tests.support.checkpoints.pairs import make_pair  # noqa: E402
 from tests.support.devices import DEVICE, LAZY, not_on_sim, wide  # noqa: E402
-from tests.support.dynamo import dynamo_once  # noqa: E402
+from tests.support.dynamo import dynamo_once, without_dynamo  # noqa: E402
 from tests.support.edges import TIGHT  # noqa: E402
 from tests.support.engine import Engine, release_closed_engines, speculation  # noqa: E402
 
@@ -89,11 +90,11 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _little_for_dynamo():
+def _little_for_dynamo(pytestconfig):
     """It takes seconds for each layer of a region. Tests of the regions put the limit back."""
     if DEVICE == "sim":
         device_class().limits = replace(device_class().limits, max_region_layers=1)
-    with dynamo_once():
+    with dynamo_once() if pytestconfig.getoption("wide") else without_dynamo():
         yield
 
 
@@ -173,7 +174,9 @@ def engines(target, head_folder, started):
     def engine(k=3, **options):
         if (key := engine_key(k, options)) not in started:
             options = {"warm": k == 3 and options in KEPT[:2]} | options
-            started[key] = Engine(target, speculation(head_folder, k) if k else None, **options)
+            config = speculation(head_folder, k) if k else None
+            with dynamo_once() if key == engine_key(3, {}) else nullcontext():
+                started[key] = Engine(target, config, **options)
         if not model_parallel_is_initialized():  # vLLM's shutdown of any engine ends all groups.
             with set_current_vllm_config(started[key].worker.vllm_config):
                 started[key].worker.init_device()

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from hpu_specdec.tools.server import launch
-from tests.support.devices import DEVICE, wide
+from tests.support.devices import DEVICE, FORKING, wide
 from tests.support.engine import prompt, speculation
 
 pytestmark = wide
@@ -55,7 +55,7 @@ def test_sigterm(target, head_folder, ranks, moment):
 def test_a_server_whose_rank_died_fails(target):
     arguments = ["--max-model-len", "64", "--max-num-seqs", "1", "--num-gpu-blocks-override", "16"]
     arguments += ["--distributed-executor-backend", "mp", "--enforce-eager"]
-    with launch(str(target), arguments) as server:
+    with launch(str(target), arguments, **FORKING) as server:
         server.wait_until(server.healthy)
         family = psutil.Process(server.process.pid).children(recursive=True)
         [rank] = [process for process in family if "Worker" in process.name()]

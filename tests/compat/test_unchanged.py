@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tests.support.checkpoints.models import save_letters
 from tests.support.checkpoints.mxfp4 import save_mxfp4
+from tests.support.devices import wide
 from tests.support.engine import speculation
 from tests.support.fake_runner import FakeRunner
 
@@ -54,6 +55,7 @@ ALTERED = {
 }
 
 
+@wide
 def test_all_that_we_alter(target, head_folder, pairs, tmp_path):
     tags = {2: "<think>", 3: "</think>", 4: "<tool_call>", 6: "</tool_call>"}
     reasoning = {"reasoning_parser": "qwen3", "tokenizer": str(save_letters(tmp_path, tags))}

@@ -12,6 +12,7 @@ from vllm import EngineArgs, envs
 
 from hpu_specdec.cli import main
 from hpu_specdec.devices.hpu import environment
+from tests.support.devices import wide
 
 ROOT = Path(__file__).parents[2]
 
@@ -34,6 +35,7 @@ def with_vllm_gaudi(tmp_path, monkeypatch):
     monkeypatch.delenv("VLLM_PLUGINS")
 
 
+@wide
 def test_we_stand_down_unless_selected(with_vllm_gaudi):
     script = (
         "import os; from vllm.platforms import current_platform as platform; "
@@ -52,6 +54,7 @@ def test_its_general_plugins_are_refused(with_vllm_gaudi, target, monkeypatch):
         EngineArgs(str(target)).create_engine_config()
 
 
+@wide
 def test_the_doctor_reports_a_conflict_and_a_missing_card(with_vllm_gaudi, monkeypatch, capsys):
     monkeypatch.setattr("signal.signal", lambda *_: None)
     monkeypatch.delenv("HPU_SPECDEC_DEVICE")

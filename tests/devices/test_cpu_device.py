@@ -16,6 +16,7 @@ from hpu_specdec.devices.layers import FP8Linear, RMSNorm, Rotary
 from hpu_specdec.ops.attention import flat_attention
 from hpu_specdec.ops.attention_metadata import AttentionMetadata
 from hpu_specdec.ops.fp8 import FP8
+from tests.support.devices import wide
 from tests.support.operators import Operators
 
 
@@ -162,6 +163,7 @@ def test_flat_attention(device, block_size, fused):
     assert not output[2].any()
 
 
+@wide
 def test_loading_the_kernels_keeps_the_number_of_threads():
     code = "import torch, hpu_specdec.devices.cpu.kernels; assert torch.get_num_threads() == 1"
     subprocess.run(

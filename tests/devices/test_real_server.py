@@ -7,7 +7,7 @@ import httpx
 from hpu_specdec import DEMO_HEAD, DEMO_TARGET
 from hpu_specdec.tools.server import launch
 from tests.soak import Client
-from tests.support.devices import when_compiling, wide
+from tests.support.devices import FORKING, when_compiling, wide
 from tests.support.engine import speculation
 
 
@@ -18,7 +18,7 @@ def test_a_chat_request_is_answered_with_drafts_and_no_capture():
     arguments += ["--speculative-config", json.dumps(speculation(DEMO_HEAD))]
     question = {"role": "user", "content": "What is the capital of France?"}
     body = {"messages": [question], "temperature": 0, "max_tokens": 12}
-    with launch(DEMO_TARGET, arguments) as server:
+    with launch(DEMO_TARGET, arguments, **FORKING) as server:
         server.wait_until(server.healthy)
         url = f"{server.url}/v1/chat/completions"
         reply = httpx.post(url, json=body, timeout=300, trust_env=False).raise_for_status().json()

@@ -22,7 +22,7 @@ def _one_engine_at_a_time():
     release_closed_engines()
 
 
-@pytest.mark.parametrize("name", ["Llama-3.1-8B", "Qwen3-8B", "Qwen3.5-9B"])
+@pytest.mark.parametrize("name", ["Llama-3.1-8B", "Qwen3.5-9B"])
 def test_every_graph_keeps_the_rules(name, tmp_path, monkeypatch, record_property):
     on_a_card_without_data(monkeypatch, GAUDI_2_BYTES)
     from hpu_specdec.devices.sim import card

@@ -7,7 +7,7 @@ from scipy import stats
 from hpu_specdec.ops.sample import noise
 from hpu_specdec.ops.sample.sampling import sample
 from hpu_specdec.runner.states.slot_tables import seed_words
-from tests.support.statistics import fit
+from tests.support.goodness_of_fit import fit
 
 
 def draws(seeds, positions, vocab):

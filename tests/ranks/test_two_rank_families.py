@@ -17,13 +17,13 @@ from tests.support.checkpoints.models import save_target
 from tests.support.checkpoints.mxfp4 import save_mxfp4
 from tests.support.checkpoints.pairs import for_this_device
 from tests.support.checkpoints.reference import assert_greedy, load_target
-from tests.support.devices import not_on_sim, runs_first, wide, wide_on_sim, worker_start
+from tests.support.devices import not_on_sim, runs_first, wide, worker_start
 from tests.support.dynamo import dynamo_once, without_dynamo
 from tests.support.engine import Engine, prompt, speculation
 from tests.support.options import assert_follows
 from tests.support.trees import with_trees
 
-pytestmark = [runs_first, wide_on_sim]
+pytestmark = [runs_first, wide]
 
 
 def first_experts(worker):
@@ -55,7 +55,6 @@ def test_text_and_acceptance(pairs, name, monkeypatch):
     assert [answer.bursts for answer in answers] == [pair.reference.bursts(a, 3) for a in answers]
 
 
-@wide
 def test_ranks_verify_one_tree_although_their_drafters_differ(target, head_folder, monkeypatch):
     def spoil_second_drafter(worker):
         if worker.rank == 1:
@@ -74,7 +73,6 @@ def test_ranks_verify_one_tree_although_their_drafters_differ(target, head_folde
     assert_follows(target, engine.run([prompt(9)], **seeded)[0], seeded)
 
 
-@wide
 @not_on_sim
 @pytest.mark.parametrize(
     ("name", "is_split"), [("fp8 block", False), ("fp8 block", True), ("compressed dynamic", False)]
@@ -91,7 +89,6 @@ def test_fp8_weights_and_their_scales_are_split_alike(name, is_split, tmp_path, 
     assert_equal_to(load_target(str(twin)), engine.run([prompt(25)], 6, logprobs=3))
 
 
-@wide
 @not_on_sim
 @pytest.mark.parametrize("name", ["GptOss", "Gemma2", "MiniMaxM2"])
 def test_sinks_tied_logits_and_norms_across_ranks(name, tmp_path, monkeypatch):
@@ -101,7 +98,6 @@ def test_sinks_tied_logits_and_norms_across_ranks(name, tmp_path, monkeypatch):
     assert_equal_to(model, engine.run([prompt(30)], 6, logprobs=3))
 
 
-@wide
 @not_on_sim
 @pytest.mark.parametrize("is_split", [False, True])
 def test_mxfp4_experts(is_split, tmp_path, monkeypatch):
@@ -113,7 +109,6 @@ def test_mxfp4_experts(is_split, tmp_path, monkeypatch):
     assert_equal_to(model, engine.run([prompt(30)], 6, logprobs=3))
 
 
-@wide
 def test_adapters_are_split_as_their_layers_and_a_refusal_leaves_ranks_in_step(
     tmp_path, monkeypatch
 ):
@@ -133,7 +128,6 @@ def test_adapters_are_split_as_their_layers_and_a_refusal_leaves_ranks_in_step(
     assert answers[2].finish_reason == "error"
 
 
-@wide
 @not_on_sim
 def test_ranks_break_ties_alike(head_folder, tmp_path, monkeypatch):
     """vllm#17498: ranks accepted different numbers of tokens, and waited for each other."""
@@ -156,7 +150,6 @@ def test_ranks_break_ties_alike(head_folder, tmp_path, monkeypatch):
     assert any(burst > 1 for answer in answers for burst in answer.bursts)
 
 
-@wide
 @not_on_sim
 def test_a_norm_over_all_heads_on_two_ranks(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", worker_start())

@@ -5,13 +5,15 @@ import gc
 import pytest
 import torch
 
-from tests.support.devices import DEVICE, also_lazy
+from tests.support.devices import DEVICE, also_lazy, wide
+from tests.support.dynamo import always_dynamo
 from tests.support.engine import Engine, prompt
 
 
 @pytest.mark.skipif(DEVICE == "hpu", reason="a card does not show its graphs")
 @pytest.mark.order(1)
 @also_lazy
+@wide
 def test_an_engine_that_is_shut_down_frees_its_graphs(target):
     def live_graphs():
         gc.collect()
@@ -19,7 +21,8 @@ def test_an_engine_that_is_shut_down_frees_its_graphs(target):
         return ours + len(torch.jit._state._python_cu.get_functions())
 
     before = live_graphs()
-    engine = Engine(target, max_num_seqs=1, max_model_len=77)
+    with always_dynamo():
+        engine = Engine(target, max_num_seqs=1, max_model_len=77)
     engine.run([prompt(5)], 2)
     assert live_graphs() > before
     engine.worker.shutdown()

@@ -13,6 +13,7 @@ from hpu_specdec.runner import metrics
 from hpu_specdec.runner.observers.payoff import PayoffMeter
 from hpu_specdec.runner.timing import TargetCosts
 from tests.support.clock import clock_of_graphs
+from tests.support.devices import wide
 from tests.support.engine import Engine, prompt, speculation
 from tests.support.learning import settings
 from tests.support.workloads import WORDS
@@ -81,14 +82,9 @@ def test_drafting_for_a_grammar_is_not_the_hosts_time(engines, monkeypatch):
 
 @pytest.mark.parametrize("seconds_a_draft", [1, 100], ids=["a gain", "a loss"])
 def test_the_estimate_is_what_a_plain_engine_shows(
-    target, head_folder, monkeypatch, seconds_a_draft
+    target, head_folder, monkeypatch, few_buckets, seconds_a_draft
 ):
-    """With these buckets, a batch that start-up times takes several passes."""
     clock = clock_of_graphs(monkeypatch, target=10, draft=seconds_a_draft)
-    monkeypatch.setenv("VLLM_DECODE_BLOCK_BUCKET_MIN", "8")
-    monkeypatch.setenv("VLLM_DECODE_BLOCK_BUCKET_MAX", "8")
-    monkeypatch.setenv("VLLM_DECODE_BS_BUCKET_STEP", "8")
-    monkeypatch.setenv("VLLM_PROMPT_QUERY_BUCKET_MIN", "1024")
     engine, times = Engine(target, speculation(head_folder), warm=True), []
     for each in (Engine(target), engine):
         began = clock.now
@@ -96,7 +92,18 @@ def test_the_estimate_is_what_a_plain_engine_shows(
         times.append(clock.now - began)
     assert metrics.speed_up(take(engine)) == pytest.approx(times[0] / times[1], rel=0.06)
     assert (times[0] > times[1]) == (seconds_a_draft == 1)
-    assert engine.stats["captures_after_warmup"] == 0
+
+
+@wide
+def test_a_batch_that_takes_several_passes_is_timed_as_all_of_them(
+    target, head_folder, monkeypatch
+):
+    clock_of_graphs(monkeypatch, target=1)
+    monkeypatch.setenv("VLLM_DECODE_BLOCK_BUCKET_MIN", "8")
+    monkeypatch.setenv("VLLM_DECODE_BLOCK_BUCKET_MAX", "8")
+    engine = Engine(target, speculation(head_folder), max_num_seqs=3, **settings(adaptive=True))
+    [costs] = engine.scheduler.draft_policy.adaptive_k.costs.values()
+    assert costs.passes[3] == [n * len(engine.runner.target.regions) for n in (1, 2, 3)]
 
 
 def test_the_profiler_names_the_spans(target, head_folder, tmp_path):

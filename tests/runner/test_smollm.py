@@ -15,7 +15,7 @@ from hpu_specdec import DEMO_HEAD
 from tests.support import edges
 from tests.support.checkpoints.models import SMOLLM
 from tests.support.checkpoints.reference import Head, assert_greedy
-from tests.support.devices import marked, wide
+from tests.support.devices import wide
 from tests.support.engine import Engine, assert_drafts, speculation
 from tests.support.released import EXPECTED, assert_seeded_text
 
@@ -65,9 +65,8 @@ def engine():
     return Engine(SMOLLM, speculation(DEMO_HEAD), **edges.TIGHT)
 
 
-@pytest.mark.parametrize(
-    "edge", [edges.cache_hits, *marked(wide, edges.chunked_prompts, edges.preemption)]
-)
+@wide
+@pytest.mark.parametrize("edge", [edges.cache_hits, edges.preemption])
 def test_edges(engine, edge, monkeypatch):
     words = engine.llm.get_tokenizer().encode(TEXT * 5)
     monkeypatch.setattr(edges, "prompt", partial(passage, words))

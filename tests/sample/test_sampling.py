@@ -10,8 +10,8 @@ from tests.support.checkpoints.reference import assert_greedy, load_target
 from tests.support.devices import not_on_sim, wide, wide_on_sim
 from tests.support.edges import TIGHT
 from tests.support.engine import prompt
+from tests.support.goodness_of_fit import fit
 from tests.support.options import processed
-from tests.support.statistics import fit
 
 SEEDED = [(0.7, 42), (1.0, 43), (0.3, -5), (0.5, 2**63 - 1), (2.0, 0), (0.5, 2**32 - 1)]
 

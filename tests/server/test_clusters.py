@@ -9,13 +9,13 @@ import pytest
 
 from hpu_specdec.tools.server import free_port, launch, serve
 from tests.support.checkpoints.reference import assert_greedy
-from tests.support.devices import DEVICE, wide
+from tests.support.devices import DEVICE, FORKING, wide
 from tests.support.engine import Answer, prompt, speculation
 
 pytestmark = wide
 
 SIMULATED = {"HPU_SPECDEC_DEVICE": "sim", "PT_HPU_LAZY_MODE": "1"}
-QUICK = {} if DEVICE == "hpu" else SIMULATED | {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+QUICK = {} if DEVICE == "hpu" else SIMULATED | FORKING
 
 
 @pytest.fixture

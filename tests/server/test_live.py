@@ -13,9 +13,11 @@ import pytest
 from hpu_specdec.tools.server import launch
 from tests import soak
 from tests.support.checkpoints.lora import save_adapter
+from tests.support.devices import FORKING
 from tests.support.engine import prompt
 from tests.support.workloads import SCHEMA
 
+pytestmark = pytest.mark.wide
 POISON = 0  # Padding reads this token too.
 
 
@@ -50,13 +52,12 @@ def server(target, head_folder, letters, adapters, hub, tmp_path_factory):
     arguments += ["--tool-call-parser", "pythonic"]
     compact = {"backend": "xgrammar", "disable_any_whitespace": True}
     arguments += ["--structured-outputs-config", json.dumps(compact)]
-    settings = soak.SETTINGS | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
+    settings = soak.SETTINGS | FORKING | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
     with launch(target, arguments, **settings) as server:
         server.wait_until(server.healthy)
         yield server
 
 
-@pytest.mark.wide
 def test_soak(server, adapters):
     figures, faults = soak.soak(server, 200, adapters=adapters, poison=POISON)
     assert faults == [] and figures["compared"] > 100
@@ -170,7 +171,9 @@ def test_our_figures_reach_prometheus(server):
     client = soak.Client(server)
     before = client.metrics()
     client.ask({"prompt": list(range(99, 79, -1)), "max_tokens": 1})
-    change = {name: value - before[name] for name, value in client.metrics().items()}
+    change = {name: value - before.get(name, 0) for name, value in client.metrics().items()}
     names = ("tokens", "padded_tokens", "blocks", "padded_blocks")
     assert [change[f"hpu_specdec:{name}_total"] for name in names] == [20, 24, 2, 8]
-    assert before["hpu_specdec:graphs"] > 0 == before["hpu_specdec:captures_after_warmup_total"]
+    assert before["hpu_specdec:graphs"] > 0 == before["hpu_specdec:captures_after_warmup_total"], (
+        before["hpu_specdec:graphs"]
+    )

@@ -17,6 +17,7 @@ from hpu_specdec.compat.server.middleware import StreamRefusals, validating
 from hpu_specdec.online.spool import read_recorded, waiting
 from hpu_specdec.tools.server import serve
 from tests.support.checkpoints.reference import assert_greedy, greedy_choices
+from tests.support.devices import FORKING
 from tests.support.engine import Answer, Engine, prompt, speculation
 from tests.support.learning import until
 from tests.support.options import assert_follows
@@ -39,7 +40,7 @@ def url(target, head_folder, spool):
     arguments += ["--enable-scale-out", "--per-request-spec-decode-metrics", "detailed"]
     arguments += ["--reasoning-config", json.dumps(REASONING)]
     arguments += ["--override-generation-config", '{"min_p": 1.0}']
-    with serve(str(target), arguments) as address:
+    with serve(str(target), arguments, **FORKING) as address:
         yield address
 
 

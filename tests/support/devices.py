@@ -8,6 +8,8 @@ import torch
 
 DEVICE = os.environ["HPU_SPECDEC_DEVICE"]
 LAZY = DEVICE != "cpu" and os.environ.get("PT_HPU_LAZY_MODE", "0") != "0"
+# A server for which the way of starting does not matter need not import vLLM in each process.
+FORKING = {} if DEVICE == "hpu" else {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 
 # It only adds a combination to what another test covers, and so runs under `--wide`.
 wide = pytest.mark.wide

@@ -2,6 +2,7 @@
 
 Dynamo takes minutes for a whole engine. So by default a call is compiled only if it has something
 that this process has not yet compiled. Any other is recorded under the same rules of the card.
+Without `--wide`, only the engine that most tests share gets that much.
 """
 
 from contextlib import nullcontext

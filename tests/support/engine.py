@@ -46,6 +46,7 @@ def speculation(folder, k=3, method="eagle3", **options):
 def release_closed_engines():
     """glibc keeps freed memory, and the largest test's would add to that of every later one."""
     gc.collect()
+    gc.freeze()  # What is left was imported or is kept, and walking it again takes a second.
     return_freed_memory()
 
 

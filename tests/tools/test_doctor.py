@@ -10,7 +10,7 @@ from unittest.mock import patch
 import pytest
 
 from hpu_specdec.cli import main
-from hpu_specdec.devices import Device
+from hpu_specdec.devices.graphs import Graphs
 from hpu_specdec.tools.doctor import report
 from tests.support.checkpoints.architectures import change_config
 from tests.support.checkpoints.families import EXPERTS
@@ -162,8 +162,8 @@ def test_each_rank_needs_its_own_measurements(reports):
 @also_lazy
 @pytest.mark.parametrize("reuses_inputs", [False, True])
 def test_a_device_that_reuses_the_memory_of_a_table(monkeypatch, capsys, reuses_inputs):
-    def graph(device, family, function, *state, make=Device.graph):
-        made = make(device, family, function, *state)
+    def graph(graphs, family, function, *state, make=Graphs.wrap):
+        made = make(graphs, family, function, *state)
 
         def run(*inputs):
             if (outputs := made(*inputs)) is not None and state and reuses_inputs:
@@ -172,7 +172,7 @@ def test_a_device_that_reuses_the_memory_of_a_table(monkeypatch, capsys, reuses_
 
         return run
 
-    monkeypatch.setattr(Device, "graph", graph)
+    monkeypatch.setattr(Graphs, "wrap", graph)
     monkeypatch.setattr(report, "CHECKS", [])
     monkeypatch.setattr(report, "_MEASUREMENTS", {})
     assert report.doctor() != reuses_inputs

@@ -203,7 +203,7 @@ def test_the_waste_is_the_servers(target, head_folder, tmp_path, monkeypatch, k,
         Engine(target, speculation(head_folder, k), **options, **SIZES),
         cycle(range(5)),
     )
-    monkeypatch.setattr(AdaptiveK, "choose", lambda *_: Choice(next(choices)))
+    monkeypatch.setattr(AdaptiveK, "choose", lambda *_: Choice(next(choices), ("eagle3",)))
     for number, (_, asked, said) in enumerate(burst(0)[::5]):
         engine.add(prompt(asked, number), said)
     engine.drain()

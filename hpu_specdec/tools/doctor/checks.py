@@ -379,7 +379,8 @@ def check_table(device: Device) -> tuple[str, dict[str, float]]:
     def write_rows(rows: Tensor, values: Tensor) -> None:  # [R], [R, X]
         state.table.index_copy_(0, rows.long(), values)
 
-    read, write = (device.graphs.wrap("doctor", each, state) for each in (read_rows, write_rows))
+    read = device.graphs.wrap("doctor", read_rows, state)
+    write = device.graphs.wrap("doctor", write_rows, state)
     for _ in range(device.graphs.warm_up_runs + 3):
         rows = torch.randperm(len(expected))[:4]
         uploaded = device.upload(rows.int())

@@ -4,6 +4,7 @@ import hashlib
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 
 from hpu_specdec.config.textfiles import replacing
 
@@ -16,11 +17,13 @@ def train_once(train, parameters, target, *options):
     digest = hashlib.sha256(repr((torch.__version__, options)).encode())
     for path in [*_SOURCES, target / "model.safetensors"]:
         digest.update(path.read_bytes())
-    if (path := FOLDER / f"{digest.hexdigest()[:24]}.pt").exists():
-        for parameter, value in zip(parameters, torch.load(path), strict=True):
-            parameter.data.copy_(value)
-        return
-    train()
+    path = FOLDER / f"{digest.hexdigest()[:24]}.pt"
     FOLDER.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as partial:
-        torch.save([parameter.detach() for parameter in parameters], partial)
+    with FileLock(path.with_suffix(".lock")):  # The others wait, and leave the cores to this one.
+        if path.exists():
+            for parameter, value in zip(parameters, torch.load(path), strict=True):
+                parameter.data.copy_(value)
+            return
+        train()
+        with replacing(path) as partial:
+            torch.save([parameter.detach() for parameter in parameters], partial)
