@@ -63,7 +63,9 @@ class Engine:
         )
         self.runner = self.llm.collective_rpc(lambda worker: worker.runner)[0]
         self.num_blocks = blocks
-        for cache in self.runner.state():  # Untouched pages would all be one page of zeros.
+        for (
+            cache
+        ) in self.runner.written_tensors():  # Untouched pages would all be one page of zeros.
             cache.zero_()
 
     def rows(self, count: int, context: int, width: int) -> list[ScheduledRequest]:

@@ -2,10 +2,11 @@ import gc
 import logging
 import math
 import os
-import time
+import runpy
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 # Before vLLM is imported, since it picks its platform once.
 os.environ.update(
@@ -23,21 +24,18 @@ os.environ.update(
 os.environ.setdefault("HPU_SPECDEC_DEVICE", "cpu")
 # Tests and the servers that they start share the cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-# With so many engines alive, the collector would otherwise take much of the time.
-gc.set_threshold(100_000, 20, 100)
+STARTUP = Path(__file__).parent / "support" / "startup"
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(STARTUP)]))
+runpy.run_path(STARTUP / "sitecustomize.py")
 
 import pytest  # noqa: E402
 from vllm.config import set_current_vllm_config  # noqa: E402
 from vllm.distributed import model_parallel_is_initialized  # noqa: E402
-from vllm.distributed.device_communicators import shm_broadcast  # noqa: E402
 from vllm.model_executor.models import registry  # noqa: E402
 from vllm.v1.engine import core  # noqa: E402
 
 # vLLM would start a Python for each model class that it has not seen, to keep CUDA out of this one.
 registry._run_in_subprocess = lambda inspect: inspect()
-
-# vLLM's processes spin while they wait for each other, which starves the tests beside them.
-shm_broadcast.sched_yield = partial(time.sleep, 0.001)
 
 # vLLM freezes the heap as each engine starts, after which nothing of a closed one is collected.
 core.freeze_gc_heap = lambda: None

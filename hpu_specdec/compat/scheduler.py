@@ -1,4 +1,4 @@
-"""Corrections to vLLM's scheduler that need no override. The others end our own class."""
+"""Corrections to vLLM's scheduler that need no override. See `scheduler/scheduler.py` too."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

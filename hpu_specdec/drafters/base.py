@@ -34,7 +34,7 @@ class TargetPass(NamedTuple):
     layout: TokenLayout
     blocks: BlockList | None
     aux_hidden_states: Tensor  # [T, F] of each token
-    previous_hidden_states: Tensor  # [T, F] of the token before each; meaningless at position 0
+    states_before: Tensor  # [T, F] of the token before each; meaningless at position 0
     is_as_drafted: bool = False  # whether its drafts are those of the latest `propose`, unchanged
 
 
@@ -97,7 +97,7 @@ class Drafter(ABC):
     def allocate(self, blocks: int) -> None:  # noqa: B027
         """Allocate any paged memory that it has beside the caches in `attention`."""
 
-    def state(self) -> Iterator[Tensor]:
+    def written_tensors(self) -> Iterator[Tensor]:
         """Yield the tensors that a pass may write, beside the caches in `attention`."""
         return iter(())
 
@@ -118,10 +118,10 @@ class Drafter(ABC):
         self,
         inputs: DraftInputs,
         blocks: BlockList,
-        count: int,
+        depth: int,
         noise: Noise | None,
     ) -> Beams:
-        """Return `inputs.beams` with at least `count` more depths filled. Lookup fills them all."""
+        """Return `inputs.beams` with drafts to at least that `depth`. Lookup makes all k."""
 
     def ingest(self, target: TargetPass) -> None:  # noqa: B027
         """Write any cache for a pass of the target. Rejected drafts do no harm there."""

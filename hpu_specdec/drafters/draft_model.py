@@ -79,11 +79,11 @@ class ModelDrafter(Drafter):
         return aux_hidden_states
 
     def propose(
-        self, inputs: DraftInputs, blocks: BlockList, count: int, noise: Noise | None
+        self, inputs: DraftInputs, blocks: BlockList, depth: int, noise: Noise | None
     ) -> Beams:
         beams, positions, input_batch = inputs.beams, inputs.positions, inputs.input_batch
         previous_ids = inputs.hidden_states
-        for index, step in enumerate(self._steps[:count]):
+        for index, step in enumerate(self._steps[:depth]):
             gather, own = (self._next_inputs, step) if index else (self._first_inputs, previous_ids)
             tokens, layout = gather(beams.token_ids, positions, input_batch, blocks, own)
             hidden = self.decoder.forward(tokens, layout, blocks, None, len(tokens)).hidden_states
@@ -94,7 +94,7 @@ class ModelDrafter(Drafter):
 
     def ingest(self, target: TargetPass) -> None:
         if not target.is_as_drafted:
-            shifted = target.input_ids, target.previous_hidden_states, target.layout
+            shifted = target.input_ids, target.states_before, target.layout
             self.decoder.forward(*self._ingest_inputs(*shifted), target.blocks)
 
     # What follows runs inside graphs.

@@ -44,14 +44,14 @@ class LookupDrafter(Drafter):
         tokens = self.device.zeros((blocks * self.block_size,), torch.int32)
         self._pages.register_buffer("tokens", tokens)
 
-    def state(self) -> Iterator[Tensor]:
+    def written_tensors(self) -> Iterator[Tensor]:
         return self._pages.buffers()
 
     def propose(
-        self, inputs: DraftInputs, blocks: BlockList, count: int, noise: Noise | None
+        self, inputs: DraftInputs, blocks: BlockList, depth: int, noise: Noise | None
     ) -> Beams:
         """A match replaces an earlier proposer's chain, or joins its tree."""
-        # This runs even if `count` is 0, since later graphs expect the beams that it widens.
+        # This runs even if `depth` is 0, since later graphs expect the beams that it widens.
         return self._look_up(inputs.beams, inputs.positions, inputs.input_batch, blocks)
 
     def ingest(self, target: TargetPass) -> None:

@@ -131,10 +131,10 @@ class Decoder:
     def tables(self) -> list[nn.Module]:
         return [] if self.recurrence is None else [self.recurrence]
 
-    def state(self) -> Iterator[Tensor]:
+    def written_tensors(self) -> Iterator[Tensor]:
         """Yield what a pass may write, beside the attention caches."""
         if self.recurrence is not None:
-            yield from self.recurrence.state()
+            yield from self.recurrence.written_tensors()
         if self.lora is not None:
             yield self.lora.lora_slots
 

@@ -197,7 +197,7 @@ class Recurrence(nn.Module):
             rules = self._rules_by_region[region] = nn.ModuleList(found)
         return self._gather(rules, input_batch, layout.positions) if rules else ()
 
-    def state(self) -> Iterator[Tensor]:
+    def written_tensors(self) -> Iterator[Tensor]:
         yield self.num_committed
         for rule in self.delta_rules:
             yield from (rule.states, rule.updates, rule.inputs)

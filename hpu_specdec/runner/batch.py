@@ -18,7 +18,10 @@ from hpu_specdec.runner.states.requests import RequestState
 
 
 class ScheduledRequest(NamedTuple):
-    """The tokens that one request has in a pass."""
+    """The tokens that one request has in a pass.
+
+    A tree of depth 3 with 8 nodes has a `num_tokens` of 4, and a `query_len` of 8.
+    """
 
     state: RequestState
     start: int  # the first token's position: exact in a prefill, an upper bound in a decode

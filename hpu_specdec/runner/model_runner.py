@@ -37,7 +37,7 @@ class PagedState(Protocol):
 
     def allocate(self, blocks: int) -> None: ...
 
-    def state(self) -> Iterator[Tensor]: ...
+    def written_tensors(self) -> Iterator[Tensor]: ...
 
 
 class HPUModelRunner:
@@ -71,12 +71,11 @@ class HPUModelRunner:
 
             self.lora = lora.LoRAManager(self.target.lora, self.requests, config)
         self.snapshots: Snapshots | None = None
-        if self.target.recurrence is not None and (count := num_snapshots(config)):
-            self.snapshots = Snapshots(self.target.recurrence, count, device)
 
         self.choose_buckets()
         self.inputs = InputBuilder(self.tables, self.block_size, device)
         self.sampler = Sampler(self.target.lm_head, self.tables, config, device)
+        # `wrap` takes a name to count a graph under, its function, and the modules that it touches.
         self._reset_slot = device.graphs.wrap("slots", self.tables.reset, self.tables)
         self._advance = device.graphs.wrap("slots", self.advance, self.tables, *self.target.tables)
 
@@ -92,22 +91,23 @@ class HPUModelRunner:
 
     def step(self, masks: GrammarMasks | None) -> AsyncOutput:
         """Queue the plan's passes on the device, without waiting for any of them."""
-        requests, self.has_run = with_grammar_bitmasks(self.scheduled, masks), True
-        for batch in self.batcher.decodes([r for r in requests if not r.state.is_prefilling]):
-            self._show(self.decode(batch, self.plan.proposers))
+        scheduled, self.has_run = with_grammar_bitmasks(self.scheduled, masks), True
+        for batch in self.batcher.decodes([r for r in scheduled if not r.state.is_prefilling]):
+            self._notify_observers(self.decode(batch, self.plan.proposers))
         # Prefills come last and in the scheduler's order, because one may have a prefix-cache hit
         # on blocks that a request scheduled before it fills in this very step.
-        for batch in self.batcher.prefills([r for r in requests if r.state.is_prefilling]):
-            self._show(self.prefill(batch))
+        for batch in self.batcher.prefills([r for r in scheduled if r.state.is_prefilling]):
+            self._notify_observers(self.prefill(batch))
+        read = self.sampler.read_output(scheduled)
         if self.snapshots is not None:
             for req_id, snapshot in self.plan.snapshots_to_save.items():
                 self.snapshots.save(self.requests[req_id].slot, snapshot)
         for observer in self.observers:
             observer.on_step()
-        return AsyncOutput(requests, self.sampler.read_output(requests), self.observers)
+        return AsyncOutput(scheduled, read, self.observers)
 
-    def decode(self, batch: Batch, proposers: Proposers = ()) -> QueuedPass:
-        """One token for each request. The subclass's `decode` adds the drafts of `proposers`."""
+    def decode(self, batch: Batch, proposer_names: Proposers = ()) -> QueuedPass:
+        """One token for each request. The subclass's `decode` adds the named proposers' drafts."""
         self.span.begin_pass()
         inputs = self.inputs.for_decode(batch)
         with self.span("verify"):
@@ -186,15 +186,20 @@ class HPUModelRunner:
             return self.scheduled_decode(state, start, num_tokens)
         # vLLM may count drafts for a prefill too, but none exist yet.
         end = min(start + num_tokens, len(state.prefill_token_ids))
-        if start == state.num_cached_tokens:  # This is its first chunk.
+        if start == state.num_cached_tokens:  # A first chunk may have to start earlier.
             start = state.first_position
         return ScheduledRequest(state, start, end - start)
 
-    def _show(self, queued: QueuedPass) -> None:
+    def _notify_observers(self, queued: QueuedPass) -> None:
         for observer in self.observers:
             observer.on_pass(queued)
 
     # The worker calls the rest as it starts.
+
+    def allocate_snapshots(self) -> None:
+        """They have to fit beside all the weights, so this follows the loading of any drafter."""
+        if self.target.recurrence is not None and (count := num_snapshots(self.config)):
+            self.snapshots = Snapshots(self.target.recurrence, count, self.device)
 
     def choose_buckets(self) -> None:
         config, limits = self.config, self.device.limits
@@ -212,12 +217,12 @@ class HPUModelRunner:
         for each in self.paged_states:
             each.allocate(num_blocks)
 
-    def state(self) -> Iterator[Tensor]:
+    def written_tensors(self) -> Iterator[Tensor]:
         """Every tensor that a pass may write."""
         for layer in self.attention.values():
             yield from layer.caches
         yield from self.tables.buffers()
-        yield from self.target.state()
-        yield from self.sampler.state()
+        yield from self.target.written_tensors()
+        yield from self.sampler.written_tensors()
         for each in self.paged_states:
-            yield from each.state()
+            yield from each.written_tensors()

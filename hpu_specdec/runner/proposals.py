@@ -44,10 +44,10 @@ class ProposalBuilder:
         return inputs, blocks, noise if is_random else None
 
     def finish(
-        self, batch: Batch, drafted: DraftInputs, blocks: BlockList, grammar_drafts: Tensor
+        self, batch: Batch, draft_inputs: DraftInputs, blocks: BlockList, grammar_drafts: Tensor
     ) -> ModelInput:  # [B, W]
         """Each request's `input_ids` are its last token, and then the best drafts of its beams."""
-        input_batch, beams = drafted.input_batch, drafted.beams
+        input_batch, beams = draft_inputs.input_batch, draft_inputs.beams
         return self._finish(input_batch, blocks, beams, grammar_drafts, batch.num_kept_tokens)
 
     # What follows runs inside graphs.

@@ -1,4 +1,4 @@
-"""Speculative decoding. `decode` is the whole of a step, and none of it leaves the device."""
+"""Speculative decoding. `decode` shows the whole of it, and none of it leaves the device."""
 
 from collections.abc import Callable
 from typing import Any
@@ -46,17 +46,17 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
 
         self.proposals = ProposalBuilder(config, self.inputs, self.tables, drafter)
         self.compact = PathCompactor(self.target.attention.values(), self.block_size, device)
-        written = self.tables, self.hidden_states, *self.target.tables
-        self._advance_and_save = device.graphs.wrap("slots", self.advance_and_save, *written)
+        modules = self.tables, self.hidden_states, *self.target.tables
+        self._advance_and_save = device.graphs.wrap("slots", self.advance_and_save, *modules)
 
-    def decode(self, batch: Batch, proposers: Proposers = ()) -> QueuedPass:
+    def decode(self, batch: Batch, proposer_names: Proposers = ()) -> QueuedPass:
         self.span.begin_pass()
 
         # Propose: the target's inputs are each request's last token and a tree of drafts after it.
         # By default the tree is a chain.
         if batch.shape.query_len > 1:
             with self.span("draft"):
-                inputs = self.propose(batch, proposers)
+                inputs = self.propose(batch, proposer_names)
         else:
             inputs = self.inputs.for_decode(batch)
 
@@ -76,7 +76,7 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         target_pass = self.commit_and_save(queued)
 
         # Ingest: each proposer catches up with the target.
-        self.ingest(target_pass, sole_proposer=_sole_proposer(batch, proposers))
+        self.ingest(target_pass, sole_proposer=_sole_proposer(queued, proposer_names))
         return queued
 
     def prefill(self, batch: Batch) -> QueuedPass:
@@ -84,19 +84,23 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         self.ingest(self.commit_and_save(queued))
         return queued
 
-    def propose(self, batch: Batch, proposers: Proposers) -> ModelInput:
+    def propose(self, batch: Batch, proposer_names: Proposers) -> ModelInput:
         # A request with a grammar's masks got its drafts in `take_draft_token_ids`.
         wanted = (r.num_tokens - 1 for r in batch.requests if r.grammar_bitmask is None)
         depth = max(wanted, default=0)
-        drafted, blocks, noise = self.proposals.start(batch)
-        for name in proposers:
-            beams = self.proposers[name].propose(drafted, blocks, depth, noise)
-            drafted = drafted._replace(beams=beams)
-        return self.proposals.finish(batch, drafted, blocks, self.batcher.grammar_drafts(batch))
+        # The beams hold the drafts so far, and the noise is what the target will sample with.
+        draft_inputs, blocks, noise = self.proposals.start(batch)
+        for name in proposer_names:
+            beams = self.proposers[name].propose(draft_inputs, blocks, depth, noise)
+            draft_inputs = draft_inputs._replace(beams=beams)
+        return self.proposals.finish(
+            batch, draft_inputs, blocks, self.batcher.grammar_drafts(batch)
+        )
 
     def commit_and_save(self, queued: QueuedPass) -> TargetPass:
+        """Commit, and save the hidden states that the next pass of each request starts from."""
         inputs = queued.inputs
-        states = self.drafter.states_of(inputs.input_ids, queued.output.aux_hidden_states)
+        hidden = self.drafter.states_of(inputs.input_ids, queued.output.aux_hidden_states)
         states_before = self._advance_and_save(
             inputs.input_batch,
             queued.sampled,
@@ -104,9 +108,9 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
             queued.batch.shape.query_len,
             inputs.layout,
             inputs.previous_hidden_states,
-            states,
+            hidden,
         )
-        return TargetPass(inputs.input_ids, inputs.layout, inputs.blocks, states, states_before)
+        return TargetPass(inputs.input_ids, inputs.layout, inputs.blocks, hidden, states_before)
 
     def advance_and_save(
         self,
@@ -116,11 +120,11 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         query_len: int,
         layout: TokenLayout,
         previous: Any,  # [B, F]
-        states: Tensor,  # [T, F]
+        hidden: Tensor,  # [T, F]
     ) -> Tensor:  # [T, F]
         """These two are one graph, which saves a launch."""
         self.advance(input_batch, sampled, num_committed, query_len)
-        return self.hidden_states.save(input_batch, layout, num_committed, previous, states)
+        return self.hidden_states.save(input_batch, layout, num_committed, previous, hidden)
 
     def ingest(self, target_pass: TargetPass, sole_proposer: str | None = None) -> None:
         # Every proposer takes in every pass, whether or not it drafted. The prefix cache may share
@@ -136,7 +140,7 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         asks about the next step, and learns from placeholders how many drafts each request gets.
         """
         requests, drafts = self.scheduled, {}
-        if self.has_run:
+        if self.has_run:  # So this is the synchronous scheduler.
             k = self.plan.num_spec_tokens_to_schedule
             requests = [self._next_decode(r, k) for r in requests if r.samples_token]
             drafts = {r.state.req_id: [PLACEHOLDER_TOKEN_ID] * k for r in requests}
@@ -151,17 +155,21 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
                 request.state.num_grammar_drafts = request.num_tokens - 1
         return DraftTokenIds(list(drafts), list(drafts.values()))
 
-    def read_drafts(self, batch: Batch, proposers: Proposers) -> Callable[[], Tensor]:  # [B, W]
+    def read_drafts(
+        self, batch: Batch, proposer_names: Proposers
+    ) -> Callable[[], Tensor]:  # [B, W]
         with self.span.ahead("draft"):
-            return self.device.read(self.propose(batch, proposers).input_ids)
+            return self.device.read(self.propose(batch, proposer_names).input_ids)
 
     def _next_decode(self, request: ScheduledRequest, num_drafts: int) -> ScheduledRequest:
         room = self.room_in_cache(request.state) - request.end
         return ScheduledRequest(request.state, request.end, min(1 + num_drafts, room))
 
 
-def _sole_proposer(batch: Batch, proposers: Proposers) -> str | None:
+def _sole_proposer(queued: QueuedPass, proposer_names: Proposers) -> str | None:
     """Name the proposer whose drafts the target has read unchanged, if there is one."""
-    has_drafts = any(request.num_tokens > 1 for request in batch.requests)
-    is_unchanged = len(proposers) == 1 and SamplingFlags.GRAMMAR not in batch.flags
-    return proposers[0] if has_drafts and is_unchanged else None
+    batch = queued.batch
+    # A tree that was compacted has left no `tree` in the inputs.
+    has_drafts = queued.inputs.tree is not None and any(r.num_tokens > 1 for r in batch.requests)
+    is_unchanged = len(proposer_names) == 1 and SamplingFlags.GRAMMAR not in batch.flags
+    return proposer_names[0] if has_drafts and is_unchanged else None

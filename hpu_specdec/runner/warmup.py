@@ -48,7 +48,7 @@ def warm_up_passes(runner: HPUModelRunner) -> list[Callable[[], None]]:
 
 def capture_graphs(runner: HPUModelRunner) -> None:
     runs, passes = range(runner.device.graphs.warm_up_runs), warm_up_passes(runner)
-    with runner.device.graphs.compile_only(runner.state()):
+    with runner.device.graphs.compile_only(runner.written_tensors()):
         for flags in (_ALL_FLAGS, _NO_FLAGS) * len(runs):
             runner.add_request(request := dummy_request(flags))
             runner.sampler.read_output([ScheduledRequest(request, 0, 1)])()

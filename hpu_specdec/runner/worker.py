@@ -117,6 +117,7 @@ class HPUWorker(WorkerBase):
         runner_class = HPUSpecDecodeModelRunner if self.speculative_config else HPUModelRunner
         with set_current_vllm_config(config):
             self.runner = runner = runner_class(config, self.device)
+        runner.allocate_snapshots()
         self._size = CacheSize(runner)
         if settings.spool_layers is not None:
             runner.target.set_aux_layer_ids(settings.spool_layers)

@@ -27,8 +27,7 @@ def take_failed(
     """
     failed: set[Request] = set()
     for request in scheduled if result.not_finite else ():
-        is_dropped = request.num_stale_output_tokens and request.drop_stale_output
-        if request.request_id in result.not_finite and not is_dropped:
+        if request.request_id in result.not_finite:
             index = result.not_finite[request.request_id] // block_size
             failed |= {request, *_sharing_block(request, index, requests)}
     for req_id in (request.request_id for request in failed):

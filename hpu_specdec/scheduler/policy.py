@@ -1,6 +1,6 @@
 """Choosing how many drafts a step has, and which proposers make them."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
 from vllm.config import VllmConfig
 from vllm.v1.request import Request
@@ -29,11 +29,12 @@ class DraftPolicy:
         num_drafts, self.proposers = self.adaptive_k.choose(len(requests), context, max_drafts)
         return num_drafts
 
-    def observe(self, plan: StepPlan, result: StepResult, unfinished: Container[str]) -> None:
+    def observe(self, plan: StepPlan, result: StepResult, requests: Sequence[Request]) -> None:
         if self.adaptive_k is None:
             return
         scheduled = plan.scheduled_spec_decode_tokens
-        for req_id, tokens in zip(result.req_ids, result.sampled_token_ids, strict=True):
-            if tokens and scheduled.get(req_id) and req_id in unfinished:
+        for req_id in (request.request_id for request in requests if not request.is_finished()):
+            tokens = result.sampled_token_ids[result.req_id_to_index[req_id]]
+            if tokens and scheduled.get(req_id):
                 choice = Choice(len(scheduled[req_id]), plan.proposers)
                 self.adaptive_k.observe(choice, len(tokens) - 1, len(scheduled))

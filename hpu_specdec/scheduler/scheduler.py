@@ -40,7 +40,8 @@ from hpu_specdec.scheduler.snapshots import SnapshotCache
 class HPUScheduler(Scheduler):
     """Each step, `schedule` sends a `StepPlan`, and `update_from_output` gets a `StepResult`.
 
-    Under asynchronous scheduling, the next plan is sent before that result has come.
+    Under asynchronous scheduling, the next plan is sent before that result has come. A stream
+    is a request with streamed input, whose prompt grows after each answer.
     """
 
     def __init__(self, vllm_config: VllmConfig, kv_cache_config: KVCacheConfig, **kwargs: Any):
@@ -107,10 +108,13 @@ class HPUScheduler(Scheduler):
     def update_from_output(self, plan: SchedulerOutput, result: ModelRunnerOutput) -> Any:
         assert isinstance(plan, StepPlan) and isinstance(result, StepResult)
         manager, requests = self.kv_cache_manager, self.requests.values()
-        self._failed = take_failed(result, self._in_flight.popleft(), requests, self.block_size)
+        # After a reset of the cache, vLLM drops the outputs of the steps that were in flight.
+        ran = self._in_flight.popleft()
+        ran = [r for r in ran if not (r.num_stale_output_tokens and r.drop_stale_output)]
+        self._failed = take_failed(result, ran, requests, self.block_size)
         for request in self._failed:
             self._end_with_error(request, NOT_FINITE_REASON)
-        self.draft_policy.observe(plan, result, self.requests)
+        self.draft_policy.observe(plan, result, ran)
         if result.num_pruned_drafts:
             # vLLM's metrics leave these out, as they do the drafts that a grammar has refused.
             refused = Counter(plan.num_invalid_spec_tokens)
@@ -133,9 +137,8 @@ class HPUScheduler(Scheduler):
 
     def _end_with_error(self, request: Request, reason: str) -> None:
         """vLLM ends it in `update_from_output`, after that step's tokens."""
+        # Despite its name, this is vLLM's only way to fail one request.
         self.grammar_compile_error_reqs[request.request_id] = RequestError("failed", reason)
-
-    # A stream is a request with streamed input, whose prompt grows after each answer.
 
     def _idle_streams(self) -> list[Request]:
         """Those that are between two answers, and hold KV blocks."""
@@ -175,7 +178,7 @@ class HPUScheduler(Scheduler):
         idle = RequestStatus.WAITING_FOR_STREAMING_REQ
         return len(self.running) + sum(each.status != idle for each in self.kv_holding_waiting)
 
-    # The rest override private methods. vLLM's `schedule` calls the first four, in this order.
+    # The rest override private methods. vLLM's `schedule` calls the first four of them.
 
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
         # A higher priority can displace a request whose new blocks vLLM has already cached.
@@ -204,12 +207,12 @@ class HPUScheduler(Scheduler):
         return min([num_new_tokens, *lengths])
 
     def _update_after_schedule(self, output: SchedulerOutput) -> None:
-        """The asynchronous scheduler gives each request its next placeholders here."""
-        requests, most = (
+        """Choose the next step's k, before the asynchronous scheduler makes its placeholders."""
+        requests, max_drafts = (
             self._requests_of(output.num_scheduled_tokens),
             output.num_spec_tokens_to_schedule,
         )
-        output.num_spec_tokens_to_schedule = self.draft_policy.choose_next(requests, most)
+        output.num_spec_tokens_to_schedule = self.draft_policy.choose_next(requests, max_drafts)
         super()._update_after_schedule(output)
 
     def _update_request_with_output(

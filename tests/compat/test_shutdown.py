@@ -27,8 +27,8 @@ def test_sigterm(target, head_folder, ranks, moment):
     arguments += ["--max-num-seqs", "256" if settings else "1"]
     if DEVICE != "hpu":
         settings |= {"HPU_SPECDEC_DEVICE": "sim", "PT_HPU_LAZY_MODE": "1"}
-        if (ranks, moment) != (2, "warm-up"):  # Spawning, the default, imports vLLM each time.
-            settings["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+        if (ranks, moment) != (1, "warm-up"):  # Spawning, the default, imports vLLM each time.
+            settings |= FORKING
 
     with launch(str(target), arguments, **settings) as server, ExitStack() as connections:
         if moment == "warm-up":

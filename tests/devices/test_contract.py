@@ -45,6 +45,7 @@ def test_verify_gathers_the_blocks_of_a_plain_decode(engines, lengths):
 
 
 @wide
+@pytest.mark.order(2)  # Later engines then have little that is new to Dynamo.
 def test_nothing_compiles_after_ready(target, head_folder, monkeypatch):
     """In an engine that is compiled whole, with several sizes of context and of chunk."""
     monkeypatch.setenv("VLLM_DECODE_BLOCK_BUCKET_MIN", "16")

@@ -15,11 +15,9 @@ from tests.support.devices import (
     also_lazy,
     not_on_sim,
     on_sim,
-    runs_first,
     when_compiling,
     wide,
     wide_on_sim,
-    worker_start,
 )
 from tests.support.engine import Engine, assert_drafts, prompt, speculation
 from tests.support.learning import settings
@@ -102,21 +100,6 @@ def test_nothing_has_compiled(served):
     stats = engine.stats
     assert stats["captures_after_warmup"] == stats["compilations_after_warmup"] == 0
     assert stats["cpu_fallbacks"] == engine.fallbacks_before
-
-
-@runs_first
-@wide
-@not_on_sim
-@pytest.mark.parametrize("name", ["dflash2", "speculators dspark"])
-def test_two_ranks(target, tmp_path, monkeypatch, name):
-    """One head shares the target's `lm_head`, and the other has a part of its own on each rank."""
-    head = make_block_head(target, name)
-    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", worker_start())
-    engine = serve(head, tmp_path, tensor_parallel_size=2, **SMALL)
-    answers = engine.run([prompt(25), prompt(9)], 24)
-    assert_greedy(target, answers)
-    assert [answer.bursts for answer in answers] == [head.bursts(a, 3) for a in answers]
-    assert_right_and_wrong(answers)
 
 
 YARN = {"rope_type": "yarn", "rope_theta": 5000.0, "factor": 4.0, "attention_factor": 1.5}

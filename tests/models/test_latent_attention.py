@@ -14,7 +14,7 @@ from tests.support.checkpoints.architectures import (
 from tests.support.checkpoints.families import save_routed_in_groups
 from tests.support.checkpoints.fp8 import fp8_layers, save_fp8
 from tests.support.checkpoints.reference import assert_greedy, load_target
-from tests.support.devices import marked, not_on_sim, wide
+from tests.support.devices import DEVICE, marked, not_on_sim, wide
 from tests.support.engine import BLOCK, assert_drafts, prompt
 from tests.support.trees import with_trees
 
@@ -60,7 +60,8 @@ def test_weights_and_cache_in_fp8(pairs, tmp_path):
     engine, plain = (pair.engine(k, kv_cache_dtype="fp8") for k in (3, 0))
     answers, expected = (each.run([prompt(30), prompt(5)], 24) for each in (engine, plain))
     assert [answer.tokens for answer in answers] == [answer.tokens for answer in expected]
-    assert_greedy(twin, answers, share=0.85)  # The twin's cache is not rounded.
+    # The twin's cache is not rounded, and nor are its activations, as they are on a Gaudi.
+    assert_greedy(twin, answers, share=0.85 if DEVICE == "cpu" else 0.75)
     assert all(layer.keys.itemsize == 1 for layer in engine.runner.attention.values())
     assert max(answers[0].bursts) > 1
 

@@ -42,7 +42,7 @@ def test_the_text_is_wrong_without_rollback(pair, engine, monkeypatch):
 
 def test_a_slot_keeps_nothing_of_the_request_before(pair, engine):
     with torch.inference_mode():
-        for table in engine.runner.target.state():
+        for table in engine.runner.target.written_tensors():
             table.fill_(torch.nan if table.is_floating_point() else 2)
     assert_greedy(pair.target, engine.run([prompt(n) for n in (1, 2, 20)], 8))
 

@@ -7,17 +7,21 @@ import torch
 from safetensors.torch import load_file, save_file
 from vllm.model_executor.models import deepseek_mtp  # noqa: F401  # So that forked ranks need not import it.
 
-from hpu_specdec.training.data.answers import answer_prompts
 from tests.support import edges
-from tests.support.checkpoints.architectures import assert_equal_to, save_tiny, small_engine
+from tests.support.checkpoints.architectures import (
+    answer_prompts,
+    assert_equal_to,
+    save_tiny,
+    small_engine,
+)
+from tests.support.checkpoints.block_heads import make_block_head
 from tests.support.checkpoints.families import EXPERTS
 from tests.support.checkpoints.fp8 import save_fp8
 from tests.support.checkpoints.lora import merged, save_adapter
 from tests.support.checkpoints.models import save_target
 from tests.support.checkpoints.mxfp4 import save_mxfp4
-from tests.support.checkpoints.pairs import for_this_device
 from tests.support.checkpoints.reference import assert_greedy, load_target
-from tests.support.devices import not_on_sim, runs_first, wide, worker_start
+from tests.support.devices import marked, not_on_sim, runs_first, wide, worker_start
 from tests.support.dynamo import dynamo_once, without_dynamo
 from tests.support.engine import Engine, prompt, speculation
 from tests.support.options import assert_follows
@@ -32,9 +36,12 @@ def first_experts(worker):
 
 @pytest.mark.parametrize(
     "name",
-    for_this_device(
-        default=["deepseek_v3+mtp"], on_sim=["qwen3_5_moe+mtp", "deepseek_v3+mtp", "glm4_moe+mtp"]
-    ),
+    [
+        "qwen3_5_moe+mtp",
+        "glm4_moe+mtp",
+        "deepseek_v3+mtp",
+        *marked(not_on_sim, "mixtral+eagle3", "llama+draft_model"),
+    ],
 )
 def test_text_and_acceptance(pairs, name, monkeypatch):
     pair = pairs(name)
@@ -156,3 +163,18 @@ def test_a_norm_over_all_heads_on_two_ranks(tmp_path, monkeypatch):
     model = save_tiny("Olmo3ForCausalLM", tmp_path)
     engine = small_engine(tmp_path, tensor_parallel_size=2, enforce_eager=True)
     assert_equal_to(model, answer_prompts(engine))
+
+
+@not_on_sim
+@pytest.mark.parametrize("name", ["dflash2", "speculators dspark"])
+def test_block_heads(tmp_path, monkeypatch, name):
+    """One head shares the target's `lm_head`, and the other has a part of its own on each rank."""
+    target = save_target(tmp_path / "target", num_hidden_layers=4)
+    head = make_block_head(target, name)
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", worker_start())
+    config = speculation(head.save(tmp_path / "head"), 3, head.method)
+    engine = Engine(target, config, tensor_parallel_size=2, enforce_eager=True, max_num_seqs=2)
+    answers = engine.run([prompt(25), prompt(9)], 24)
+    assert_greedy(target, answers)
+    assert [answer.bursts for answer in answers] == [head.bursts(a, 3) for a in answers]
+    assert max(burst for answer in answers for burst in answer.bursts) > 2

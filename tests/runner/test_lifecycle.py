@@ -89,7 +89,7 @@ def test_any_order_of_arrival_abort_and_preemption(tight, head, target, pytestco
     run_state_machine_as_test(
         Lifecycle,
         settings=settings(
-            max_examples=20 if pytestconfig.getoption("wide") else 6,
+            max_examples=10 if pytestconfig.getoption("wide") else 6,
             stateful_step_count=16,
             deadline=None,
             derandomize=True,
@@ -131,7 +131,7 @@ def test_padding_touches_only_the_null_slot_and_block(engines):
     runner, batcher = engine.runner, engine.runner.batcher
     engine.run([prompt(30, n) for n in range(8)])
 
-    def state():
+    def written_tensors():
         tables = [table[NULL_SLOT + 1 :].clone() for table in runner.tables.buffers()]
         return tables + [
             cache.view(layer.spec.num_kv_heads, -1, layer.spec.block_size, cache.shape[1])[

@@ -51,7 +51,7 @@ def test_a_wheel_runs_the_demo_from_another_folder(tmp_path):
     output = subprocess.run(
         [sys.executable, "-c", run, "demo", "--max-tokens", "24", "--prompt", QUESTION],
         cwd=tmp_path,
-        env=environment | {"PYTHONPATH": str(site)},
+        env=environment | {"PYTHONPATH": f"{site}{os.pathsep}{os.environ['PYTHONPATH']}"},
         check=True,
         stdout=subprocess.PIPE,
         text=True,

@@ -109,7 +109,7 @@ def test_a_greedy_batch_runs_no_other_stage(engines, monkeypatch):
         monkeypatch.setattr(engine.runner.sampler, stage, None)
     monkeypatch.setattr(engine.runner.sampler, "_reset_processors", None)
     monkeypatch.setattr(engine.runner.sampler.logprobs, "compute", None)
-    for stage in ("_head", "_truncate_small", "_choose"):  # One graph does all that it needs.
+    for stage in ("_logits", "_truncate_small", "_choose"):  # One graph does all that it needs.
         monkeypatch.setattr(engine.runner.sampler, stage, None)
     assert [len(answer.tokens) for answer in engine.run([prompt(5), prompt(6)])] == [24, 24]
 

@@ -29,7 +29,7 @@ def without_dynamo():
 
 
 def always_dynamo():
-    return _compiling_with(torch.compile)
+    return _compiling_with(partial(_compile_what_is_new, None, is_all_new=True))
 
 
 def _compiling_with(compile):
@@ -41,16 +41,17 @@ def _compiling_with(compile):
     return patch("hpu_specdec.devices.hpu.graphs.torch", ours)
 
 
-def _compile_what_is_new(only, function, **options):
+def _compile_what_is_new(only, function, is_all_new=False, **options):
     recorded, chosen = _record(function), {}
     code = getattr(function, "func", function).__code__
     if only is not None and code.co_name not in only:
         return recorded
+    compiled = torch.compile(function, **options)
 
     def run(*args):
         if (key := signature(args)) not in chosen:
             features = _features(code, args, getattr(function, "__self__", None))
-            chosen[key] = recorded if features <= _compiled else torch.compile(function, **options)
+            chosen[key] = compiled if is_all_new or not features <= _compiled else recorded
             _compiled.update(features)
         return chosen[key](*args)
 

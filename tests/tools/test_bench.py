@@ -2,13 +2,10 @@
 
 import gc
 import json
-from multiprocessing import get_context
-from types import SimpleNamespace
 
 import pytest
 
 from hpu_specdec.cli import main
-from tests.support.devices import runs_first, wide, worker_start
 from tests.support.engine import prompt
 
 
@@ -48,23 +45,6 @@ def test_a_sweep(bench, head, head_folder, engines, tmp_path, capfd):
     assert not results["plain", 1]["step_seconds"]["draft"]
     assert (tmp_path / "out" / "bench.png").read_bytes().startswith(b"\x89PNG")
     assert capfd.readouterr().out.count("| eagle3:3 |") == 2
-
-
-@wide
-@runs_first
-def test_one_configuration_at_a_time_on_two_ranks(bench, head_folder, tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", method := worker_start())
-    processes = SimpleNamespace(get_context=lambda _: get_context(method))
-    monkeypatch.setattr("hpu_specdec.tools.bench.run.multiprocessing", processes)
-    options = ["--head", head_folder, "--compare", "eagle3:2", "--every", 4, "--max-tokens", 12]
-    options += ["--additional-config", json.dumps(ours := {"hpu_specdec": {"lookup": True}})]
-    assert bench("-tp", 2, "--enforce-eager", "--concurrency", 2, *options) == 0
-    report = json.loads((tmp_path / "out" / "bench.json").read_text())
-    engine = {"tensor_parallel_size": 2, "enforce_eager": True, "additional_config": ours}
-    assert report["plan"]["engine"] == engine
-    plain, eagle = report["results"]
-    assert eagle["same_as_plain"] == 2 and eagle["acceptance_length"] > plain["acceptance_length"]
-    assert eagle["step_seconds"]["draft"] > 0
 
 
 @pytest.mark.parametrize(

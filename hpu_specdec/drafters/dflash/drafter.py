@@ -68,9 +68,9 @@ class BlockDrafter(Drafter):
             )
 
     def propose(
-        self, inputs: DraftInputs, blocks: BlockList, count: int, noise: Noise | None
+        self, inputs: DraftInputs, blocks: BlockList, depth: int, noise: Noise | None
     ) -> Beams:
-        return self._draft(inputs.beams, inputs.positions, blocks, noise) if count else inputs.beams
+        return self._draft(inputs.beams, inputs.positions, blocks, noise) if depth else inputs.beams
 
     def ingest(self, target: TargetPass) -> None:
         self._ingest(target.aux_hidden_states, target.layout.positions, target.layout.slot_mapping)

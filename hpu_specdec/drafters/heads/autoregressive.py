@@ -77,10 +77,10 @@ class HeadDrafter(Drafter):
         )
 
     def propose(
-        self, inputs: DraftInputs, blocks: BlockList, count: int, noise: Noise | None
+        self, inputs: DraftInputs, blocks: BlockList, depth: int, noise: Noise | None
     ) -> Beams:
         beams, state, positions = inputs.beams, inputs.hidden_states, inputs.positions
-        for step in self._steps[:count]:
+        for step in self._steps[:depth]:
             # From here on, the head's own hidden states take the place of the target's.
             outputs = self._draft(beams, state, positions, blocks, step, noise)
             beams, state = self.device.graphs.clone_output(outputs)
@@ -89,7 +89,7 @@ class HeadDrafter(Drafter):
     def ingest(self, target: TargetPass) -> None:
         # A lone layer attends to nothing here, so its graphs need not vary with the context.
         blocks = target.blocks if len(self._caches) > 1 else None
-        self._ingest(target.input_ids, target.layout, blocks, target.previous_hidden_states)
+        self._ingest(target.input_ids, target.layout, blocks, target.states_before)
 
     # What follows runs inside graphs.
 
@@ -144,7 +144,7 @@ class HeadDrafter(Drafter):
         input_ids: Tensor,
         layout: TokenLayout,
         blocks: BlockList | None,
-        previous_hidden_states: Tensor,
+        states_before: Tensor,
     ) -> None:  # as in `TargetPass`
         earlier: list[Attend] = []
         for cache, window in zip(self._caches[:-1], self._windows, strict=False):
@@ -152,6 +152,6 @@ class HeadDrafter(Drafter):
                 layout, blocks, len(input_ids), self.block_size, self._dtype, window, True
             )
             earlier.append(partial(cache.attend, attn_metadata=attn_metadata))
-        tokens, hidden = input_ids.flatten(), self.head.fuse(previous_hidden_states)
+        tokens, hidden = input_ids.flatten(), self.head.fuse(states_before)
         keys, values = self.head.last_keys_values(tokens, hidden, layout.positions, earlier)
         self._caches[-1].write(keys, values, layout.slot_mapping.long())

@@ -26,12 +26,12 @@ class Logprobs(nn.Module):
     def __init__(
         self,
         tables: SlotTables,
-        head: Callable[[Tensor], tuple[Tensor, Tensor]],
+        logits: Callable[[Tensor], tuple[Tensor, Tensor]],
         count: int,
         device: Device,
     ) -> None:
         super().__init__()
-        self.tables, self.count, self._head, self._device = tables, count, head, device
+        self.tables, self.count, self._logits, self._device = tables, count, logits, device
         shape = (*tables.sampled_token_ids.shape, 2 * count + 3 + MAX_LOGPROBS)
         self.register_buffer("latest", device.zeros(shape, torch.float32))
 
@@ -56,7 +56,7 @@ class Logprobs(nn.Module):
         padding = [0] * (_TILE - len(tokens))
         wanted = [[*range(start, start + len(tokens)), *padding], tokens + padding]
         tile, ids = self._tile(states, self._device.upload(torch.tensor(wanted).int()))
-        read = self._device.read(self._logprobs_table(self._head(tile)[0], ids, self.count))
+        read = self._device.read(self._logprobs_table(self._logits(tile)[0], ids, self.count))
         return lambda: read()[: len(tokens)]
 
     # What follows runs inside graphs.

@@ -43,8 +43,8 @@ class Sampler:
         self._lm_head, self._tables, self._device = lm_head, tables, device
         vocab_size, asked = config.model_config.get_vocab_size(), config.model_config.max_logprobs
         asked = asked if asked > 0 else MAX_LOGPROBS
-        self._head = device.graphs.wrap("head", self._compute_logits, lm_head)
-        self.logprobs = Logprobs(tables, self._head, min(asked, MAX_LOGPROBS, vocab_size), device)
+        self._logits = device.graphs.wrap("head", self._compute_logits, lm_head)
+        self.logprobs = Logprobs(tables, self._logits, min(asked, MAX_LOGPROBS, vocab_size), device)
         self.processors = LogitsProcessors(tables, config, device)
         self._accept = Acceptance(tables, config.speculative_config, device)
         self._in_slices = BatchSlicer(device)
@@ -72,7 +72,7 @@ class Sampler:
         if SamplingFlags.LOGITS_PROCESSORS in request.flags:
             self._reset_processors(*map(self._device.upload, self.processors.to_tensors(request)))
 
-    def state(self) -> Iterator[Tensor]:
+    def written_tensors(self) -> Iterator[Tensor]:
         for tables in (self.processors, self.logprobs):
             yield from tables.buffers(recurse=False)
         if self.processors.thinking is not None:
@@ -106,7 +106,7 @@ class Sampler:
         if not (flags := batch.flags):
             return self._greedy(inputs)
         input_ids, input_batch = inputs.input_ids, inputs.input_batch
-        logits, are_finite = self._head(inputs.hidden_states, inputs.pruning)
+        logits, are_finite = self._logits(inputs.hidden_states, inputs.pruning)
         if SamplingFlags.GRAMMAR in flags:
             bitmask = grammar_bitmask(batch.requests, input_ids.shape, logits.shape[1])
             logits = self._apply_grammar(logits, self._device.upload(bitmask))

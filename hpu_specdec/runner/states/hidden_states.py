@@ -26,7 +26,7 @@ class HiddenStates(nn.Module):
         shape = blocks, self.previous.shape[1]
         self.register_buffer("block_ends", self._device.zeros(shape, self.previous.dtype))
 
-    def state(self) -> Iterator[Tensor]:
+    def written_tensors(self) -> Iterator[Tensor]:
         yield self.block_ends
 
     # What follows runs inside graphs.

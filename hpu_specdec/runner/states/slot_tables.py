@@ -32,7 +32,7 @@ class SlotTables(nn.Module):
     sampled_token_ids: Tensor  # [slots, k + 1] of the latest step, followed by placeholders
     previous_hidden_states: Tensor | None  # [slots, F] which only the speculative runner has
 
-    def __init__(self, slots: int, width: int, device: Device) -> None:
+    def __init__(self, slots: int, max_tokens: int, device: Device) -> None:
         super().__init__()
         for name in ("num_computed_tokens", "last_token_ids", "processor_slots", "first_stops"):
             self.register_buffer(name, device.zeros((slots,), torch.int32))
@@ -41,11 +41,11 @@ class SlotTables(nn.Module):
         self.register_buffer("temperatures", device.zeros((slots,), torch.float32))
         self.register_buffer("cutoffs", device.zeros((slots, 3), torch.float32))
         self.register_buffer("penalties", device.zeros((slots, 3), torch.float32))
-        self.register_buffer("sampled_token_ids", device.zeros((slots, width), torch.int32))
+        self.register_buffer("sampled_token_ids", device.zeros((slots, max_tokens), torch.int32))
         self.register_buffer("previous_hidden_states", None)
 
     @staticmethod
-    def to_tensors(request: RequestState) -> tuple[Tensor, Tensor]:  # [134], [7]
+    def to_tensors(request: RequestState) -> tuple[Tensor, Tensor]:  # [6 + MAX_LOGPROBS], [7]
         """The arguments of `reset`, on the host."""
         params, has_processors = request.sampling_params, SamplingFlags.LOGITS_PROCESSORS
         processor_slot = request.slot if has_processors in request.flags else NULL_SLOT
@@ -65,7 +65,7 @@ class SlotTables(nn.Module):
         ]
         return torch.tensor(integers, dtype=torch.int32), torch.tensor(floats, dtype=torch.float32)
 
-    def reset(self, integers: Tensor, floats: Tensor) -> None:  # [134], [7]
+    def reset(self, integers: Tensor, floats: Tensor) -> None:  # [6 + MAX_LOGPROBS], [7]
         """Give a slot to a request, leaving nothing of the one before."""
         slot = integers[:1].long()
         given = {
@@ -101,10 +101,10 @@ class SlotTables(nn.Module):
         sampled = torch.where(before < 0, before, sampled)
         self.last_token_ids.index_copy_(0, slots, pick(sampled, num_committed))
 
-        steps = arange(sampled.shape[1], sampled)
-        output = torch.where(steps < num_committed.unsqueeze(1), sampled, PLACEHOLDER_TOKEN_ID)
+        offsets = arange(sampled.shape[1], sampled)
+        output = torch.where(offsets < num_committed.unsqueeze(1), sampled, PLACEHOLDER_TOKEN_ID)
         output = torch.where(
-            steps <= input_batch.num_drafts.unsqueeze(1), output, UNVERIFIED_TOKEN_ID
+            offsets <= input_batch.num_drafts.unsqueeze(1), output, UNVERIFIED_TOKEN_ID
         )
         missing = self.sampled_token_ids.shape[1] - sampled.shape[1]
         output = nn.functional.pad(output, (0, missing), value=UNVERIFIED_TOKEN_ID)
