@@ -14,7 +14,7 @@ from pathlib import Path
 
 os.environ.update(HPU_SPECDEC_DEVICE="sim", PT_HPU_LAZY_MODE="0")
 
-import tests.conftest  # noqa: F401  # It selects the platform.
+import tests.fixtures  # noqa: F401  # It selects the platform.
 from tests.support.checkpoints.models import make_head, save_head, save_target
 from tests.support.engine import Engine, prompt, speculation
 from tests.support.operators import per_steady_step

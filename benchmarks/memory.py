@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-import tests.conftest  # noqa: F401  # It selects the CPU device.
+import tests.fixtures  # noqa: F401  # It selects the CPU device.
 from tests.support.checkpoints.models import make_head, save_head, save_target
 from tests.support.engine import Engine, speculation
 

@@ -16,7 +16,7 @@ import traceback
 from collections import defaultdict
 from pathlib import Path
 
-import tests.conftest  # noqa: F401  # This comes first, for the environment that it sets.
+import tests.fixtures  # noqa: F401  # This comes first, for the environment that it sets.
 
 # isort: split
 import torch

@@ -20,7 +20,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 os.environ.update(HPU_SPECDEC_DEVICE="sim", HPU_SPECDEC_SIM_CHIP="gaudi3")
-import tests.conftest  # noqa: F401  # This comes first, for the environment that it sets.
+import tests.fixtures  # noqa: F401  # This comes first, for the environment that it sets.
 
 # isort: split
 import pytest

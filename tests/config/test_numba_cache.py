@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from hpu_specdec.tools.tuning.args import TuningArgs
+from tests.support.devices import wide
 
 KERNEL = """
 from hpu_specdec.devices.cpu.kernels import FLOATS, kernel, unpack
@@ -71,6 +72,7 @@ def test_a_kernel_without_a_cache(package, monkeypatch, tmp_path, log):
     assert ["NUMBA_CACHE_DIR" in message for message in log.messages] == [True]
 
 
+@wide
 def test_the_tuner_without_a_cache(monkeypatch, tmp_path):
     leave_no_folder_to_write(monkeypatch, tmp_path)
     spec = importlib.util.find_spec("hpu_specdec.tools.tuning.replay")

@@ -128,6 +128,7 @@ def test_the_doctor_passes_and_saves_its_figures(capsys, tmp_path):
 
 @on_sim
 @when_lazy
+@wide
 def test_the_doctor_tries_every_operator(capsys):
     from hpu_specdec.devices.sim.graphs import used
 

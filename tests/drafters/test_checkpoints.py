@@ -96,7 +96,7 @@ LAYOUTS = {
 
 
 # The others repeat or combine options.
-NOT_WIDE = ("eagle, own embedding, two layers", "eagle, qwen2", "speculators, own settings")
+NOT_WIDE = ("eagle, qwen2", "speculators, own settings")
 
 
 @pytest.mark.parametrize(

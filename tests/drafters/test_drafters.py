@@ -114,6 +114,7 @@ def test_broken_checkpoints(pairs, tmp_path, name, lost, k, message):
         pair.engine(k, **SMALL)
 
 
+@wide
 def test_refusals(pairs):
     qwen, sparse, dense = map(pairs, ["qwen3_5+mtp", "qwen3_moe+eagle3", "llama+draft_model"])
     two = {"tensor_parallel_size": 2}

@@ -42,6 +42,7 @@ def test_tokens_and_logprobs_equal_transformers(architecture, tmp_path):
 
 
 @not_on_sim
+@wide
 def test_a_head_drafts_across_a_window_and_only_its_blocks_are_read(tmp_path):
     target = save_target(tmp_path / "target", "mistral", num_hidden_layers=3, sliding_window=WINDOW)
     head = make_head(target, "eagle")

@@ -13,7 +13,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import tests.conftest  # noqa: F401  # It selects the CPU device.
+import tests.fixtures  # noqa: F401  # It selects the CPU device.
 from hpu_specdec import DEMO_TARGET
 from hpu_specdec.cli import main
 from tests.support.checkpoints.models import save_target

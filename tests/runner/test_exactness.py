@@ -54,6 +54,7 @@ LIKE_REAL_MODELS = {
 @pytest.mark.parametrize(
     "model_type", ["qwen3", *marked(wide, "mistral"), *marked([wide, not_on_sim], "qwen2", "llama")]
 )
+@wide_on_sim
 def test_targets_with_the_properties_of_real_ones(tmp_path, model_type):
     options = LIKE_REAL_MODELS[model_type]
     target = save_target(tmp_path / "target", model_type, **options)

@@ -131,7 +131,7 @@ def test_padding_touches_only_the_null_slot_and_block(engines):
     runner, batcher = engine.runner, engine.runner.batcher
     engine.run([prompt(30, n) for n in range(8)])
 
-    def written_tensors():
+    def state():
         tables = [table[NULL_SLOT + 1 :].clone() for table in runner.tables.buffers()]
         return tables + [
             cache.view(layer.spec.num_kv_heads, -1, layer.spec.block_size, cache.shape[1])[

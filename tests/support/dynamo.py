@@ -2,7 +2,7 @@
 
 Dynamo takes minutes for a whole engine. So by default a call is compiled only if it has something
 that this process has not yet compiled. Any other is recorded under the same rules of the card.
-Without `--wide`, only the engine that most tests share gets that much.
+Without `--wide`, only the engine that most tests share is compiled, and each of its graphs once.
 """
 
 from contextlib import nullcontext
@@ -19,9 +19,9 @@ from tests.support.devices import DEVICE, LAZY
 _compiled = set()
 
 
-def dynamo_once(only=None):
+def dynamo_once(only=None, by_form=True):
     """For engines that are made within this. If given, `only` names the functions to compile."""
-    return _compiling_with(partial(_compile_what_is_new, only))
+    return _compiling_with(partial(_compile_what_is_new, only, by_form=by_form))
 
 
 def without_dynamo():
@@ -41,7 +41,7 @@ def _compiling_with(compile):
     return patch("hpu_specdec.devices.hpu.graphs.torch", ours)
 
 
-def _compile_what_is_new(only, function, is_all_new=False, **options):
+def _compile_what_is_new(only, function, is_all_new=False, by_form=True, **options):
     recorded, chosen = _record(function), {}
     code = getattr(function, "func", function).__code__
     if only is not None and code.co_name not in only:
@@ -50,7 +50,8 @@ def _compile_what_is_new(only, function, is_all_new=False, **options):
 
     def run(*args):
         if (key := signature(args)) not in chosen:
-            features = _features(code, args, getattr(function, "__self__", None))
+            owner = getattr(function, "__self__", None)
+            features = _features(code, args, owner) if by_form else {code}
             chosen[key] = compiled if is_all_new or not features <= _compiled else recorded
             _compiled.update(features)
         return chosen[key](*args)

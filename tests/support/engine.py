@@ -51,7 +51,7 @@ def release_closed_engines():
 
 
 class Engine:
-    open: ClassVar[set] = set()  # conftest.py closes these after their test or their module.
+    open: ClassVar[set] = set()  # fixtures.py closes these after their test or their module.
 
     def __init__(self, target, speculative_config=None, warm=False, **options):
         """Unless `warm`, graphs are captured at first use, which spares those never used."""
