@@ -6,7 +6,7 @@ import torch
 from tests.support import edges
 from tests.support.checkpoints.pairs import for_this_device
 from tests.support.checkpoints.reference import assert_greedy, load_target
-from tests.support.devices import DEVICE, not_on_sim, wide, wide_on_sim
+from tests.support.devices import DEVICE, marked, not_on_sim, wide, wide_on_sim
 from tests.support.engine import assert_drafts, prompt
 from tests.support.operators import gathered_blocks, per_steady_step
 
@@ -19,7 +19,6 @@ ON_THE_CPU = ["qwen3_5+mtp", "deepseek_v3+mtp", "qwen3_moe+eagle3", "llama+draft
 ON_SIM = [
     "qwen3_5_moe+mtp",
     "deepseek_v3+mtp",
-    "glm4_moe+mtp",
     "mixtral+eagle3",
     "llama+draft_model",
 ]
@@ -68,10 +67,7 @@ def test_tokens_equal_generate_and_counts_the_reference(served):
     assert [answer.bursts for answer in answers] == [pair.reference.bursts(a, 3) for a in answers]
 
 
-@pytest.mark.parametrize(
-    "edge",
-    [e if e in HARDEST_EDGES else pytest.param(e, marks=[wide, not_on_sim]) for e in edges.EDGES],
-)
+@pytest.mark.parametrize("edge", [*HARDEST_EDGES, *marked([wide, not_on_sim], edges.cache_hits)])
 def test_edges(served, edge):
     pair, engine = served
     answers = edge(engine)

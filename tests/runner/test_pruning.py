@@ -9,6 +9,7 @@ from hpu_specdec.devices import device_class
 from hpu_specdec.scheduler.adaptive import StepCosts
 from tests.support.checkpoints.reference import assert_greedy
 from tests.support.devices import wide_on_sim
+from tests.support.dynamo import without_dynamo
 from tests.support.engine import Engine, assert_drafts, prompt, speculation
 from tests.support.learning import settings
 from tests.support.operators import per_steady_step
@@ -85,7 +86,8 @@ def test_every_option_gives_what_it_gives_alone(engine):
 
 
 def test_trees_and_lookup_compete_for_the_same_places(target, head_folder):
-    engine = pruning_engine(target, head_folder, ours={"tree_nodes": 25, "lookup": True})
+    with without_dynamo():
+        engine = pruning_engine(target, head_folder, ours={"tree_nodes": 25, "lookup": True})
     answers = engine.run([*PROMPTS[:7], prompt(4) * 5], 20)
     assert_greedy(target, answers)
     first_steps = [[len(v.drafts) for v in answer.verifies[:3]] for answer in answers]

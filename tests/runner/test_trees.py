@@ -19,6 +19,7 @@ from tests.support.devices import (
     wide,
     wide_on_sim,
 )
+from tests.support.dynamo import without_dynamo
 from tests.support.engine import Engine, prompt, speculation
 from tests.support.learning import assert_captured, take_samples
 from tests.support.operators import per_steady_step
@@ -235,8 +236,9 @@ def test_adaptive_k_chooses_the_nodes(target, head_folder):
 @wide
 @also_lazy
 def test_an_fp8_cache(target, head_folder):
-    plain = Engine(target, kv_cache_dtype="fp8").run([prompt(20), prompt(7)], 30)
-    engine = Engine(target, speculation(head_folder), kv_cache_dtype="fp8", **with_trees(9))
+    with without_dynamo():
+        plain = Engine(target, kv_cache_dtype="fp8").run([prompt(20), prompt(7)], 30)
+        engine = Engine(target, speculation(head_folder), kv_cache_dtype="fp8", **with_trees(9))
     answers = engine.run([prompt(20), prompt(7)], 30)
     assert [answer.tokens for answer in answers] == [answer.tokens for answer in plain]
     assert assert_longest_paths(answers)

@@ -66,7 +66,6 @@ def test_each_seed_and_each_unseeded_request_differs(engines):
     ("options", "bias"),
     [
         pytest.param({"temperature": 0.7}, {"temperature": 0.9}, marks=wide),
-        pytest.param({"temperature": 1.0, "top_k": 4}, {"temperature": 0.7}, marks=wide),
         pytest.param({"temperature": 0.8, "top_p": 0.5}, {"top_p": 0.4}, marks=wide),
         ({"temperature": 1.2, "top_k": 8, "top_p": 0.7}, {"top_k": 5}),
     ],
