@@ -5,7 +5,7 @@ Nothing here imports the product.
 
 import json
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -16,7 +16,7 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
 
 
-@cache
+@lru_cache(8)  # A real model is half a gigabyte.
 def load_target(name):
     kind = transformers.PreTrainedConfig.get_config_dict(name)[0]["model_type"]
     # By name, since vLLM puts its own config classes for these in the automatic table.
