@@ -12,10 +12,6 @@ from functools import partial
 from statistics import median
 from unittest.mock import patch
 
-from hpu_specdec.config.widths import proposers_of
-from hpu_specdec.ops.input_batch import BlockList, block_list
-from hpu_specdec.runner.batch import ScheduledRequest
-
 os.environ.setdefault("HPU_SPECDEC_DEVICE", "cpu")
 os.environ.update(VLLM_TARGET_DEVICE="hpu", VLLM_ENABLE_V1_MULTIPROCESSING="0")
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", VLLM_LOGGING_LEVEL="ERROR")
@@ -27,11 +23,13 @@ from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
 from hpu_specdec import DEMO_HEAD, DEMO_TARGET
 from hpu_specdec.buckets.shapes import Shape
+from hpu_specdec.config.widths import proposers_of
 from hpu_specdec.models.attention.paged import PagedAttention
 from hpu_specdec.ops.attention_metadata import build_attention_metadata
+from hpu_specdec.ops.input_batch import BlockList, block_list
 from hpu_specdec.ops.layout import TokenLayout
 from hpu_specdec.ops.sample.truncation import SMALL_TOP_K, cutoff, truncate, truncate_small
-from hpu_specdec.runner.batch import Batch, ModelInput
+from hpu_specdec.runner.batch import Batch, ModelInput, ScheduledRequest
 from hpu_specdec.runner.states.requests import RequestState
 
 BLOCKS = 1400
@@ -98,7 +96,7 @@ class Engine:
         """With no drafts made, so that every token of a request is its last one."""
         if batch.shape.query_len == 1:
             return self.runner.inputs.for_decode(batch)
-        return self.runner.propose(batch, proposers=())
+        return self.runner.propose(batch, proposer_names=())
 
     def attention(self, rows: list[ScheduledRequest]) -> Callable[[], object]:
         """Through every layer's cache, as a step goes."""
@@ -169,7 +167,7 @@ def truncation(rows: int, top_k: int, kind: str, search: Callable) -> None:
     compare(title, sort, ours, rounds=5)
 
 
-def query_start_loc(engine: Engine) -> None:
+def first_tokens(engine: Engine) -> None:
     """The yardstick gives each request a pass of its own."""
     params, batcher = SamplingParams(temperature=0, max_tokens=1), engine.runner.batcher
 
@@ -179,7 +177,7 @@ def query_start_loc(engine: Engine) -> None:
             engine.llm.generate(prompts, params, use_tqdm=False)
 
     sides = partial(generate, [1]), partial(generate, batcher.prefill_batch_sizes)
-    compare("First tokens of 32 prompts of 20, a pass each against packed", *sides, rounds=7)
+    compare("First tokens of 32 prompts of 20, a pass each against batched", *sides, rounds=7)
 
 
 @torch.inference_mode()
@@ -222,7 +220,7 @@ def main() -> None:
         truncation(rows, 20, "portable operators", cutoff)
         truncation(rows, 500, "portable operators", cutoff)
         truncation(rows, 500, "the CPU's kernel", fast.runner.device.kernels.cutoff)
-    query_start_loc(fast)
+    first_tokens(fast)
 
 
 if __name__ == "__main__":

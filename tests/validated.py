@@ -3,7 +3,7 @@
     scripts/validated [NAME ...]
 
 A model has its real sizes and no data. Of its ranks, the first runs alone. Warm-up takes a few
-buckets through the simulator's rules, with lookup drafts: lone and packed prefills of 2,048
+buckets through the simulator's rules, with lookup drafts: lone and batched prefills of 2,048
 tokens, and decodes of one request and of two. DeepSeek-V3 is added, in block FP8 with its
 experts split and its own MTP head.
 """

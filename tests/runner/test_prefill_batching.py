@@ -56,12 +56,12 @@ def test_options_stay_with_their_rows(engines):
     slot = next(r.slot for r in engine.runner.requests.values() if r.num_prompt_tokens == 40)
     assert not engine.runner.sampler.processors.counts[slot].any()
     engine.drain()
-    for (tokens, options), packed in zip(requests, together, strict=True):
+    for (tokens, options), batched in zip(requests, together, strict=True):
         engine.llm.reset_prefix_cache()
         [alone] = engine.run([tokens], 8, **options)
-        assert packed.tokens == alone.tokens
+        assert batched.tokens == alone.tokens
         if "prompt_logprobs" in options:
-            assert prompt_scores(packed) == pytest.approx(prompt_scores(alone), abs=1e-3)
+            assert prompt_scores(batched) == pytest.approx(prompt_scores(alone), abs=1e-3)
 
 
 def prompt_scores(answer):

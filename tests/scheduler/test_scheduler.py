@@ -75,11 +75,11 @@ def test_a_plan_names_the_proposers_that_were_chosen_with_its_k(target, head_fol
     assert chosen == [(3, both)] * 3 + [(1, lookup)] * 2
 
 
-@pytest.mark.parametrize(("num_committed", "k"), [(0, 0), (3, 3)])
-def test_adaptive_k_learns_from_the_results(target, num_committed, k):
+@pytest.mark.parametrize(("num_accepted", "k"), [(0, 0), (3, 3)])
+def test_adaptive_k_learns_from_the_results(target, num_accepted, k):
     costs = {("ngram",): StepCosts([1], 128, {0: [10], 3: [20]}, {0: 0, 3: 0})}
     runner = FakeRunner(target, dict(LOOKUP), costs, **settings(adaptive=True))
-    runner.num_committed = num_committed
+    runner.num_accepted = num_accepted
     runner.add("a", prompt(5), 100)
     counts = [plan.num_scheduled_tokens["a"] - 1 for plan in runner.run(9)[1:]]
     assert (counts[0], counts[-1]) == (3, k)

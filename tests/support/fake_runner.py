@@ -37,7 +37,7 @@ class FakeRunner:
             log_stats=True,
         )
         init_none_hash(sha256)
-        self.num_committed = 0  # of each request's drafts
+        self.num_accepted = 0  # of each request's drafts
         self.outputs, self.draft_stats, self._in_flight = [], [], deque()
 
     def collective_rpc(self, method, args=()):
@@ -59,7 +59,7 @@ class FakeRunner:
         for key in ids:
             num_drafts = len(plan.scheduled_spec_decode_tokens.get(key, ()))
             is_silent = self.scheduler.requests[key].is_prefill_chunk or key in result.not_finite
-            count = 0 if is_silent else 1 + min(self.num_committed, num_drafts)
+            count = 0 if is_silent else 1 + min(self.num_accepted, num_drafts)
             result.sampled_token_ids.append([7] * count)
         self._in_flight.append((plan, result))
         if len(self._in_flight) > 1:

@@ -190,7 +190,7 @@ def test_from_a_log_to_a_tuned_engine(target, head_folder, tmp_path):
     ids=["trees", "adaptive k"],
 )
 def test_the_waste_is_the_servers(target, head_folder, tmp_path, monkeypatch, k, ours, widths):
-    """The tuner prices the very buckets that the server had. So few free tokens bring packing."""
+    """The tuner prices the very buckets that the server had. So few free tokens bring pruning."""
     monkeypatch.setattr(device_class(), "limits", replace(device_class().limits, free_tokens=8))
     monkeypatch.setattr("hpu_specdec.tools.tuning.demand.GAUDI", replace(GAUDI, free_tokens=8))
     file = {"prefill": [(64, 8)], "decode": [(3, 12), (8, 64)]}

@@ -20,7 +20,7 @@ def replay(args: TuningArgs, requests: np.ndarray) -> tuple[Demand, Demand]:
     """`requests` is [n, 3] and in order: arrival in seconds, prompt length, output length."""
     prefill, decode = no_demand(args)
     engine = (args.max_num_seqs, args.max_num_batched_tokens, args.block_size, args.drafts)
-    packing = args.pass_limits[1], args.for_vllm_gaudi
+    batching = args.pass_limits[1], args.for_vllm_gaudi
     rates = (args.step_ms / 1000, args.token_ms / 1000, float(args.acceptance))
     counts = prefill.counts[0], decode.counts[0]  # A replay has one width.
     with tqdm(desc="Replaying", total=len(requests), unit="request", unit_scale=True) as bar:
@@ -28,7 +28,7 @@ def replay(args: TuningArgs, requests: np.ndarray) -> tuple[Demand, Demand]:
             part = requests[start : start + _SLICE]
             arrivals = (part[:, 0] - part[0, 0]) / args.load
             lengths = np.ascontiguousarray(part[:, 1:], np.int64)
-            tokens = _run(arrivals, lengths, engine, rates, *packing, *counts)
+            tokens = _run(arrivals, lengths, engine, rates, *batching, *counts)
             prefill.tokens, decode.tokens = prefill.tokens + tokens[0], decode.tokens + tokens[1]
             bar.update(len(part))
     return prefill, decode

@@ -121,7 +121,7 @@ def small_engine(folder, speculative_config=LOOKUP, **options):
 
 
 def answer_prompts(engine):
-    """Chunks, packed and alone; then decodes of three rows, which go down to one."""
+    """Chunks, batched and alone; then decodes of three rows, which go down to one."""
     answers = [
         engine.add(prompt(length // 2) * 2, max_tokens, logprobs=3)
         for length, max_tokens in [(70, 8), (4, 36), (20, 12)]
