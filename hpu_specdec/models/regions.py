@@ -42,7 +42,7 @@ def cut_into_regions(model: nn.Module, layers: nn.ModuleList, max_layers: int) -
         called = [_module(node, model) for nodes in kinds.values() for node in nodes]
         return len(cut(size)) + sum(module in layers for module in called)
 
-    parts = cut(min(range(max_layers, 0, -1), key=cost))
+    parts = cut(min(range(min(max_layers, len(by_layer)), 0, -1), key=cost))
     # A region returns what any of its kind must, such as the inputs of an EAGLE-3 head.
     wanted: defaultdict[Hashable, set[int]] = defaultdict(set)
     for nodes in parts:

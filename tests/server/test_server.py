@@ -22,6 +22,7 @@ from tests.support.engine import Answer, Engine, prompt, speculation
 from tests.support.learning import until
 from tests.support.options import assert_follows
 
+pytestmark = pytest.mark.order(3)  # A server needs much memory, so it runs while little is held.
 PROMPTS = [prompt(n) for n in (20, 1, 7, 1, 40)]
 REASONING = {"reasoning_start_str": "w40", "reasoning_end_str": "w50"}
 

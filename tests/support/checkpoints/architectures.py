@@ -1,6 +1,7 @@
 """A tiny seeded checkpoint of any architecture in `transformers`, and a comparison with it."""
 
 import json
+from functools import cache
 
 import pytest
 import torch
@@ -75,6 +76,7 @@ OPTIONS = {
 }
 
 
+@cache
 def class_of(architecture):
     """The two libraries spell a few names with other capitals."""
     names = (name for name in dir(transformers) if name.lower() == architecture.lower())
