@@ -69,6 +69,9 @@ def ignored_arguments(args: "EngineArgs") -> Iterator[tuple[str, str]]:
             yield f"{name} in the speculative config", reason
     if os.environ.get("VLLM_USE_V2_MODEL_RUNNER", "1") != "1":
         yield "VLLM_USE_V2_MODEL_RUNNER", _OWN_KERNELS
+    for name in ("VLLM_COMPUTE_NANS_IN_LOGITS", "VLLM_RAISE_ON_LOGIT_NANS"):
+        if os.environ.get(name, "0") != "0":
+            yield name, "it always ends a request whose logits are not finite, with an error"
 
 
 def ignored_settings(config: "VllmConfig") -> Iterator[tuple[str, str]]:

@@ -124,6 +124,13 @@ def test_an_option_without_effect_is_logged(target, head_folder, log, options, s
     assert log.text.count(words) == 1
 
 
+@pytest.mark.parametrize("name", ["VLLM_COMPUTE_NANS_IN_LOGITS", "VLLM_RAISE_ON_LOGIT_NANS"])
+def test_vllms_checks_of_logits_are_named(target, log, monkeypatch, name):
+    monkeypatch.setenv(name, "1")
+    start(target)
+    assert name in log.text and "ends a request" in log.text
+
+
 def test_lookups_lengths_must_be_in_order(target, head_folder):
     config = speculation(head_folder, prompt_lookup_min=5, prompt_lookup_max=4)
     with pytest.raises(ValueError, match="prompt_lookup_min=5 must be <= prompt_lookup_max=4"):
