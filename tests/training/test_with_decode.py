@@ -72,10 +72,14 @@ def test_a_scratch_head_improves_as_it_serves_and_outlives_kills(
     def served():
         return [line["served_acceptance_length"] for line in lines("served_acceptance_length")]
 
+    def improved():
+        # The engine saves its own figures only now and then, so a swap may be counted late.
+        return max(served(), default=0) > 1.35 and any(line["swaps"] for line in lines("swaps"))
+
     command = [Path(sys.executable).with_name("hpu-specdec"), *arguments]
     trainer = subprocess.Popen(command, stderr=(tmp_path / "errors").open("w"))
     try:
-        until(lambda: trainer.poll() is not None or max(served(), default=0) > 1.35, 600)
+        until(lambda: trainer.poll() is not None or improved(), 600)
         assert trainer.poll() is None, (tmp_path / "errors").read_text()
         children = psutil.Process(trainer.pid).children()
         engine = next(child for child in children if "spawn_main" in str(child.cmdline()))
