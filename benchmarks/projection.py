@@ -69,8 +69,6 @@ QWEN_27B = {
     "linear_value_head_dim": 128,
 }
 
-ENGINES = []  # One that is collected ends the process group, which vLLM's layers need.
-
 
 def measured_chip(path: Path) -> dict[str, Chip]:
     saved = json.loads(path.read_text("utf-8-sig"))
@@ -214,7 +212,7 @@ def check_on_this_cpu() -> None:
         "| Drafts | Batch | Context | Projected, ms | Measured, ms | Error |\n" + "|---" * 6 + "|"
     )
     for drafts, head in [(0, None), (DRAFTS, speculation("eagle3", DEMO_HEAD, DRAFTS))]:
-        ENGINES.append(engine := steps.Engine(drafts))
+        engine = steps.Engine(drafts)
         options = {"dtype": "float32", "max_model_len": 4096}
         traced = traced_runner(DEMO_TARGET, head, CPUDevice.limits, **options)
         for rows, end in [(1, 256), (1, 4096), (8, 256), (32, 256)]:

@@ -59,6 +59,8 @@ class Engine:
             use_tqdm_on_load=False,
             **options,
         )
+        # Once collected, it would end the process group, which vLLM's layers need.
+        self.llm.llm_engine.engine_core._finalizer.detach()
         self.runner = self.llm.collective_rpc(lambda worker: worker.runner)[0]
         self.num_blocks = blocks
         for (
