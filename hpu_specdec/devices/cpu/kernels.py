@@ -56,7 +56,10 @@ def _start_pool() -> None:
     numba.get_num_threads()
     # After `torch.set_num_threads`, fused attention would be many times slower.
     with suppress(OSError):
-        ctypes.CDLL("libgomp.so.1").omp_set_num_threads(threads)
+        openmp = ctypes.CDLL("libgomp.so.1")
+        openmp.omp_set_num_threads(threads)
+        # MKL would start threads anew for each product within fused attention's own threads.
+        openmp.omp_set_max_active_levels(1)
 
 
 _start_pool()
