@@ -16,8 +16,6 @@ services:
       - --tensor-parallel-size=${TENSOR_PARALLEL_SIZE:-1}
       - --speculative-config
       - '{"method": "eagle3", "model": "${HEAD:-yuhuili/EAGLE3-LLaMA3.1-Instruct-8B}", "num_speculative_tokens": 4}'
-      - --additional-config
-      - '{"hpu_specdec": {"adaptive": true, "lookup": true}}'
     environment:
       VLLM_TARGET_DEVICE: hpu
       VLLM_PLUGINS: hpu_specdec

@@ -1,7 +1,6 @@
 """The workers' metrics for Prometheus, in vLLM's own `/metrics`."""
 
 import asyncio
-from collections import Counter
 from functools import cache
 from typing import Any
 
@@ -9,12 +8,8 @@ import prometheus_client as prometheus
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hpu_specdec.compat.server.replicas import ask_replicas
-from hpu_specdec.runner.metrics import COUNTERS, GAUGES, PAYOFF_COUNTERS, break_even, speed_up
+from hpu_specdec.runner.metrics import COUNTERS, ESTIMATES, GAUGES, PAYOFF_COUNTERS
 
-_ESTIMATES = {
-    "estimated_speed_up": ("Against plain decoding, since the last scrape.", speed_up),
-    "break_even_acceptance_length": ("Below this, drafts cost more than they save.", break_even),
-}
 _WAIT_SECONDS = 2  # A worker answers between steps, and a scrape should not wait for a long one.
 
 
@@ -42,20 +37,16 @@ class RefreshMetrics:
 async def _refresh(engine: Any) -> None:
     model, metrics = engine.model_config.served_model_name, _metrics()
     for replica, [samples, *_] in (await ask_replicas(engine, "hpu_specdec_take_metrics")).items():
-        since: Any = Counter({tuple(key): value for key, value in samples})
-        for (name, *labels), value in since.items():
+        for (name, *labels), value in samples:
             metric = metrics[name].labels(model, replica, *labels)
-            (metric.set if name in GAUGES else metric.inc)(value)
-        if engine.vllm_config.speculative_config is not None:
-            for name, (_, estimate) in _ESTIMATES.items():
-                metrics[name].labels(model, replica).set(estimate(since))
+            (metric.set if name in GAUGES | ESTIMATES else metric.inc)(value)
 
 
 @cache
 def _metrics() -> dict[str, Any]:
     common = ["model_name", "engine"]  # as in vLLM's own
     counters = {name: (meaning,) for name, meaning in COUNTERS.items()} | PAYOFF_COUNTERS
-    gauges = GAUGES | {name: meaning for name, (meaning, _) in _ESTIMATES.items()}
+    gauges = GAUGES | {name: meaning for name, (meaning, _) in ESTIMATES.items()}
     return {
         name: prometheus.Counter(f"hpu_specdec:{name}", meaning, [*common, *labels])
         for name, (meaning, *labels) in counters.items()

@@ -21,6 +21,7 @@ from vllm.v1.engine import core
 from hpu_specdec import logger
 from hpu_specdec.config import numba_cache
 from hpu_specdec.devices import device_class
+from hpu_specdec.scheduler import policy
 from tests.support.checkpoints.cache import FOLDER
 from tests.support.checkpoints.models import make_head, save_head, save_letters, save_target
 from tests.support.checkpoints.pairs import make_pair
@@ -54,6 +55,10 @@ def compile_in_turn(*args, make=numba_cache.compile_with_cache, **options):
 
 
 numba_cache.compile_with_cache = compile_in_turn
+
+# Most tests count on every step of a fixed k having its drafts. The rest use `plain_steps`.
+STEPS_BETWEEN_PLAIN_STEPS = policy.STEPS_BETWEEN_PLAIN_STEPS
+policy.STEPS_BETWEEN_PLAIN_STEPS = math.inf, math.inf
 
 KEPT = [{}, TIGHT, TIGHT | {"async_scheduling": False}]
 
@@ -116,6 +121,12 @@ def log(caplog, monkeypatch):
     monkeypatch.setattr(logger, "propagate", False)
     caplog.set_level(logging.INFO, logger.name)
     return caplog
+
+
+@pytest.fixture
+def plain_steps(monkeypatch):
+    """Engines measure a plain step now and then, as they do outside the tests."""
+    monkeypatch.setattr(policy, "STEPS_BETWEEN_PLAIN_STEPS", STEPS_BETWEEN_PLAIN_STEPS)
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ groups:
           severity: warning
         annotations:
           summary: Replica {{ $labels.engine }} of {{ $labels.instance }} runs at {{ $value | printf "%.2f" }}x plain decoding.
-          description: Turn on the setting adaptive, or lower num_speculative_tokens.
+          description: Do not set adaptive to false, or lower num_speculative_tokens.
 
       - alert: CompilingWhileServing
         expr: increase(hpu_specdec:compilations_after_warmup_total[10m]) > 0

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
 from vllm.config import VllmConfig
 
 from hpu_specdec.buckets.files import BucketFile, VllmGaudisFile, read_ours, read_vllm_gaudis
@@ -12,7 +13,8 @@ from hpu_specdec.buckets.shapes import Buckets, decode_buckets, listed_buckets, 
 from hpu_specdec.config.environment import set_variables
 from hpu_specdec.config.limits import Limits, cdiv
 from hpu_specdec.config.settings import settings_of
-from hpu_specdec.config.widths import verify_widths
+from hpu_specdec.config.validation import FP8_CACHES
+from hpu_specdec.config.widths import prunes_drafts, tree_nodes, verify_widths
 
 
 def read_bucket_file(config: VllmConfig) -> BucketFile | None:
@@ -60,6 +62,8 @@ def buckets_for(config: VllmConfig, limits: Limits) -> tuple[Buckets, Buckets]:
     max_num_reqs = min(config.scheduler_config.max_num_seqs, max_tokens)
     max_prefills = prefill_batch_sizes(config, limits)[-1]
     widths = [width.num_nodes for width in verify_widths(config)]
+    if prunes_drafts(config) and not (limits.fine_buckets or tree_nodes(config)):
+        widths = [widths[0], widths[-1]]  # Where padding is cheap, a budget does for those between.
 
     file, per_request = read_bucket_file(config), cdiv(max_len, block_size)
     if file and file.prefill:
@@ -70,4 +74,13 @@ def buckets_for(config: VllmConfig, limits: Limits) -> tuple[Buckets, Buckets]:
         )
     if file and file.decode:
         return prefill, listed_buckets(file.decode, max_num_reqs, per_request, widths)
-    return prefill, decode_buckets(limits, max_num_reqs, widths, max_len, block_size, Ranges.read())
+    sizes = max_num_reqs, widths, max_len, block_size, Ranges.read()
+    if config.speculative_config is None:
+        return prefill, decode_buckets(limits, *sizes)
+    # Under a fixed k, plain steps are rare.
+    sparse_widths = widths if settings_of(config).adaptive else [1]
+    is_float32 = config.model_config.dtype == torch.float32
+    is_float32 &= config.cache_config.cache_dtype not in FP8_CACHES
+    sparse_blocks = limits.skips_padded_blocks and is_float32
+    small_widths = widths[2:-1] if settings_of(config).adaptive else []
+    return prefill, decode_buckets(limits, *sizes, sparse_widths, sparse_blocks, small_widths)

@@ -1,7 +1,9 @@
 """The static shapes that passes are padded to."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Container, Iterable, Sequence
 from functools import cache, lru_cache
+from itertools import compress
 from typing import NamedTuple
 
 from hpu_specdec.buckets.ranges import MAX_SHAPES, Ranges
@@ -27,6 +29,7 @@ class Buckets:
             )
         # A long run meets millions of sizes of batch, but only a few widths.
         self.fit, self.of_query_len = lru_cache(4096)(self._fit), cache(self._of_query_len)
+        self._by_query_len: dict[int, Buckets] = {}
 
     def _fit(self, batch_size: int, query_len: int, blocks: int) -> Shape | None:
         """Return the smallest shape that holds a pass, if any does."""
@@ -43,10 +46,20 @@ class Buckets:
     def largest(self) -> Shape:
         return self.shapes[-1]
 
-    def _of_query_len(self, query_len: int) -> "Buckets":
-        """Keep the shapes of the shortest query length that holds so many tokens."""
-        narrowest = min(shape.query_len for shape in self.shapes if shape.query_len >= query_len)
-        return Buckets(shape for shape in self.shapes if shape.query_len == narrowest)
+    @property
+    def query_lens(self) -> list[int]:
+        return sorted({shape.query_len for shape in self.shapes})
+
+    def _of_query_len(self, query_len: int, num_reqs: int = 1) -> "Buckets":
+        """Keep the shapes of the shortest query length that holds so many tokens.
+
+        One that has only small batches is passed over if a longer one holds more of the requests.
+        """
+        shapes = [shape for shape in self.shapes if shape.query_len >= query_len]
+        best = min(shapes, key=lambda shape: (-min(shape.batch_size, num_reqs), shape.query_len))
+        if (query_len := best.query_len) not in self._by_query_len:
+            self._by_query_len[query_len] = Buckets(s for s in shapes if s.query_len == query_len)
+        return self._by_query_len[query_len]
 
 
 def prefill_buckets(
@@ -86,22 +99,62 @@ def decode_buckets(
     max_len: int,
     block_size: int,
     ranges: Ranges,
+    sparse_widths: Container[int] = (),
+    sparse_blocks: bool = False,
+    small_widths: Container[int] = (),
 ) -> Buckets:
-    """A pass has many requests, all of one query length."""
+    """A pass has many requests, all of one query length.
+
+    Each further width would multiply the graphs. So `sparse_widths` get about half of the batch
+    sizes, and under `sparse_blocks` a third of the sizes in blocks, unless a range was given.
+    Those among `small_widths` get only the batches whose tokens are all but free.
+    """
     batches, blocks = ranges.batches, ranges.blocks
     per_request, least = cdiv(max_len, block_size), cdiv(limits.min_context, block_size)
-    shapes = []
+    shapes, free = [], limits.free_tokens
     for query_len in widths:
         own, fewest = limits.for_width(query_len), 1
         largest = min(batches.most or own.max_decode_batch, max_num_reqs)
         # Shared prefixes are listed once for each request, so the size of the cache bounds nothing.
         most = max(per_request, blocks.most or own.max_decode_context // block_size)
-        for batch_size in batches.sizes(1, largest, limits.fine_buckets):
-            *sizes, top = blocks.sizes(least, min(batch_size * per_request, most))
+        batch_sizes = batches.sizes(1, largest, limits.fine_buckets)
+        if query_len in sparse_widths and not batches.given:
+            batch_sizes = _sparse(batch_sizes, query_len, limits)
+        if query_len in small_widths:
+            batch_sizes = [n for n in batch_sizes if n * query_len <= max(free, query_len)]
+        is_sparse = query_len in sparse_widths and sparse_blocks and not blocks.given
+        for batch_size in batch_sizes:
+            sizes = blocks.sizes(least, min(batch_size * per_request, most))
+            *sizes, top = sorted(sizes[::-3]) if is_sparse else sizes
             shapes += [Shape(batch_size, query_len, n) for n in sizes if n >= fewest]
             shapes.append(Shape(batch_size, query_len, top))
             fewest = batch_size + 1
     return Buckets(shapes)
+
+
+def _sparse(batch_sizes: list[int], query_len: int, limits: Limits) -> list[int]:
+    """A small batch is padded with free tokens, and a large one sheds its padding by a budget."""
+    if limits.fine_buckets:
+        is_kept = (query_len == 1 or size.bit_count() == 1 for size in batch_sizes[:-1])
+        return [*compress(batch_sizes, is_kept), batch_sizes[-1]]
+    num_free = max(sum(size * query_len <= limits.free_tokens for size in batch_sizes), 1)
+    return sorted(batch_sizes[:num_free][::-2] + batch_sizes[num_free:][::-2])
+
+
+def token_budgets(shape: Shape, limits: Limits) -> list[int]:
+    """The budgets that a decode has graphs for, in order, as in `DraftPlan`.
+
+    The smallest uses up the free tokens, and the next lies midway between that and all the drafts.
+    """
+    least = max(limits.free_tokens // shape.batch_size, 2)
+    budgets = sorted({least, round(math.sqrt(least * shape.query_len))})
+    return [budget for budget in budgets if budget < 0.75 * shape.query_len]
+
+
+def fit_budget(shape: Shape, budget: int | None, limits: Limits) -> int | None:
+    """A plan may have expected another bucket, so its budget is rounded up as a size is."""
+    budgets = token_budgets(shape, limits) if budget else ()
+    return next((each for each in budgets if budget and each >= budget), None)
 
 
 def listed_buckets(

@@ -29,10 +29,9 @@ class TraceWriter:
         block_size: int,
         drafts: int,
         widths: Sequence[int],  # of a decode's rows
-        pruned_widths: Sequence[int] = (),  # those whose drafts are pruned
     ) -> None:
         header = {"format": FORMAT, "version": VERSION, "block_size": block_size, "drafts": drafts}
-        self._header = json.dumps(header | {"widths": widths, "packed_widths": pruned_widths})
+        self._header = json.dumps(header | {"widths": widths})
         self._path = path
         self._open()
 

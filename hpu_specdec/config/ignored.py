@@ -83,6 +83,6 @@ def ignored_settings(config: "VllmConfig") -> Iterator[tuple[str, str]]:
     is_lookup = speculation.method in ("ngram", "ngram_gpu")
     has_lengths = speculation.prompt_lookup_min or speculation.prompt_lookup_max
     if has_lengths and not (is_lookup or settings.lookup):
-        yield "prompt_lookup_min and prompt_lookup_max", "the setting lookup is not true"
+        yield "prompt_lookup_min and prompt_lookup_max", "the setting lookup is off"
     if is_lookup and speculation.draft_sample_method != "greedy":
         yield "draft_sample_method", "lookup has no probabilities to sample from"

@@ -20,20 +20,17 @@ class Limits:
     min_context: int  # attention over fewer tokens costs too little to be worth another graph
     min_prefill_tokens: int
     max_prefill_tokens: int
-    prefill_batch_sizes: tuple[
-        int, ...
-    ]  # The requests of a prefill pass are padded to one of these.
+    prefill_batch_sizes: tuple[int, ...]  # A prefill's requests are padded to one of these.
     keys_per_token: int  # A query scores this many keys for the cost of its matrix products.
     free_tokens: int  # A decode of so many tokens takes little longer than one of a single token.
     max_decode_batch: int
-    max_timed_batch: (
-        int  # Start-up times no larger batch, since its time follows from smaller ones.
-    )
     max_sampled_batch: int  # requests whose logits are held at once
     max_decode_context: int  # tokens that one pass gathers, or one full sequence if that is more
     max_cache_tokens: int  # in the KV cache, or one full sequence if that is more
     max_region_layers: int  # decoder layers in one graph
     fine_buckets: bool  # two sizes of a batch or a prefill for each doubling, not one
+    skips_padded_blocks: bool  # whether attention in float32 reads only the blocks that it needs
+    steps_per_timing: int  # One step in so many is timed.
 
     def for_width(self, width: int) -> "Limits":
         """Longer queries leave room for fewer requests, so that a pass needs no more memory."""
@@ -56,12 +53,13 @@ GAUDI = Limits(
     keys_per_token=26_000,  # for Llama-3.1-8B
     free_tokens=128,
     max_decode_batch=256,
-    max_timed_batch=256,
     max_sampled_batch=64,
     max_decode_context=2**19,
     max_cache_tokens=2**24,  # This keeps the rows of a cache within int32.
     max_region_layers=8,
     fine_buckets=False,
+    skips_padded_blocks=False,
+    steps_per_timing=32,  # Each timestamp makes the host wait for the bridge's threads.
 )
 
 # Padding costs real time here, and past these sizes a larger pass is no more efficient.
@@ -72,14 +70,15 @@ CPU = Limits(
     max_prefill_tokens=256,
     prefill_batch_sizes=(1, 16),
     keys_per_token=3_000,  # for SmolLM2-135M
-    free_tokens=8,
+    free_tokens=6,
     max_decode_batch=128,
-    max_timed_batch=16,
     max_sampled_batch=32,
     max_decode_context=2**15,
     max_cache_tokens=2**16,
     max_region_layers=1,  # A replay costs next to nothing, and a larger trace takes longer.
     fine_buckets=True,
+    skips_padded_blocks=True,
+    steps_per_timing=1,
 )
 
 

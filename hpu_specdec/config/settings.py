@@ -17,12 +17,14 @@ if TYPE_CHECKING:
 ENTRY = "hpu_specdec"
 # The key in a request's `extra_args` by which it stays out of the spool.
 CAPTURE = "hpu_specdec_capture"
+FIXED_K = {"adaptive": False, "lookup": False}  # Every step then has k drafts of one drafter.
 _YES = ("1", "1.0", "true", "yes", "on")
 
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
+    # `settings_of` turns these two on wherever they apply.
     adaptive: bool = False
     lookup: bool = False
     tree_nodes: int | None = Field(default=None, ge=2, le=MAX_TREE_NODES)
@@ -68,10 +70,17 @@ def settings_of(config: "VllmConfig") -> Settings:
         fault = f"the setting {unknown[0]!r} in --additional-config, only {known}"
     else:
         try:
-            return Settings.model_validate(given)
+            return Settings.model_validate(_defaults(config) | given)
         except ValidationError as error:
             fault = first_error(error, "the setting {!r}")
     raise ValueError(f"hpu-specdec does not support {fault}.")
+
+
+def _defaults(config: "VllmConfig") -> dict[str, bool]:
+    # A load test with synthetic acceptance asks for a certain number of drafts at every step.
+    speculation = config.speculative_config
+    applies = speculation is not None and speculation.rejection_sample_method != "synthetic"
+    return {"adaptive": applies, "lookup": applies}
 
 
 def is_capture_option(key: object) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from hpu_specdec.config.limits import cdiv
+from hpu_specdec.config.limits import MAX_DRAFTS, cdiv
 from hpu_specdec.config.settings import settings_of
 
 if TYPE_CHECKING:
@@ -18,6 +18,17 @@ class VerifyWidth(NamedTuple):
     num_drafts: int  # that the scheduler counts, which is the depth of a tree
     num_nodes: int  # W, with the last token
     beam_width: int  # A, which is 1 for a chain
+
+
+class DraftPlan(NamedTuple):
+    """How a step speculates."""
+
+    num_drafts: int = 0  # k
+    proposers: Proposers = ()  # that make the drafts, if there are any
+    depth: int = MAX_DRAFTS  # The drafter stops here, and only lookup goes further.
+    # A pass verifies so many tokens for each request of its bucket, and they share them. Without
+    # a budget, it verifies every draft.
+    budget: int | None = None
 
 
 def verify_widths(config: "VllmConfig") -> list[VerifyWidth]:
@@ -36,14 +47,9 @@ def verify_widths(config: "VllmConfig") -> list[VerifyWidth]:
     return [width(num_drafts) for num_drafts in _draft_counts(config)]
 
 
-def pruned_widths(config: "VllmConfig") -> list[int]:
-    """A large batch of these widths verifies only its likeliest drafts.
-
-    The widest is left whole, so that adaptive k has a choice for when nearly all are right.
-    """
-    if not settings_of(config).adaptive or config.model_config.is_hybrid:
-        return []
-    return [width.num_nodes for width in verify_widths(config)[1:-1]]
+def prunes_drafts(config: "VllmConfig") -> bool:
+    """Whether a pass can have a budget. A recurrent layer needs queries of one length."""
+    return settings_of(config).adaptive and not config.model_config.is_hybrid
 
 
 def proposers_of(config: "VllmConfig") -> Proposers:
@@ -55,6 +61,13 @@ def proposers_of(config: "VllmConfig") -> Proposers:
     return (method, LOOKUP) if has_lookup else (method,)
 
 
+def proposer_choices(config: "VllmConfig") -> list[Proposers]:
+    """All of them, and then any that adaptive k may run alone. A tree's graphs need them all."""
+    every = proposers_of(config)
+    may_choose = settings_of(config).adaptive and len(every) > 1 and tree_nodes(config) is None
+    return [every, *((name,) for name in every if may_choose)]
+
+
 def tree_nodes(config: "VllmConfig") -> int | None:
     """A recurrent layer takes its tokens one after another, so such a target gets chains."""
     return None if config.model_config.is_hybrid else settings_of(config).tree_nodes
@@ -64,9 +77,12 @@ def _draft_counts(config: "VllmConfig") -> list[int]:
     most = config.num_speculative_tokens
     if config.speculative_config is None:
         return [0]
+    # There is always a plain step, since the speed-up is measured against it.
     if settings_of(config).adaptive:
-        return sorted({0, max(most // 4, 1), (most + 1) // 2, most})
+        # A tree cannot be padded to another width, so it has none that holds only small batches.
+        between = [most // 3] if tree_nodes(config) else [most // 4, most // 2]
+        return sorted({0, *(max(count, 1) for count in between), most})
     table = config.speculative_config.num_speculative_tokens_per_batch_size or ()
-    counts = sorted({most, *(min(count, most) for _, _, count in table)})
+    counts = sorted({0, most, *(min(count, most) for _, _, count in table)})
     # Padding costs most where few drafts are asked for, which is at high load.
     return [*counts[:-1][: MAX_WIDTHS - 1], most]

@@ -63,6 +63,9 @@ class Drafter(ABC):
     bytes_per_block = 0  # of what `allocate` makes
     learns = False  # whether it has `stage_weights`, and a trainer
     makes_trees = False  # whether it can fill beams that are wider than 1
+    # If `ingest` takes each token alone, this names the states of a `TargetPass` that it reads.
+    # The runner then saves those up while the drafter rests.
+    backlog_states: str | None = None
     # The cause to name if almost no draft is accepted. By default, the checkpoint is blamed.
     why_rejected: str | None = None
 
@@ -72,6 +75,7 @@ class Drafter(ABC):
         self.aux_dtype = cast(torch.dtype, config.model_config.dtype)
         self.attention: dict[str, PagedAttention] = {}  # These caches use the target's block ids.
         self.modules: list[nn.Module] = []  # that `prepare` uses
+        self.tables: list[nn.Module] = []  # that `commit` writes
         self.config, self.device, self.block_size = config, device, config.cache_config.block_size
 
     @classmethod
@@ -122,6 +126,9 @@ class Drafter(ABC):
         noise: Noise | None,
     ) -> Beams:
         """Return `inputs.beams` with drafts to at least that `depth`. Lookup makes all k."""
+
+    def commit(self, input_ids: Tensor, layout: TokenLayout) -> None:  # noqa: B027  # [B, W]
+        """Keep the tokens of a pass. This too runs in the runner's graph."""
 
     def ingest(self, target: TargetPass) -> None:  # noqa: B027
         """Write any cache for a pass of the target. Rejected drafts do no harm there."""

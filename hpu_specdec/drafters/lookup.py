@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from vllm.config import VllmConfig
 
 from hpu_specdec.devices import Device
-from hpu_specdec.drafters.base import Drafter, DrafterSize, DraftInputs, Noise, TargetPass
+from hpu_specdec.drafters.base import Drafter, DrafterSize, DraftInputs, Noise
 from hpu_specdec.ops.beams import Beams, add_branch, lacks_drafts
 from hpu_specdec.ops.input_batch import BlockList, InputBatch
+from hpu_specdec.ops.layout import TokenLayout
 from hpu_specdec.ops.lookup import continue_match, match_scores
 
 # These defaults suit lookup over a head: a match of 3 tokens predicts better than a small head.
@@ -34,7 +35,7 @@ class LookupDrafter(Drafter):
         self.bytes_per_block = torch.int32.itemsize * self.block_size
         self._pages: Any = nn.Module()  # It holds `tokens` [P * S].
         self._look_up = device.graphs.wrap("lookup", self._continue, self._pages)
-        self._write = device.graphs.wrap("ingest", self._write_tokens, self._pages)
+        self.tables = [self._pages]
 
     @classmethod
     def estimate_size(cls, config: VllmConfig) -> DrafterSize:
@@ -53,9 +54,6 @@ class LookupDrafter(Drafter):
         """A match replaces an earlier proposer's chain, or joins its tree."""
         # This runs even if `depth` is 0, since later graphs expect the beams that it widens.
         return self._look_up(inputs.beams, inputs.positions, inputs.input_batch, blocks)
-
-    def ingest(self, target: TargetPass) -> None:
-        self._write(target.input_ids, target.layout.slot_mapping)
 
     # What follows runs inside graphs.
 
@@ -79,5 +77,5 @@ class LookupDrafter(Drafter):
             beams, found, match_scores(matched, count), num_drafts, input_batch.is_chain
         )
 
-    def _write_tokens(self, tokens: Tensor, slot_mapping: Tensor) -> None:  # [B, W], [T]
-        self._pages.tokens.index_copy_(0, slot_mapping.long(), tokens.flatten())
+    def commit(self, input_ids: Tensor, layout: TokenLayout) -> None:  # [B, W]
+        self._pages.tokens.index_copy_(0, layout.slot_mapping.long(), input_ids.flatten())

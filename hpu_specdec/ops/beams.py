@@ -13,6 +13,7 @@ from hpu_specdec.ops.sample.truncation import best_logits
 from hpu_specdec.ops.trees import chain_parents
 
 _UNLIKELY = -1e4  # the log-probability of a token that nobody has drafted, or whose logit is NaN
+FROM_DRAFTER, FROM_LOOKUP = SOURCES = range(2)
 
 
 class Beams(NamedTuple):
@@ -20,6 +21,7 @@ class Beams(NamedTuple):
     parents: Tensor  # [B, K, A] each node's place in the depth before
     # This is the log-probability of the path to each node, or -inf where there may be no node.
     scores: Tensor  # [B, K, A]
+    sources: Tensor  # [B, K, A] whose score that is: `FROM_DRAFTER` or `FROM_LOOKUP`
 
 
 def start_beams(
@@ -34,7 +36,7 @@ def start_beams(
     is_allowed = (depths <= num_drafts.view(-1, 1, 1)) & (arange(beam_width, depths) < places)
     parents = last_token_ids.new_zeros(is_allowed.shape)
     scores = torch.where(is_allowed, depths.float() * _UNLIKELY, -torch.inf)
-    return Beams(last_token_ids.view(-1, 1, 1) + parents, parents, scores)
+    return Beams(last_token_ids.view(-1, 1, 1) + parents, parents, scores, parents + FROM_DRAFTER)
 
 
 def lacks_drafts(beams: Beams) -> Tensor:  # [B] bool
@@ -54,7 +56,7 @@ def extend_beams(
     """Fill the next depth with the likeliest children of the nodes at `depth`."""
     num_reqs, num_depths, beam_width = beams.token_ids.shape
     is_next = (arange(num_depths, logits) == depth + 1).view(1, -1, 1)
-    token_ids, parents, scores = beams
+    token_ids, parents, scores, sources = beams
     logprobs = logits.float().log_softmax(2)
     # A NaN would break the order of scores, on which the choice of nodes depends.
     if beam_width == 1:
@@ -75,7 +77,7 @@ def extend_beams(
         columns = columns + offsets.index_select(0, columns.flatten()).view_as(columns)
     elif offsets is not None:
         columns = columns + take(offsets, columns)
-    return Beams(torch.where(is_next, columns.unsqueeze(1), token_ids), parents, scores)
+    return Beams(torch.where(is_next, columns.unsqueeze(1), token_ids), parents, scores, sources)
 
 
 def add_branch(
@@ -85,14 +87,15 @@ def add_branch(
     num_drafts: Tensor,  # [B] 0 where a request has no such chain
     is_chain: Tensor,  # [B] bool
 ) -> Beams:
-    """The chain becomes one more branch of a tree. Where only a chain fits, it replaces that."""
+    """Lookup's chain becomes a branch of a tree. Where only a chain fits, it replaces that."""
     _, num_depths, beam_width = beams.token_ids.shape
     depths, places = arange(num_depths, token_ids), arange(beam_width, token_ids)
     is_wanted = (depths >= 1) & (depths <= num_drafts.unsqueeze(1))
     if beam_width == 1:
         replaced = torch.where(is_wanted.unsqueeze(2), token_ids.unsqueeze(2), beams.token_ids)
         scores = torch.where(is_wanted.unsqueeze(2), scores.unsqueeze(2), beams.scores)
-        return Beams(replaced, beams.parents, scores)
+        sources = torch.where(is_wanted.unsqueeze(2), FROM_LOOKUP, beams.sources)
+        return Beams(replaced, beams.parents, scores, sources)
     replaces = (is_wanted & is_chain.unsqueeze(1)).unsqueeze(2) & (places == 0)
     replaced = torch.where(replaces, token_ids.unsqueeze(2), beams.token_ids)
     scores = torch.where(is_wanted, scores, -torch.inf)
@@ -106,22 +109,26 @@ def add_branch(
         path.append(torch.where(is_same, places, beam_width).amin(1, keepdim=True))
     is_on_path = torch.stack(path, 1) == arange(beam_width + 1, token_ids)
     own = torch.cat([beams.scores, scores.new_full(scores.shape, -torch.inf)], 2)
+    sources = torch.cat([beams.sources, beams.sources[:, :, :1]], 2)
+    is_likelier = is_on_path & (scores > own)
     return Beams(
         torch.cat([replaced, token_ids.unsqueeze(2)], 2),
         torch.cat([beams.parents, torch.stack([path[0], *path[:-1]], 1)], 2),
-        torch.where(is_on_path & (scores > own), scores, own),
+        torch.where(is_likelier, scores, own),
+        torch.where(is_likelier, FROM_LOOKUP, sources),
     )
 
 
-def best_nodes(beams: Beams, width: int) -> tuple[Tensor, Tensor, Tensor]:  # [B, W] each
-    """Return the likeliest nodes, best first: tokens, their parents among them, and scores.
+def best_nodes(beams: Beams, width: int) -> tuple[Tensor, ...]:  # [B, W] each
+    """Return the likeliest nodes, best first: tokens, their parents among them, scores and sources.
 
     No node outscores its parent, and a tie goes to the shallower, so every prefix is a tree.
     """
     _, num_depths, beam_width = beams.token_ids.shape
     if beam_width == 1:
         token_ids = beams.token_ids[:, :width, 0].clone(memory_format=torch.contiguous_format)
-        return token_ids, chain_parents(token_ids), beams.scores[:, :width, 0]
+        scores, sources = beams.scores[:, :width, 0], beams.sources[:, :width, 0]
+        return token_ids, chain_parents(token_ids), scores, sources
     scores = beams.scores.flatten(1)
     nodes, own, others = arange(scores.shape[1], scores), scores.unsqueeze(2), scores.unsqueeze(1)
     is_ahead = (others > own) | ((others == own) & (nodes < nodes.unsqueeze(1)))
@@ -132,4 +139,5 @@ def best_nodes(beams: Beams, width: int) -> tuple[Tensor, Tensor, Tensor]:  # [B
     # Where there are too few nodes, the spare ones hang from the last token, and do no harm.
     parents = torch.where(scores > -torch.inf, parents.flatten(1).clamp_min(0), 0)
     token_ids = take(beams.token_ids.flatten(1), chosen)
-    return token_ids, take(ranks, take(parents, chosen)), take(scores, chosen)
+    sources = take(beams.sources.flatten(1), chosen)
+    return token_ids, take(ranks, take(parents, chosen)), take(scores, chosen), sources

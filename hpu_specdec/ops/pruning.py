@@ -1,7 +1,7 @@
 """Draft pruning: verifying only the likeliest drafts of a whole batch.
 
 Attention needs one query length, so it still sees B * W tokens. But the target's other layers and
-its LM head run on only T of them, which the requests share out by the drafter's confidence.
+its LM head run on only T of them, which the requests share out by each draft's chance.
 """
 
 from typing import NamedTuple
@@ -21,13 +21,13 @@ class Pruning(NamedTuple):
 
 def keep_best(
     input_batch: InputBatch,
-    scores: Tensor,  # [B, W] of each request's nodes, best first
+    chances: Tensor,  # [B, W] the chance that each of a request's nodes is accepted
     num_tokens: int,  # T, which is at least B
 ) -> Tensor:  # [B] how many tokens each request keeps
     """Every request keeps its last token. The room that is left goes to the best drafts."""
-    nodes = arange(scores.shape[1], scores)
-    # A score is a log-probability, so 1 is better than any. Only padding is infinitely bad.
-    scores = torch.where(nodes == 0, 1.0, scores.clamp_min(-1e9))
+    nodes = arange(chances.shape[1], chances)
+    # No chance comes near 4. A tie goes to the earlier node, and only padding is infinitely bad.
+    scores = torch.where(nodes == 0, 4.0, chances - nodes.float() * 1e-5)
     scores = torch.where(nodes < input_batch.query_lens.unsqueeze(1), scores, -torch.inf)
     best, chosen = scores.flatten().topk(num_tokens)
     req_indices = torch.floor_divide(chosen.int(), scores.shape[1])

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hpu_specdec.buckets.shapes import Shape
 from hpu_specdec.models.decoder import ModelOutput
+from hpu_specdec.ops.calibration import Claims
 from hpu_specdec.ops.input_batch import BlockList, InputBatch
 from hpu_specdec.ops.layout import TokenLayout
 from hpu_specdec.ops.pruning import Pruning
@@ -79,6 +80,7 @@ class ModelInput(NamedTuple):
     previous_hidden_states: Tensor | None = None  # [B, F] under speculation, as the pass began
     tree: Tree | None = None  # if it has drafts
     pruning: Pruning | None = None  # if only the likeliest of them are verified
+    claims: Claims | None = None  # by which those were chosen
 
 
 class QueuedPass(NamedTuple):

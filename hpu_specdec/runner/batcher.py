@@ -1,6 +1,6 @@
 """Cutting a step into passes that fit the buckets, and uploading the description of each."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import accumulate
 from operator import or_
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hpu_specdec.buckets.prefill_batching import batch_chunks
-from hpu_specdec.buckets.shapes import Buckets, Shape
+from hpu_specdec.buckets.shapes import Buckets, Shape, fit_budget, token_budgets
 from hpu_specdec.config.limits import cdiv
 from hpu_specdec.devices import Device
 from hpu_specdec.ops.input_batch import NULL_BLOCK, new_upload
@@ -28,11 +28,11 @@ class Batcher:
         prefill_batch_sizes: Sequence[int],
         block_size: int,
         device: Device,
-        pruned_widths: Container[int] = (),
+        prunes_drafts: bool = False,
     ) -> None:
         self.prefill_buckets, self.decode_buckets = prefill, decode
         self.prefill_batch_sizes = prefill_batch_sizes  # A prefill is padded to one of these.
-        self._block_size, self._device, self._pruned_widths = block_size, device, pruned_widths
+        self._block_size, self._device, self._prunes_drafts = block_size, device, prunes_drafts
         # Dynamo would trace anew for a tensor that was not made in the mode of a step's uploads.
         with torch.inference_mode():
             sizes = {(s.batch_size, s.query_len) for s in decode.shapes if s.query_len > 1}
@@ -52,20 +52,22 @@ class Batcher:
             num_reqs = next(size for size in batch_sizes if size >= len(pieces[part]))
             yield self.build_prefill(_fit(buckets, 1, tokens, blocks), num_reqs, pieces[part])
 
-    def decodes(self, requests: Sequence[ScheduledRequest]) -> Iterator[Batch]:
+    def decodes(
+        self, requests: Sequence[ScheduledRequest], budget: int | None = None
+    ) -> Iterator[Batch]:
         longest = max((request.query_len for request in requests), default=1)
-        largest = self.decode_buckets.of_query_len(longest).largest
+        largest = self.decode_buckets.of_query_len(longest, len(requests)).largest
         group: list[ScheduledRequest] = []
         blocks = 0
         for request in requests:
             needed = self.num_blocks(request)
             if len(group) == largest.batch_size or blocks + needed > largest.blocks:
-                yield self._decode(group, blocks)
+                yield self._decode(group, blocks, budget)
                 group, blocks = [], 0
             group.append(request)
             blocks += needed
         if group:
-            yield self._decode(group, blocks)
+            yield self._decode(group, blocks, budget)
 
     def build_prefill(
         self, shape: Shape, num_reqs: int, chunks: Sequence[ScheduledRequest] = ()
@@ -74,9 +76,12 @@ class Batcher:
         # A request of padding starts after the last token, so that no token is taken to be its own.
         return self._build(shape, chunks, starts + [shape.query_len] * (num_reqs - len(starts)))
 
-    def build_decode(self, shape: Shape, requests: Sequence[ScheduledRequest] = ()) -> Batch:
+    def build_decode(
+        self, shape: Shape, requests: Sequence[ScheduledRequest] = (), budget: int | None = None
+    ) -> Batch:
         starts = range(0, shape.batch_size * shape.query_len, shape.query_len)
-        return self._build(shape, requests, starts)
+        budget = fit_budget(shape, budget, self._device.limits)
+        return self._build(shape, requests, starts, budget and budget * shape.batch_size)
 
     def grammar_drafts(self, batch: Batch) -> Tensor:  # [B, W] on the device
         """The drafts that grammars have allowed, with placeholders everywhere else."""
@@ -88,22 +93,26 @@ class Batcher:
             own[1 : 1 + len(request.draft_token_ids)] = request.draft_token_ids
         return self._device.upload(token_ids)
 
-    def num_kept_tokens(self, batch_size: int, query_len: int) -> int | None:
-        """Where tokens are no longer nearly free, there is room for half of the drafts."""
-        is_large = batch_size > 1 and batch_size * query_len > self._device.limits.free_tokens
-        is_pruned = is_large and query_len in self._pruned_widths
-        return batch_size * (query_len + 1) // 2 if is_pruned else None
+    def budgets(self, shape: Shape) -> list[int]:
+        return token_budgets(shape, self._device.limits) if self._prunes_drafts else []
 
     def num_blocks(self, request: ScheduledRequest) -> int:
         return cdiv(request.start + request.query_len, self._block_size)
 
-    def _decode(self, requests: Sequence[ScheduledRequest], blocks: int) -> Batch:
+    def _decode(
+        self, requests: Sequence[ScheduledRequest], blocks: int, budget: int | None
+    ) -> Batch:
         longest = max(request.query_len for request in requests)
-        shape = _fit(self.decode_buckets.of_query_len(longest), len(requests), longest, blocks)
-        return self.build_decode(shape, requests)
+        buckets = self.decode_buckets.of_query_len(longest, len(requests))
+        shape = _fit(buckets, len(requests), longest, blocks)
+        return self.build_decode(shape, requests, budget)
 
     def _build(
-        self, shape: Shape, requests: Sequence[ScheduledRequest], query_start_loc: Sequence[int]
+        self,
+        shape: Shape,
+        requests: Sequence[ScheduledRequest],
+        query_start_loc: Sequence[int],
+        num_kept_tokens: int | None = None,
     ) -> Batch:
         num_reqs, block_size, real = len(query_start_loc), self._block_size, slice(len(requests))
         upload, input_batch, blocks = new_upload(num_reqs, shape.blocks)
@@ -133,7 +142,7 @@ class Batcher:
             num_blocks=num_blocks,
             upload=self._device.upload(upload),
             flags=reduce(or_, {r.state.flags for r in requests}, SamplingFlags.NONE),
-            num_kept_tokens=self.num_kept_tokens(shape.batch_size, shape.query_len),
+            num_kept_tokens=num_kept_tokens,
         )
 
     def _previous_block(self, request: ScheduledRequest) -> int:

@@ -48,5 +48,12 @@ def break_even(since: Samples) -> float:
     return _ratio(since[("decode_seconds",)], since[("plain_decode_seconds",)])
 
 
+# These gauges exist only under speculation too.
+ESTIMATES = {
+    "estimated_speed_up": ("Against plain decoding, over the last 10 s of work.", speed_up),
+    "break_even_acceptance_length": ("Below this, drafts cost more than they save.", break_even),
+}
+
+
 def _ratio(value: float, base: float) -> float:
     return value / base if value and base else math.nan

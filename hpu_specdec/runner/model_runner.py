@@ -8,7 +8,7 @@ from vllm.config import VllmConfig
 
 from hpu_specdec.buckets.choice import buckets_for, prefill_batch_sizes
 from hpu_specdec.config.snapshots import NULL_SNAPSHOT, num_snapshots
-from hpu_specdec.config.widths import Proposers, pruned_widths, verify_widths
+from hpu_specdec.config.widths import DraftPlan, prunes_drafts, verify_widths
 from hpu_specdec.devices import Device
 from hpu_specdec.models.decoder import Decoder, ModelOutput
 from hpu_specdec.models.snapshots import Snapshots
@@ -92,22 +92,25 @@ class HPUModelRunner:
     def step(self, masks: GrammarMasks | None) -> AsyncOutput:
         """Queue the plan's passes on the device, without waiting for any of them."""
         scheduled, self.has_run = with_grammar_bitmasks(self.scheduled, masks), True
-        for batch in self.batcher.decodes([r for r in scheduled if not r.state.is_prefilling]):
-            self._notify_observers(self.decode(batch, self.plan.proposers))
+        decodes, drafts = [r for r in scheduled if not r.state.is_prefilling], self.plan.drafts
+        for batch in self.batcher.decodes(decodes, drafts.budget):
+            self._notify_observers(self.decode(batch, drafts))
         # Prefills come last and in the scheduler's order, because one may have a prefix-cache hit
         # on blocks that a request scheduled before it fills in this very step.
         for batch in self.batcher.prefills([r for r in scheduled if r.state.is_prefilling]):
             self._notify_observers(self.prefill(batch))
+        # This comes before the read, which then waits for the step's timestamps too.
+        times = self.span.end_step(self.plan.is_next_timed)
         read = self.sampler.read_output(scheduled)
         if self.snapshots is not None:
             for req_id, snapshot in self.plan.snapshots_to_save.items():
                 self.snapshots.save(self.requests[req_id].slot, snapshot)
         for observer in self.observers:
             observer.on_step()
-        return AsyncOutput(scheduled, read, self.observers)
+        return AsyncOutput(self.plan, scheduled, read, times, self.observers)
 
-    def decode(self, batch: Batch, proposer_names: Proposers = ()) -> QueuedPass:
-        """One token for each request. The subclass's `decode` adds the named proposers' drafts."""
+    def decode(self, batch: Batch, drafts: DraftPlan) -> QueuedPass:
+        """One token for each request. The subclass's `decode` adds the plan's drafts."""
         self.span.begin_pass()
         inputs = self.inputs.for_decode(batch)
         with self.span("verify"):
@@ -204,7 +207,7 @@ class HPUModelRunner:
     def choose_buckets(self) -> None:
         config, limits = self.config, self.device.limits
         sizes = *buckets_for(config, limits), prefill_batch_sizes(config, limits), self.block_size
-        self.batcher = Batcher(*sizes, self.device, pruned_widths(config))
+        self.batcher = Batcher(*sizes, self.device, prunes_drafts(config))
 
     @property
     def bytes_per_block(self) -> int:

@@ -11,7 +11,7 @@ from hpu_specdec.runner.batch import ScheduledRequest
 from hpu_specdec.runner.observers.base import Observer
 from hpu_specdec.runner.sample.logprobs import step_logprobs, to_logprobs_tensors
 from hpu_specdec.runner.states.slot_tables import PLACEHOLDER_TOKEN_ID, UNVERIFIED_TOKEN_ID
-from hpu_specdec.scheduler.messages import StepResult
+from hpu_specdec.scheduler.messages import StepPlan, StepResult, StepTimes
 
 
 class AsyncOutput(AsyncModelRunnerOutput):
@@ -19,13 +19,16 @@ class AsyncOutput(AsyncModelRunnerOutput):
 
     def __init__(
         self,
+        plan: StepPlan,
         requests: Sequence[ScheduledRequest],
         read: Callable[[], Tensor],
+        times: Callable[[], StepTimes | None],
         observers: Sequence[Observer],
     ) -> None:
-        """`read` comes from `Sampler.read_output`."""
+        """`read` comes from `Sampler.read_output`, and `times` from `Spans.end_step`."""
+        self._plan = plan
         self._states = states = [request.state for request in requests]
-        self._read, self._observers = read, observers
+        self._read, self._times, self._observers = read, times, observers
         req_ids = [state.req_id for state in states]
         self.result = StepResult(req_ids, {key: n for n, key in enumerate(req_ids)})
 
@@ -72,6 +75,9 @@ class AsyncOutput(AsyncModelRunnerOutput):
             if pruned := tokens[1 : 1 + drafted].count(UNVERIFIED_TOKEN_ID):
                 result.num_pruned_drafts[req_id] = pruned
             verified.append(drafted - pruned if pruned else max(drafted, made))
+        result.times = self._times()
         for observer in self._observers:
-            observer.on_output(self._states, verified, result.sampled_token_ids)
+            observer.on_output(self._plan, result, self._states, verified)
+        for state, tokens in zip(self._states, result.sampled_token_ids, strict=True):
+            state.num_decoded_tokens += len(tokens)
         return result

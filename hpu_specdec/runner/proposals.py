@@ -3,19 +3,22 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.config import VllmConfig
 
 from hpu_specdec.config.widths import verify_widths
 from hpu_specdec.drafters.base import Drafter, DraftInputs, Noise
 from hpu_specdec.models.parallel import from_first_rank
 from hpu_specdec.ops.beams import Beams, best_nodes, start_beams
+from hpu_specdec.ops.calibration import NUM_BINS, Claims, calibrated, claims_of, counted
 from hpu_specdec.ops.input_batch import BlockList, InputBatch, split_upload
+from hpu_specdec.ops.layout import arange
 from hpu_specdec.ops.pruning import keep_best, prune
 from hpu_specdec.ops.trees import build_tree, chain_parents, lay_out_tree
 from hpu_specdec.runner.batch import Batch, ModelInput
 from hpu_specdec.runner.inputs import InputBuilder
 from hpu_specdec.runner.sample.flags import SamplingFlags
+from hpu_specdec.runner.sample.slices import SamplerOutput
 from hpu_specdec.runner.states.slot_tables import PLACEHOLDER_TOKEN_ID, SlotTables
 
 
@@ -31,7 +34,12 @@ class ProposalBuilder:
         self._beam_widths = {each.num_nodes: each.beam_width for each in verify_widths(config)}
         graphs = drafter.device.graphs
         self._start = graphs.wrap("inputs", self._gather_start, tables, *drafter.modules)
-        self._finish = graphs.wrap("inputs", self._gather_tree, tables)
+        self.calibration: Any = nn.Module()
+        self.calibration.register_buffer(
+            "counts", drafter.device.zeros((2, NUM_BINS), torch.float32)
+        )
+        self._finish = graphs.wrap("inputs", self._gather_tree, tables, self.calibration)
+        self._count = graphs.wrap("slots", self._count_accepted, self.calibration)
 
     def has_branches(self, batch: Batch) -> bool:
         return self._beam_widths[batch.shape.query_len] > 1
@@ -49,6 +57,12 @@ class ProposalBuilder:
         """Each request's `input_ids` are its last token, and then the best drafts of its beams."""
         input_batch, beams = draft_inputs.input_batch, draft_inputs.beams
         return self._finish(input_batch, blocks, beams, grammar_drafts, batch.num_kept_tokens)
+
+    def calibrate(self, batch: Batch, inputs: ModelInput, sampled: SamplerOutput) -> None:
+        """Learn how far to trust each proposer's scores. Only a pruned pass has used them."""
+        # A grammar's drafts were made in an earlier pass, and have left their scores behind.
+        if inputs.claims is not None and SamplingFlags.GRAMMAR not in batch.flags:
+            self._count(inputs.claims, inputs.input_batch, sampled.path, sampled.num_committed)
 
     # What follows runs inside graphs.
 
@@ -78,15 +92,17 @@ class ProposalBuilder:
         grammar_drafts: Tensor,  # [B, W]
         num_kept_tokens: int | None,
     ) -> ModelInput:
-        input_ids, parents, scores = best_nodes(beams, grammar_drafts.shape[1])
+        input_ids, parents, scores, sources = best_nodes(beams, grammar_drafts.shape[1])
         input_ids = torch.where(grammar_drafts == PLACEHOLDER_TOKEN_ID, input_ids, grammar_drafts)
         parents = torch.where(input_batch.is_chain.unsqueeze(1), chain_parents(input_ids), parents)
         # Ranks that rounded a draft differently would accept different numbers of tokens.
         if self._has_other_ranks:
             input_ids, parents = from_first_rank(torch.stack([input_ids, parents], 1)).unbind(1)
-        pruning = None
+        pruning, claims = None, None
         if num_kept_tokens is not None:
-            counts = keep_best(input_batch, scores, num_kept_tokens)
+            claims = claims_of(scores, sources)
+            chances = calibrated(claims, self.calibration.counts)
+            counts = keep_best(input_batch, chances, num_kept_tokens)
             counts = from_first_rank(counts) if self._has_other_ranks else counts
             input_batch, pruning = prune(input_batch, counts, input_ids.shape[1], num_kept_tokens)
         tree = build_tree(parents.clone(memory_format=torch.contiguous_format), self._max_drafts)
@@ -95,4 +111,14 @@ class ProposalBuilder:
         # A chain is laid out as a prefill is, and so shares the trace of the target's first region.
         if beams.token_ids.shape[2] > 1:
             layout = lay_out_tree(layout, tree, self._block_size)
-        return ModelInput(chain.input_ids, layout, blocks, input_batch, previous, tree, pruning)
+        return ModelInput(
+            chain.input_ids, layout, blocks, input_batch, previous, tree, pruning, claims
+        )
+
+    def _count_accepted(
+        self, claims: Claims, input_batch: InputBatch, path: Tensor, num_committed: Tensor
+    ) -> None:  # [B, K], [B]
+        table, rows = self.calibration.counts, arange(2, path).long()
+        counts = table.index_select(0, rows)
+        counts = counted(counts, claims, input_batch.query_lens, path, num_committed)
+        table.index_copy_(0, rows, counts)

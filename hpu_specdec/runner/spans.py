@@ -1,57 +1,72 @@
-"""The parts of a pass, by name: for the profiler, and for the metrics of where the time goes."""
+"""The parts of a step, by name: for the profiler, the cost model and the metrics."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from functools import partial
+from itertools import pairwise
+from typing import Any
 
 from torch.profiler import record_function
+from vllm.distributed import get_tp_group
 
 from hpu_specdec.devices import Device
+from hpu_specdec.scheduler.messages import StepTimes
 
 _PAUSE_SECONDS = 2  # If the device waits for longer, the engine was idle or paused.
-
-
-class SpanEnd(NamedTuple):
-    name: str
-    timestamp: Any  # from `Device.timestamp`
+# Any other span is a phase of its own.
+_PHASES = {"accept": "verify", "ingest": "draft", "catch_up": "draft"}
 
 
 class Spans:
-    """A span is timed from the end of the one before, on the device, so nothing waits for it."""
+    """A span is timed on the device, from the end of the one before.
+
+    A step is timed from the end of the step before, so it includes whatever time the device spent
+    waiting for the scheduler and the host. That is the span `host`.
+    """
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self.is_profiling = self.is_timing = False
-        self.ends: list[SpanEnd] = []  # of the latest pass
-        self._ahead: list[SpanEnd] = []  # of work that was done for the next
+        self._may_time = get_tp_group().rank_in_group == 0  # vLLM takes no other rank's result.
+        self.is_profiling = False
+        self._ends: list[tuple[str, Any]] = []  # each span's timestamp, if this step is timed
+        self._num_graphs = 0  # as this step began
 
     def begin_pass(self) -> None:
         """Until now the device has waited for the host, unless it had work left."""
-        self.ends, self._ahead = self._ahead, []
-        if self.is_timing:
-            self.ends.append(SpanEnd("host", self._device.timestamp()))
-
-    @contextmanager
-    def ahead(self, name: str) -> Iterator[None]:
-        """A span between two passes, which counts towards the second."""
-        self.begin_pass()
-        with self(name):
-            yield
-        self._ahead = self.ends
+        self._end("host")
 
     @contextmanager
     def __call__(self, name: str) -> Iterator[None]:
         with record_function(name) if self.is_profiling else nullcontext():
             yield
-        if self.is_timing:
-            self.ends.append(SpanEnd(name, self._device.timestamp()))
+        self._end(name)
 
-    def seconds(self, ends: list[SpanEnd], previous: SpanEnd | None = None) -> dict[str, float]:
-        """The time of each span of a pass that has run. The host's needs the `previous` end."""
-        seconds: dict[str, float] = defaultdict(float)
-        for start, end in zip([previous, *ends], ends, strict=False):
-            if start is not None:
-                spent = self._device.seconds_between(start.timestamp, end.timestamp)
-                seconds[end.name] += 0 if end.name == "host" and spent > _PAUSE_SECONDS else spent
-        return seconds
+    def end_step(self, is_next_timed: bool) -> Callable[[], StepTimes | None]:
+        """Return what gives this step's times, once its output has reached the host."""
+        ends, graphs_before = self._ends, self._num_graphs
+        self._num_graphs = self._device.counters.graphs.total()
+        self._ends = []
+        if is_next_timed and self._may_time:
+            self._ends = ends[-1:] or [("", self._device.timestamp())]
+        # A step that captured a graph says nothing about any other.
+        return partial(self._times, ends if graphs_before == self._num_graphs else [])
+
+    def _end(self, name: str) -> None:
+        if self._ends:
+            self._ends.append((name, self._device.timestamp()))
+
+    def _times(self, ends: list[tuple[str, Any]]) -> StepTimes | None:
+        if not ends:
+            return None
+        times = StepTimes(decode=defaultdict(float), other=defaultdict(float))
+        names = [name for name, _ in ends[1:]]
+        # The prefills come last, each after its wait for the host.
+        first_prefill = names.index("prefill") - 1 if "prefill" in names else len(names)
+        for index, ((_, start), (name, end)) in enumerate(pairwise(ends)):
+            seconds = self._device.seconds_between(start, end)
+            # With no request decoding, the engine may have idled.
+            if name != "host" or ("verify" in names and seconds < _PAUSE_SECONDS):
+                is_decode = index < first_prefill and name != "catch_up"
+                (times.decode if is_decode else times.other)[_PHASES.get(name, name)] += seconds
+        return times

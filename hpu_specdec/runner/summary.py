@@ -7,7 +7,7 @@ from vllm.config import VllmConfig
 from hpu_specdec.buckets.shapes import Buckets
 from hpu_specdec.config.settings import settings_of
 from hpu_specdec.config.validation import MXFP4_FORMAT
-from hpu_specdec.config.widths import verify_widths
+from hpu_specdec.config.widths import proposers_of, verify_widths
 
 if TYPE_CHECKING:
     from hpu_specdec.runner.model_runner import HPUModelRunner
@@ -40,9 +40,10 @@ def describe_drafter(config: VllmConfig) -> str:
     parts = [f"{speculation.method} from {speculation.model}"]
     if speculation.model in (None, speculation.method):
         parts = [str(speculation.method)]
-    parts += ["with lookup"] * settings.lookup
-    counts = "/".join(str(each.num_drafts) for each in widths)
-    parts.append(f"{'adaptive ' * settings.adaptive}k = {counts}")
+    parts += ["with lookup"] * (len(proposers_of(config)) > 1)
+    counts = "/".join(str(each.num_drafts) for each in widths[1:])
+    most = widths[-1].num_drafts
+    parts.append(f"adaptive k of up to {most}" if settings.adaptive else f"k = {counts}")
     if widths[-1].beam_width > 1:
         parts.append(f"in trees of up to {widths[-1].num_nodes} nodes")
     return ", ".join(parts)

@@ -11,7 +11,7 @@ from vllm.distributed.parallel_state import is_global_first_rank
 from hpu_specdec.buckets.shapes import Shape
 from hpu_specdec.config.limits import cdiv
 from hpu_specdec.config.snapshots import NULL_SNAPSHOT
-from hpu_specdec.config.widths import proposers_of
+from hpu_specdec.config.widths import DraftPlan, Proposers, proposer_choices, proposers_of
 from hpu_specdec.runner.batch import Batch, ScheduledRequest
 from hpu_specdec.runner.model_runner import HPUModelRunner
 from hpu_specdec.runner.sample.flags import SamplingFlags
@@ -35,7 +35,8 @@ def measure_working_memory(runner: HPUModelRunner) -> int:
             runner, batcher.prefill_buckets.largest, batcher.prefill_batch_sizes[-1], _ALL_FLAGS
         )
         # A narrower pass needs less memory, unless it may have more requests or blocks.
-        largest = (batcher.decode_buckets.of_query_len(w.num_nodes).largest for w in runner.widths)
+        decodes = batcher.decode_buckets
+        largest = (decodes.of_query_len(query_len).largest for query_len in decodes.query_lens)
         for shape in {(each.batch_size, each.blocks): each for each in largest}.values():
             dummy_decode(runner, shape, _ALL_FLAGS)
 
@@ -84,10 +85,14 @@ def _decodes(runner: HPUModelRunner) -> Iterator[Callable[[], None]]:
         size = shape.batch_size, shape.query_len
         variants = _DRAFTER_VARIANTS if size in sampled else _SAMPLER_VARIANTS
         if isinstance(runner, HPUSpecDecodeModelRunner) and size not in sampled:
-            yield partial(_read_drafts, runner, shape)
+            yield partial(_other_plans, runner, shape)
         sampled.add(size)
-        for flags in variants:
-            yield partial(dummy_decode, runner, shape, flags)
+        for budget in (None, *runner.batcher.budgets(shape)):
+            for flags in variants:
+                yield partial(dummy_decode, runner, shape, flags, budget)
+    if isinstance(runner, HPUSpecDecodeModelRunner):
+        for num_tokens in runner.backlog.sizes:
+            yield partial(_catch_up, runner, num_tokens)
 
 
 def dummy_request(flags: SamplingFlags) -> RequestState:
@@ -116,23 +121,38 @@ def dummy_prefill(
         observer.warm_up(queued)
 
 
-def dummy_decode(runner: HPUModelRunner, shape: Shape, flags: SamplingFlags) -> None:
+def dummy_decode(
+    runner: HPUModelRunner,
+    shape: Shape,
+    flags: SamplingFlags,
+    budget: int | None = None,
+    proposers: Proposers = (),
+) -> None:
     batch = _with_request(
-        runner.batcher.build_decode(shape),
-        ScheduledRequest(dummy_request(flags), 2, shape.query_len),
+        runner.batcher.build_decode(shape, budget=budget),
+        ScheduledRequest(replace(dummy_request(flags), num_computed_tokens=2), 2, shape.query_len),
     )
-    queued = runner.decode(batch, proposers_of(runner.config))
+    queued = runner.decode(batch, DraftPlan(proposers=proposers or proposers_of(runner.config)))
     for observer in runner.observers:
         observer.warm_up(queued)
 
 
-def _read_drafts(runner: HPUSpecDecodeModelRunner, shape: Shape) -> None:
-    """A grammar does this, and the copy may have to be compiled."""
+def _other_plans(runner: HPUSpecDecodeModelRunner, shape: Shape) -> None:
+    """Their graphs vary with the batch size and the query length, but not with the blocks."""
     if shape.query_len > 1:
+        # A grammar reads its drafts, and the copy may have to be compiled.
         request = ScheduledRequest(dummy_request(SamplingFlags.GRAMMAR), 2, shape.query_len)
-        runner.read_drafts(
-            _with_request(runner.batcher.build_decode(shape), request), tuple(runner.proposers)
-        )()
+        batch = _with_request(runner.batcher.build_decode(shape), request)
+        runner.read_drafts(batch, DraftPlan(proposers=tuple(runner.proposers)))()
+        for proposers in proposer_choices(runner.config)[1:]:
+            dummy_decode(runner, shape, _NO_FLAGS, proposers=proposers)
+
+
+def _catch_up(runner: HPUSpecDecodeModelRunner, num_tokens: int) -> None:
+    """The device's own count says which tokens are real, and all of those are padding."""
+    runner.backlog.num_tokens = num_tokens
+    runner.catch_up()
+    runner.backlog.length.zero_()  # The graph that does so may not have run.
 
 
 def _with_request(padding: Batch, request: ScheduledRequest) -> Batch:

@@ -36,12 +36,11 @@ from hpu_specdec import logger
 from hpu_specdec.compat.shutdown import end_with_parent
 from hpu_specdec.config.environment import flag, ignored_variables
 from hpu_specdec.config.settings import settings_of
-from hpu_specdec.config.widths import Proposers
 from hpu_specdec.devices import Device, device_class
 from hpu_specdec.online.swap import Swapper
 from hpu_specdec.runner import summary
 from hpu_specdec.runner.cache_size import CacheSize
-from hpu_specdec.runner.metrics import COUNTERS, GAUGES, Samples
+from hpu_specdec.runner.metrics import COUNTERS, ESTIMATES, GAUGES, Samples
 from hpu_specdec.runner.model_runner import HPUModelRunner
 from hpu_specdec.runner.observers.monitor import Monitor
 from hpu_specdec.runner.observers.payoff import PayoffMeter
@@ -50,9 +49,7 @@ from hpu_specdec.runner.observers.trace import ShapeTracer
 from hpu_specdec.runner.output import AsyncOutput
 from hpu_specdec.runner.self_checks import check_all_reduce, check_noise
 from hpu_specdec.runner.spec_decode_runner import HPUSpecDecodeModelRunner
-from hpu_specdec.runner.timing import time_passes, time_target
 from hpu_specdec.runner.warmup import capture_graphs
-from hpu_specdec.scheduler.adaptive import StepCosts
 from hpu_specdec.scheduler.messages import GrammarMasks, StepPlan, StepResult
 
 _LORA_REFUSALS = ValueError, LoRAAdapterNotFoundError
@@ -80,7 +77,6 @@ class HPUWorker(WorkerBase):
         torch.zeros(1, device="cpu").cos()
         self.device = device_class()(self._card())
         self._skip_warm_up = flag("VLLM_SKIP_WARMUP")
-        self._step_costs: dict[Proposers, StepCosts] = {}
         self._taken: Samples = Counter()  # the counts as Prometheus last took them
 
     def _card(self) -> int | None:
@@ -123,10 +119,12 @@ class HPUWorker(WorkerBase):
             runner.target.set_aux_layer_ids(settings.spool_layers)
         if isinstance(runner, HPUSpecDecodeModelRunner):
             self.hot_swap = Swapper(runner.drafter, settings.watch)
+            if self.rank == 0:  # vLLM takes the output of no other.
+                runner.observers.append(PayoffMeter(config))
 
         runner.observers.append(Monitor(config, self.device))
         if settings.trace is not None and is_global_first_rank():
-            runner.observers.append(ShapeTracer(config, settings.trace))
+            runner.observers.append(ShapeTracer(config, runner.batcher, settings.trace))
         # Every rank of a replica has the same hidden states.
         if settings.spool is not None and get_tp_group().rank_in_group == 0:
             self.recorder = HiddenStateRecorder(config, runner.target.aux_layer_ids, self.device)
@@ -162,14 +160,9 @@ class HPUWorker(WorkerBase):
         began = time.perf_counter()
         self.device.graphs.capturing = not self.model_config.enforce_eager
         check_noise(self.device)
-        if is_warmed := self.device.graphs.capturing and not self._skip_warm_up:
-            capture_graphs(self.runner)
-        if isinstance(runner := self.runner, HPUSpecDecodeModelRunner):
-            if settings_of(self.vllm_config).adaptive:
-                self._step_costs = time_passes(runner)
-            costs = time_target(runner) if is_warmed else None  # Else it would capture graphs.
-            if self.rank == 0:  # vLLM takes the output of no other.
-                runner.observers.append(PayoffMeter(self.vllm_config, runner.span, costs))
+        runner = self.runner
+        if self.device.graphs.capturing and not self._skip_warm_up:
+            capture_graphs(runner)
         if runner.target.lora is not None:
             runner.target.lora.capture_loading()
         if self.hot_swap is not None:
@@ -316,9 +309,6 @@ class HPUWorker(WorkerBase):
         except _LORA_REFUSALS as refusal:
             return str(refusal)
 
-    def hpu_specdec_step_costs(self) -> dict[Proposers, StepCosts]:
-        return self._step_costs
-
     def hpu_specdec_num_blocks(self) -> int:
         """The scheduler uses so many, whatever vLLM has planned."""
         return self._size.num_blocks
@@ -337,12 +327,12 @@ class HPUWorker(WorkerBase):
     def hpu_specdec_take_metrics(self) -> list[tuple[tuple[str, ...], float]]:
         """Give each gauge, and how much each counter has grown since the last call."""
         stats = self.hpu_specdec_stats()
-        totals: Samples = Counter({(name,): stats.get(name, 0) for name in COUNTERS})
+        totals: Samples = Counter({(name,): stats.get(name, 0) for name in COUNTERS | GAUGES})
         for observer in self.runner.observers:
             totals.update(observer.samples())
         taken, self._taken = self._taken, totals
-        grown = [(key, value - taken[key]) for key, value in totals.items()]
-        return [*grown, *(((name,), stats[name]) for name in GAUGES)]
+        gauges = GAUGES | ESTIMATES
+        return [(key, n if key[0] in gauges else n - taken[key]) for key, n in totals.items()]
 
     def hpu_specdec_stats(self) -> dict[str, Any]:
         free_slots, lora, swap = self.runner.requests.free_slots, self.runner.lora, self.hot_swap

@@ -1,165 +1,136 @@
-"""Choosing the number of drafts that should give the most tokens a second."""
+"""Adaptive k: choosing the plan that should give the most tokens a second."""
 
-from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate, chain, zip_longest
-from operator import mul
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-from hpu_specdec.config.widths import Proposers
+import numpy as np
+from vllm.config import VllmConfig
 
-_DECAY = 0.995  # Each step multiplies the counts by this, so that recent steps weigh most.
-_PRIOR_ACCEPTANCE_RATE = 0.75
-# The likelier half of the drafts is taken to bring this share of what all would, until it is tried.
-_PRIOR_PRUNED_SHARE = 0.7
-# A drafter that is not used shows nothing of its acceptance, so this share of time goes to trials.
-_EXPLORATION_SHARE = 0.005
+from hpu_specdec.config.widths import LOOKUP, DraftPlan, proposer_choices
+from hpu_specdec.scheduler.acceptance import AcceptanceRates, Kind
+from hpu_specdec.scheduler.costs import CostModel, Load
 
-
-@dataclass(frozen=True)
-class StepCosts:
-    """Seconds for a decode pass on this device, by the number of drafts."""
-
-    batch_sizes: list[int]  # of the buckets, in order
-    context: int  # the tokens of context that each request had when it was timed
-    passes: dict[int, list[float]]  # the time at each of those batch sizes
-    per_token: dict[int, float]  # the time that each further token of context adds
-    max_unpruned_batch: dict[int, int] = field(default_factory=dict)
-
-    def is_pruned(self, drafts: int, num_reqs: int) -> bool:
-        padded = min((k for k in self.passes if k >= drafts), default=drafts)
-        return num_reqs > self.max_unpruned_batch.get(padded, num_reqs)
-
-    def seconds(self, drafts: int, num_reqs: int, context: int) -> float:
-        """The time of a step whose requests have `context` tokens in all."""
-        times, most = self.passes[drafts], self.batch_sizes[-1]
-        # Beyond the timed sizes a pass is bound by arithmetic, or is split into several.
-        fixed = (
-            times[bisect_left(self.batch_sizes, num_reqs)]
-            if num_reqs <= most
-            else times[-1] * num_reqs / most
-        )
-        return fixed + self.per_token[drafts] * max(context - num_reqs * self.context, 0)
+_DEPTHS = 1, 2, 3, 4, 6, 8, 12  # These are tried, beside each width's own.
+# Proposers that do not run show nothing, so this share of the time goes to trying them.
+_TRIAL_SHARE = 0.003
+_FEWEST_BETWEEN_TRIALS, _MOST_BETWEEN_TRIALS = 40, 96  # steps
+# Choosing takes time, so a choice holds for some steps of such requests: twice as many each time
+# that no other plan is clearly better.
+_SHORTEST_HOLD, _LONGEST_HOLD, _CLEARLY = 4, 48, 1.05
+_MOST_CHOICES = 64
+_STALE_STEPS = 400  # A choice lapses after so many, however few of them it was used in.
+# Drafts must promise this much more than plain steps, since a change of plan costs time too.
+_MARGIN = 1.04
+_LEAST_DOUBT = 0.025  # To time a plan whose cost is known this well would not repay the trouble.
 
 
-class AcceptanceRates:
-    """How often a draft is accepted at each depth, where all those before it were."""
-
-    def __init__(self, max_drafts: int) -> None:
-        self._tried = [0.0] * max_drafts
-        self._accepted = [0.0] * max_drafts
-
-    def observe(self, drafts: int, accepted: int) -> None:
-        for position in range(min(drafts, accepted + 1)):
-            self._tried[position] += 1
-            self._accepted[position] += position < accepted
-
-    def decay(self) -> None:
-        self._tried = [count * _DECAY for count in self._tried]
-        self._accepted = [count * _DECAY for count in self._accepted]
-
-    def estimate(self, narrower: Sequence[float]) -> list[float]:
-        """The rate at each depth, given those of a tree with fewer nodes."""
-        rates, rate = [], _PRIOR_ACCEPTANCE_RATE
-        for tried, accepted, floor in zip_longest(
-            self._tried, self._accepted, narrower, fillvalue=0
-        ):
-            # A depth that has seldom been tried is taken to be like the one before, and no worse
-            # than it is in the narrower tree.
-            rate = (accepted + max(rate, floor)) / (tried + 1)
-            rates.append(rate)
-        return rates
-
-
-class PrunedYield:
-    """The drafts that a request has accepted in a pruned pass, which verifies only some."""
-
-    def __init__(self) -> None:
-        self._requests = self._accepted = 0.0
-
-    def observe(self, accepted: int) -> None:
-        self._requests += 1
-        self._accepted += accepted
-
-    def decay(self) -> None:
-        self._requests *= _DECAY
-        self._accepted *= _DECAY
-
-    def estimate(self, of_all_drafts: float) -> float:
-        return (self._accepted + _PRIOR_PRUNED_SHARE * of_all_drafts) / (self._requests + 1)
-
-
-class Choice(NamedTuple):
-    num_drafts: int
-    proposers: Proposers
-
-
-class _Estimate(NamedTuple):
-    choice: Choice
-    tokens: float  # that a request should get from the step
-    seconds: float
-
-    @property
-    def speed(self) -> float:
-        return self.tokens / self.seconds
+@dataclass
+class _Choice:
+    plan: DraftPlan
+    step: int  # in which it was made
+    hold: int = 0
+    uses_left: int = 0
 
 
 class AdaptiveK:
-    def __init__(
-        self, max_drafts: int, costs: dict[Proposers, StepCosts], tree_depths: Sequence[int] = ()
-    ) -> None:
-        """Each of `tree_depths` has a tree of its own size. Choosing it chooses the nodes too."""
-        self.costs = costs  # for each choice of proposers, with all of them first
-        # What a chain shows holds for any other chain, but a wider tree is right more often.
-        self._depths = sorted({*tree_depths, max_drafts})
-        self._rates = {each: list(map(AcceptanceRates, self._depths)) for each in costs}
-        self._idle_steps = dict.fromkeys(costs, 0)
-        self._pruned: defaultdict[Choice, PrunedYield] = defaultdict(PrunedYield)
+    def __init__(self, config: VllmConfig, costs: CostModel) -> None:
+        self._costs, self._rates = costs, AcceptanceRates()
+        # These are the steps in which each choice of proposers last drafted.
+        self._last_runs = dict.fromkeys(proposer_choices(config), 0)
+        self._plain = DraftPlan(0, next(iter(self._last_runs)))
+        self._step = self._last_trial = 0
+        self._longest: dict[int, int] = {}  # the largest k since the costs' latest change
+        self._choices: dict[tuple, _Choice] = {}
 
-    def observe(self, choice: Choice, accepted: int, num_reqs: int = 1) -> None:
-        drafts, proposers = choice
-        if self.costs[proposers].is_pruned(drafts, num_reqs):
-            self._pruned[choice].observe(accepted)
-        else:
-            self._rates[proposers][bisect_left(self._depths, drafts)].observe(drafts, accepted)
+    def observe(self, plan: DraftPlan, kind: Kind, drafts: int, accepted: int) -> None:
+        self._rates.observe(plan, kind, drafts, accepted, self._step)
 
-    def expected_tokens(self, choice: Choice, num_reqs: int = 1) -> float:
-        rates: list[float] = []
-        drafts, proposers = choice
-        for counts in self._rates[proposers][: 1 + bisect_left(self._depths, drafts)]:
-            rates = counts.estimate(rates)
-        accepted = sum(accumulate(rates[:drafts], mul))
-        is_pruned = self.costs[proposers].is_pruned(drafts, num_reqs)
-        return 1 + (self._pruned[choice].estimate(accepted) if is_pruned else accepted)
+    def choose(self, load: Load, kinds: Counter[Kind], max_drafts: int) -> DraftPlan:
+        """Call this once a step."""
+        self._step += 1
+        match = sum(kind.match * count for kind, count in kinds.items()) // load.num_reqs
+        key = (
+            *load._replace(num_blocks=0),
+            match.bit_length(),
+            max_drafts,
+            self._costs.prices.num_changes,
+        )
+        choice = self._choices.setdefault(key, _Choice(self._plain, self._step))
+        trial, choice.uses_left = None, choice.uses_left - 1
+        if choice.uses_left <= 0 or self._step > choice.step + _STALE_STEPS:
+            trial = self._reconsider(choice, load, kinds, max_drafts)
+        if len(self._choices) > _MOST_CHOICES:
+            del self._choices[next(iter(self._choices))]
+        if (plan := trial or choice.plan).num_drafts:
+            self._last_runs[plan.proposers] = self._step
+        return plan
 
-    def choose(self, num_reqs: int, context: int, max_drafts: int) -> Choice:
-        """What the next step drafts. Call this once a step."""
-        for rates in chain(*self._rates.values()):
-            rates.decay()
-        for pruned in self._pruned.values():
-            pruned.decay()
-        # A number of drafts that has no graph is padded to the next that has, and costs as much.
-        seconds = {
-            Choice(min(k, max_drafts), proposers): costs.seconds(k, num_reqs, context)
-            for proposers, costs in self.costs.items()
-            for k in reversed(costs.passes)
-        }
-        estimates = [_Estimate(c, self.expected_tokens(c, num_reqs), t) for c, t in seconds.items()]
-        best = max(estimates, key=lambda each: each.speed)
-        trials = [each for each in estimates if self._is_worth_a_trial(each, best)]
-        choice = max(trials, key=lambda each: each.speed, default=best).choice
-        self._idle_steps = {each: steps + 1 for each, steps in self._idle_steps.items()}
-        if choice.num_drafts:
-            self._idle_steps[choice.proposers] = 0
-        return choice
+    def _reconsider(
+        self, choice: _Choice, load: Load, kinds: Counter[Kind], max_drafts: int
+    ) -> DraftPlan | None:
+        """Put the best plan in the choice. Return any other that is due to be tried for a step."""
+        # The plan in use comes first, since the doubts are about costs against its own.
+        plans = sorted(self.plans(load, max_drafts), key=lambda plan: plan != choice.plan)
+        rooms = [self._costs.num_tokens(plan, load) - load.num_reqs for plan in plans]
+        tokens = self._rates.expected_lengths(plans, rooms, kinds, self._step)
+        speeds = np.array(tokens) / self._costs.costs(plans, load)
+        # Each has the benefit of the doubt, so that one which may be best gets timed.
+        hopes = speeds * np.maximum(1 + self._costs.doubts(plans, load) - _LEAST_DOUBT, 1)
+        hopes[plans.index(self._plain)] *= _MARGIN
+        choice.plan, choice.step = plans[hopes.argmax()], self._step
+        # To start drafting is a bet, and so is a plan that has won by its doubt alone.
+        is_a_bet = choice.plan.num_drafts and (
+            plans[0] == self._plain or speeds[hopes.argmax()] < speeds[0]
+        )
+        hold = 0 if is_a_bet or hopes.max() > _CLEARLY * hopes[0] else 2 * choice.hold
+        choice.uses_left = choice.hold = min(max(hold, _SHORTEST_HOLD), _LONGEST_HOLD)
 
-    def _is_worth_a_trial(self, other: _Estimate, best: _Estimate) -> bool:
-        """It must be able to win, and its idle steps must have earned the time that it loses."""
-        drafts, proposers = other.choice
-        if not drafts or (best.choice.num_drafts and best.choice.proposers == proposers):
-            return False
-        lost = other.seconds - other.tokens / best.speed
-        earned = self._idle_steps[proposers] * _EXPLORATION_SHARE * best.seconds
-        return (1 + drafts) / other.seconds > best.speed and lost < earned
+        trial = self._unproven_k(choice.plan, plans, speeds)
+        trial = trial or self._idle_proposers(choice.plan, plans, speeds, tokens)
+        if trial:
+            self._last_trial, choice.uses_left = self._step, _SHORTEST_HOLD  # It is timed by then.
+        return trial
+
+    def _unproven_k(
+        self, best: DraftPlan, plans: list[DraftPlan], speeds: np.ndarray
+    ) -> DraftPlan | None:
+        """Once the costs have changed, the price of a longer query is stale until one has run."""
+        num_changes = self._costs.prices.num_changes
+        longest = max(best.num_drafts, self._longest.get(num_changes, 0))
+        longer = [n for n, plan in enumerate(plans) if plan.num_drafts > longest]
+        trial = plans[max(longer, key=speeds.__getitem__)] if longer and best.num_drafts else None
+        self._longest = {num_changes: trial.num_drafts if trial else longest}
+        return trial
+
+    def _idle_proposers(
+        self, best: DraftPlan, plans: list[DraftPlan], speeds: np.ndarray, tokens: list[float]
+    ) -> DraftPlan | None:
+        idlest = min(self._last_runs, key=self._last_runs.__getitem__)
+        own = [n for n, plan in enumerate(plans) if plan.num_drafts and plan.proposers == idlest]
+        if not own or (best.num_drafts and best.proposers == idlest):
+            return None
+        trial = max(own, key=speeds.__getitem__)
+        # This is the time that it should lose, in steps of the best plan.
+        lost = (speeds.max() / speeds[trial] - 1) * tokens[trial] / tokens[speeds.argmax()]
+        waited = self._step - max(self._last_trial, self._last_runs[idlest])
+        is_due = waited >= np.clip(
+            lost / _TRIAL_SHARE, _FEWEST_BETWEEN_TRIALS, _MOST_BETWEEN_TRIALS
+        )
+        return plans[trial] if is_due else None
+
+    def plans(self, load: Load, max_drafts: int) -> Iterator[DraftPlan]:
+        yield self._plain
+        # Fewer drafts than a width has room for cost the target as much, but the drafter less.
+        widths = {min(each.num_drafts, max_drafts) for each in self._costs.widths} - {0}
+        depths = sorted(widths | {depth for depth in _DEPTHS if depth < max_drafts})
+        for proposers in self._last_runs:
+            if len(proposers) > 1:
+                sizes = [(k, depth) for k in sorted(widths) for depth in depths if depth <= k]
+            else:
+                sizes = [
+                    (k, k) for k in (sorted(widths) if proposers[0].startswith(LOOKUP) else depths)
+                ]
+            for k, depth in sizes:
+                for budget in (None, *self._costs.budgets(k, load)):
+                    yield DraftPlan(k, proposers, depth, budget)

@@ -1,17 +1,36 @@
 """What the scheduler and the runner tell each other: vLLM's messages, with fields of ours."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
-from hpu_specdec.config.widths import Proposers
+from hpu_specdec.config.widths import DraftPlan
 from hpu_specdec.online.recordings import FinishedRequest
+
+
+class StepTimes(NamedTuple):
+    """The seconds of a timed step, by phase: `draft`, `verify`, `prefill` or `host`."""
+
+    decode: dict[str, float]  # in its decode passes
+    other: dict[str, float]  # in its prefills, and in catching up on earlier steps
+
+
+class Timing(NamedTuple):
+    """What the metrics need to know of a timed step, from the cost model."""
+
+    num_steps: int  # that it stands for, since most steps may not be timed
+    plain_share: float  # of the time of its decodes that they would take without speculation
 
 
 @dataclass(kw_only=True)
 class StepPlan(SchedulerOutput):
-    proposers: Proposers  # those that make the drafts which this step has room for
+    drafts: DraftPlan
+    timing: Timing | None  # if this step is timed
+    # A grammar may need its drafts a step ahead, and a step is timed from the end of the last.
+    next_drafts: DraftPlan
+    is_next_timed: bool
     # These name a snapshot of the recurrent state: to start from, and to write after the step.
     snapshots_to_restore: dict[str, int]
     snapshots_to_save: dict[str, int]
@@ -27,6 +46,7 @@ class GrammarMasks(GrammarOutput):
 
 @dataclass
 class StepResult(ModelRunnerOutput):
+    times: StepTimes | None = None
     has_new_draft_weights: bool = False  # since the step before
     # These drafts were scheduled, but were pruned in favour of likelier ones.
     num_pruned_drafts: dict[str, int] = field(default_factory=dict)

@@ -24,6 +24,7 @@ from hpu_specdec.compat.scheduler import (
 )
 from hpu_specdec.compat.structured_output import choose_backend_per_request
 from hpu_specdec.config.settings import allows_capture, opt_out, settings_of
+from hpu_specdec.devices import device_class
 from hpu_specdec.online.recordings import FinishedRequest
 from hpu_specdec.scheduler.failures import (
     NOT_FINITE_REASON,
@@ -53,8 +54,7 @@ class HPUScheduler(Scheduler):
         make_room_for_drafts(self)
         choose_backend_per_request(self.structured_output_manager)
 
-        costs: Any = workers.collective_rpc("hpu_specdec_step_costs")[0]
-        self.draft_policy = DraftPolicy(vllm_config, costs)
+        self.draft_policy = DraftPolicy(vllm_config, device_class().limits)
         self.loras = LoRAAdmission(vllm_config, workers, self._end_with_error)
         self.snapshots = SnapshotCache(vllm_config, self.block_size)
         if self.snapshots.is_enabled:
@@ -68,7 +68,6 @@ class HPUScheduler(Scheduler):
         self._is_recording = settings_of(vllm_config).spool is not None
 
     def schedule(self, throttle_prefills: bool = False) -> StepPlan:
-        proposers = self.draft_policy.proposers  # They were chosen a step ago, with this step's k.
         self.loras.begin_step(is_idle=not self.running)
 
         # vLLM counts idle streams against `max_num_seqs`, so that enough of them shut everyone
@@ -86,10 +85,13 @@ class HPUScheduler(Scheduler):
             drafted = self._requests_of(output.scheduled_spec_decode_tokens)
             output.pending_structured_output_tokens |= any(r.use_structured_output for r in drafted)
 
-        requests = self._requests_of(output.num_scheduled_tokens)
+        requests, policy = self._requests_of(output.num_scheduled_tokens), self.draft_policy
         plan = StepPlan(
             **vars(output),
-            proposers=proposers,
+            drafts=policy.drafts,
+            timing=policy.timing,
+            next_drafts=policy.next_drafts,
+            is_next_timed=policy.is_next_timed,
             snapshots_to_restore=self.snapshots.to_restore(output, self.requests),
             snapshots_to_save=self.snapshots.to_save(requests),
             finished_requests=self._finished,
@@ -114,7 +116,7 @@ class HPUScheduler(Scheduler):
         self._failed = take_failed(result, ran, requests, self.block_size)
         for request in self._failed:
             self._end_with_error(request, NOT_FINITE_REASON)
-        self.draft_policy.observe(plan, result, ran)
+        self.draft_policy.observe(plan, result)
         if result.num_pruned_drafts:
             # vLLM's metrics leave these out, as they do the drafts that a grammar has refused.
             refused = Counter(plan.num_invalid_spec_tokens)
@@ -208,11 +210,8 @@ class HPUScheduler(Scheduler):
 
     def _update_after_schedule(self, output: SchedulerOutput) -> None:
         """Choose the next step's k, before the asynchronous scheduler makes its placeholders."""
-        requests, max_drafts = (
-            self._requests_of(output.num_scheduled_tokens),
-            output.num_spec_tokens_to_schedule,
-        )
-        output.num_spec_tokens_to_schedule = self.draft_policy.choose_next(requests, max_drafts)
+        requests = self._requests_of(output.num_scheduled_tokens)
+        output.num_spec_tokens_to_schedule = self.draft_policy.choose_next(output, requests)
         super()._update_after_schedule(output)
 
     def _update_request_with_output(

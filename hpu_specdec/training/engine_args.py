@@ -8,7 +8,7 @@ from vllm import EngineArgs
 from vllm.config import ModelConfig
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from hpu_specdec.config.settings import ENTRY
+from hpu_specdec.config.settings import ENTRY, FIXED_K
 from hpu_specdec.training.config import TrainConfig
 from hpu_specdec.training.data.tokenizing import MAX_PROMPT_TOKENS
 from hpu_specdec.training.recipes.base import training_aux_layer_ids
@@ -58,4 +58,6 @@ def engine_args(config: TrainConfig, model: ModelConfig, draft: str | None) -> d
         raise ValueError(f"engine.additional_config must be a mapping, and so must its {ENTRY}.")
     for name in theirs.keys() & ours.keys():
         raise ValueError(f"The setting {name} in additional_config is set by the run itself.")
+    if draft is not None and not config.spool:  # The served acceptance is to be the head's own.
+        theirs = FIXED_K | theirs
     return args | {"additional_config": extra | {ENTRY: theirs | ours}}

@@ -20,7 +20,9 @@ ROUTES = "vllm.entrypoints.generate.base.serving"
 
 
 def scope_of(route, **ours):
-    state = SimpleNamespace(vllm_config=SimpleNamespace(**settings(**ours)))
+    state = SimpleNamespace(
+        vllm_config=SimpleNamespace(speculative_config=None, **settings(**ours))
+    )
     return {"path": f"/api{route}", "root_path": "/api", "app": SimpleNamespace(state=state)}
 
 

@@ -114,7 +114,7 @@ def test_the_defaults_bring_no_warning(target, head_folder, log):
         ({"compilation_config": {"mode": 3}}, None, "--compilation-config, since"),
         (settings(spool_mb=5), None, "spool_mb, since there is no setting spool"),
         ({}, {"moe-backend": "triton"}, "moe_backend in the speculative config, since"),
-        ({}, {"prompt_lookup_min": 2}, "prompt_lookup_max, since the setting lookup is not true"),
+        (settings(lookup=False), {"prompt_lookup_min": 2}, "since the setting lookup is off"),
         (settings(tree_nodes=3), {}, "lowers num_speculative_tokens to 2"),
     ],
 )

@@ -12,6 +12,7 @@ from vllm import envs
 
 from hpu_specdec.buckets.ranges import Ranges
 from hpu_specdec.buckets.shapes import decode_buckets, prefill_buckets
+from hpu_specdec.config.widths import DraftPlan, proposer_choices
 from hpu_specdec.devices import device_class
 from hpu_specdec.devices.hpu import environment
 from hpu_specdec.devices.hpu.operators import OPERATORS
@@ -21,7 +22,8 @@ from hpu_specdec.tools.doctor.report import doctor
 from tests.support.checkpoints.reference import assert_greedy
 from tests.support.devices import LAZY, also_lazy, on_gaudi, on_sim, when_compiling, when_lazy, wide
 from tests.support.dynamo import always_dynamo
-from tests.support.engine import BLOCK, MAX_LEN, Engine, prompt, speculation
+from tests.support.engine import BLOCK, MAX_LEN, Engine, force_plans, prompt, speculation
+from tests.support.learning import settings
 from tests.support.operators import gathered_blocks, per_steady_step
 from tests.support.workloads import EVERY_OPTION, VARIANTS
 
@@ -50,8 +52,14 @@ def test_nothing_compiles_after_ready(target, head_folder, monkeypatch):
     """In an engine that is compiled whole, with several sizes of context and of chunk."""
     monkeypatch.setenv("VLLM_DECODE_BLOCK_BUCKET_MIN", "16")
     monkeypatch.setenv("VLLM_PROMPT_QUERY_BUCKET_MIN", "64")
+    defaults = settings(adaptive=True, lookup=True)
     with always_dynamo():
-        engine = Engine(target, speculation(head_folder), True, max_num_seqs=7)
+        engine = Engine(target, speculation(head_folder), True, max_num_seqs=7, **defaults)
+    force_plans(
+        engine,
+        *(DraftPlan(3, each) for each in proposer_choices(engine.runner.config)),
+        DraftPlan(),
+    )
     engine.watching, dice = False, random.Random(0)
     batcher, seen, greedy = engine.runner.batcher, set(), []
     build = batcher._build

@@ -1,5 +1,6 @@
 """The CPU's kernels and graph replay."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -169,6 +170,10 @@ def test_loading_the_kernels_keeps_the_number_of_threads():
     subprocess.run(
         [sys.executable, "-c", code], env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True
     )
+
+
+def test_no_library_starts_threads_within_another_ones(kernels):
+    assert ctypes.CDLL("libgomp.so.1").omp_get_max_active_levels() == 1
 
 
 @pytest.mark.parametrize(

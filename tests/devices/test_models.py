@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 from vllm import LLM, SamplingParams
 
+from hpu_specdec.config.settings import FIXED_K
 from tests.support.devices import DEVICE, also_lazy, on_gaudi, wide
 from tests.support.dynamo import without_dynamo
 from tests.support.engine import BLOCK, MAX_LEN, prompt, speculation
@@ -75,10 +76,11 @@ def runs(request):
         options |= {"block_size": BLOCK, "num_gpu_blocks_override": 256}
 
     runs = {}
+    options |= {"disable_log_stats": False, "additional_config": {"hpu_specdec": FIXED_K}}
     for k in [*DRAFTS, 0]:
         config = speculation(head, k) if k else None
         with nullcontext() if TARGET else without_dynamo():
-            llm = LLM(str(target), speculative_config=config, disable_log_stats=False, **options)
+            llm = LLM(str(target), speculative_config=config, **options)
         runs[k] = measure(llm, prompts)
         for run in () if k else runs.values():
             run.shortfalls = shortfalls(llm, run.answers)

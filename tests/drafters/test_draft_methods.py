@@ -8,6 +8,7 @@ import pytest
 import torch
 from vllm import envs
 
+from hpu_specdec.config.widths import DraftPlan
 from hpu_specdec.runner.observers.monitor import Monitor
 from tests.support.checkpoints.models import make_head, save_head
 from tests.support.checkpoints.reference import assert_greedy
@@ -84,7 +85,9 @@ def test_other_causes(engines, log, options, temperature, cause):
     vars(config).update(options)
     monitor = Monitor(SimpleNamespace(speculative_config=config, additional_config={}), None)
     request = SimpleNamespace(sampling_params=SimpleNamespace(temperature=temperature))
-    monitor.on_output([request] * 500, [3] * 500, [[7]] * 500)
+    plan = SimpleNamespace(drafts=DraftPlan(3, (config.method,)))
+    result = SimpleNamespace(sampled_token_ids=[[7]] * 500)
+    monitor.on_output(plan, result, [request] * 500, [3] * 500)
     assert cause in log.messages[-1]
 
 

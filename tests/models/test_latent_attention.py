@@ -1,10 +1,9 @@
 """Latent attention. test_families.py takes DeepSeek-V3 and its MTP head through the edges."""
 
-from itertools import cycle
-
 import pytest
 import torch
 
+from hpu_specdec.config.widths import DraftPlan
 from tests.support.checkpoints.architectures import (
     answer_prompts,
     assert_equal_to,
@@ -15,7 +14,7 @@ from tests.support.checkpoints.families import save_routed_in_groups
 from tests.support.checkpoints.fp8 import fp8_layers, save_fp8
 from tests.support.checkpoints.reference import assert_greedy, load_target
 from tests.support.devices import DEVICE, marked, not_on_sim, wide
-from tests.support.engine import BLOCK, assert_drafts, prompt
+from tests.support.engine import BLOCK, assert_drafts, force_plans, prompt
 from tests.support.trees import with_trees
 
 DEEPSEEK = "deepseek_v3+mtp"
@@ -76,8 +75,7 @@ def test_an_mtp_head_with_trees_and_adaptive_k(pairs, name):
     adaptive = pair.engine(
         enforce_eager=True, additional_config={"hpu_specdec": {"adaptive": True}}
     )
-    choices = cycle([3, 0, 0, 1, 2])  # Its own would depend on how busy the machine is.
-    adaptive.scheduler.draft_policy.adaptive_k.choose = lambda *_: (next(choices), ("mtp",))
+    force_plans(adaptive, *(DraftPlan(k, ("mtp",)) for k in (3, 0, 0, 1, 2)))
     chains = adaptive.run([prompt(20)], 40)
     assert_greedy(pair.target, trees + chains)
     assert_drafts(pair.reference, chains)

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 from vllm.lora.request import LoRARequest
 
+from hpu_specdec.config.widths import DraftPlan
 from tests.support import edges
 from tests.support.checkpoints.architectures import assert_equal_to, save_tiny, small_engine
 from tests.support.checkpoints.fp8 import save_fp8
@@ -19,7 +20,7 @@ from tests.support.checkpoints.lora import merged, save_adapter
 from tests.support.checkpoints.models import save_target
 from tests.support.checkpoints.reference import assert_greedy, load_target
 from tests.support.devices import also_lazy, not_on_sim, wide
-from tests.support.engine import BLOCK, MAX_LEN, Engine, prompt, speculation
+from tests.support.engine import BLOCK, MAX_LEN, Engine, force_plans, prompt, speculation
 from tests.support.streams import Client
 
 LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8}
@@ -290,17 +291,14 @@ def test_an_adapter_in_bfloat16_and_in_pytorchs_format(engine, target, tmp_path)
 @wide
 @not_on_sim
 @pytest.mark.parametrize("nodes", [8, None])
-def test_trees_and_packed_passes(target, head_folder, adapters, nodes):
+def test_trees_and_pruned_passes(target, head_folder, adapters, nodes):
     settings = {"additional_config": {"hpu_specdec": {"adaptive": True, "tree_nodes": nodes}}}
     engine = Engine(target, speculation(head_folder, 4), enforce_eager=True, **LORA, **settings)
-    engine.scheduler.draft_policy.adaptive_k.choose = lambda *_: (
-        2,
-        ("eagle3",),
-    )  # It would seldom draft for so many.
+    force_plans(engine, DraftPlan(4, ("eagle3",), budget=2))
     loras = [adapters[0], None, adapters[1], None, adapters[0]]
     answers = [ask(engine, lora, prompt(4 + n), 20) for n, lora in enumerate(loras)]
     engine.drain()
-    assert nodes or engine.runner.batcher.num_kept_tokens(len(loras), 3)
+    assert len({len(answer.verifies[0].drafts) for answer in answers}) > 1
     assert_merged(target, loras, answers)
 
 

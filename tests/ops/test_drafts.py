@@ -5,7 +5,16 @@ import random
 import pytest
 import torch
 
-from hpu_specdec.ops.beams import add_branch, best_nodes, extend_beams, lacks_drafts, start_beams
+from hpu_specdec.ops.beams import (
+    FROM_DRAFTER,
+    FROM_LOOKUP,
+    add_branch,
+    best_nodes,
+    extend_beams,
+    lacks_drafts,
+    start_beams,
+)
+from hpu_specdec.ops.calibration import NUM_BINS, calibrated, claims_of, counted
 from hpu_specdec.ops.input_batch import block_list, new_upload, split_upload
 from hpu_specdec.ops.lookup import continue_match
 from hpu_specdec.ops.pruning import gather_kept, keep_best, prune, scatter_kept
@@ -44,7 +53,7 @@ def beams_of_two_depths():
 
 
 def test_the_likeliest_nodes_come_first_and_make_a_tree():
-    tokens, parents, scores = best_nodes(beams := beams_of_two_depths(), 5)
+    tokens, parents, scores, _ = best_nodes(beams := beams_of_two_depths(), 5)
     assert (tokens.tolist(), parents.tolist()) == ([[9, 0, 2, 1, 0]], [[0, 0, 1, 0, 3]])
     assert scores[0].exp().tolist() == pytest.approx([1, 0.6, 0.36, 0.3, 0.27])
     assert not lacks_drafts(beams)
@@ -52,8 +61,9 @@ def test_the_likeliest_nodes_come_first_and_make_a_tree():
 
 def test_a_branch_shares_the_nodes_that_the_tree_has():
     branch = ints([9, 1, 7]), torch.tensor([[1, 0.9, 0.8]]).log(), ints(2), torch.tensor([False])
-    tokens, parents, _ = best_nodes(add_branch(beams_of_two_depths(), *branch), 4)
+    tokens, parents, _, sources = best_nodes(add_branch(beams_of_two_depths(), *branch), 4)
     assert (tokens.tolist(), parents.tolist()) == ([[9, 1, 7, 0]], [[0, 0, 1, 0]])
+    assert sources[0, 1:].tolist() == [FROM_LOOKUP, FROM_LOOKUP, FROM_DRAFTER]
 
 
 @pytest.mark.parametrize(
@@ -86,3 +96,15 @@ def test_pruning_keeps_the_best_drafts(room, expected):
     assert input_batch.num_drafts.tolist() == [max(count - 1, 0) for count in expected]
     kept = [3 * index + node for index, count in enumerate(expected) for node in range(count)]
     assert scatter_kept(gather_kept(torch.arange(12), pruning), pruning)[kept].tolist() == kept
+
+
+def test_chances_are_corrected_by_what_is_accepted():
+    """The drafter claims 0.9 and is right one time in five. Lookup claims 0.3 and always is."""
+    scores = torch.tensor([[1, 0.9, 0.8], [1, 0.3, 0.1]]).log()
+    claims = claims_of(scores, ints([FROM_DRAFTER] * 3, [FROM_LOOKUP] * 3))
+    counts, path = torch.zeros(2, NUM_BINS), ints([0, 1, 2], [0, 1, 2])
+    for step in range(400):
+        counts = counted(counts, claims, ints(2, 2), path, ints(1 + (step % 5 == 0), 2))
+    chances = calibrated(claims, counts)
+    assert chances[:, 1].tolist() == pytest.approx([0.2, 1], abs=0.04)
+    assert chances[:, 2].tolist() == pytest.approx([0.8, 0.1])  # Those were never verified.

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from vllm.model_executor.models import deepseek_mtp  # noqa: F401  # So that forked ranks need not import it.
 
+from hpu_specdec.config.widths import DraftPlan
 from tests.support import edges
 from tests.support.checkpoints.architectures import (
     answer_prompts,
@@ -23,7 +24,8 @@ from tests.support.checkpoints.mxfp4 import save_mxfp4
 from tests.support.checkpoints.reference import assert_greedy, load_target
 from tests.support.devices import marked, not_on_sim, runs_first, wide, worker_start
 from tests.support.dynamo import dynamo_once, without_dynamo
-from tests.support.engine import Engine, prompt, speculation
+from tests.support.engine import Engine, force_plans, prompt, speculation
+from tests.support.learning import settings
 from tests.support.options import assert_follows
 from tests.support.trees import with_trees
 
@@ -78,6 +80,22 @@ def test_ranks_verify_one_tree_although_their_drafters_differ(target, head_folde
     assert max(answers[0].bursts) > 2
     seeded = {"temperature": 1.0, "seed": 5}
     assert_follows(target, engine.run([prompt(9)], **seeded)[0], seeded)
+
+
+@not_on_sim
+def test_ranks_follow_every_kind_of_plan(target, head_folder, monkeypatch):
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", worker_start())
+    options = settings(adaptive=True, lookup=True) | {"tensor_parallel_size": 2}
+    engine, prompts = (
+        Engine(target, speculation(head_folder, 4), **options),
+        list(map(prompt, range(3, 11))),
+    )
+    answers = engine.run(prompts, 40)  # These are under its own plans.
+    rest, head, lookup = DraftPlan(), DraftPlan(4, ("eagle3",), 2, 2), DraftPlan(4, ("ngram",))
+    force_plans(engine, rest, rest, head, lookup)
+    answers += engine.run(prompts, 40)
+    assert_greedy(target, answers)
+    assert max(max(answer.bursts) for answer in answers[8:]) > 2
 
 
 @not_on_sim

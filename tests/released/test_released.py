@@ -57,13 +57,15 @@ def test_a_server_takes_the_bucket_file_and_adds_to_the_trace_and_the_spool(run)
     engine.run([[5, 6, 7]], 4)
     buckets, batcher = json.loads(Path("buckets.json").read_text()), engine.runner.batcher
     assert [[s.query_len, s.blocks] for s in batcher.prefill_buckets.shapes] == buckets["prefill"]
-    assert [[s.batch_size, s.blocks] for s in batcher.decode_buckets.shapes] == buckets["decode"]
+    for width in (1, 4):
+        shapes = batcher.decode_buckets.of_query_len(width).shapes
+        assert [[s.batch_size, s.blocks] for s in shapes] == buckets["decode"]
     engine.worker.shutdown()
 
     lines = [line for line in Path("trace.jsonl").read_text().splitlines() if line]
     assert list(map(json.loads, lines[: len(passes) + 2])) == [
         *passes,
-        passes[0] | {"version": 3, "widths": [4], "packed_widths": []},
+        passes[0] | {"version": 3, "widths": [1, 4]},
         ["p", 0, 3],
     ]
     assert waiting(Path("spool"))[:-1] == samples

@@ -121,8 +121,9 @@ def test_graph_counts_add_and_ignore_depth(engines):
     widths, sizes = {shape.query_len for shape in prefills}, {s[:2] for s in prefills + decodes}
     shapes = len(prefills) + len(widths) + len(decodes)
     assert graphs["target"] == 2 * shapes + len({rows * width for rows, width in sizes})
-    assert graphs["draft"] == len(decodes)
-    assert graphs["ingest"] == len(sizes)
+    assert graphs["draft"] == sum(shape.query_len > 1 for shape in decodes)
+    # A plain step leaves its tokens in the backlog, which has a graph for each width of a prefill.
+    assert graphs["ingest"] == sum(width > 1 for _, width in sizes) + len(widths)
 
 
 def test_enforce_eager_captures_nothing(engines):

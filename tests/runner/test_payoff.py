@@ -11,9 +11,7 @@ from vllm import envs
 
 from hpu_specdec.runner import metrics
 from hpu_specdec.runner.observers.payoff import PayoffMeter
-from hpu_specdec.runner.timing import TargetCosts
 from tests.support.clock import clock_of_graphs
-from tests.support.devices import wide
 from tests.support.engine import Engine, prompt, speculation
 from tests.support.learning import settings
 from tests.support.workloads import WORDS
@@ -26,13 +24,13 @@ def take(engine):
     return Counter(dict(samples))
 
 
-def test_counts_and_estimates_on_a_clock_that_ticks_once_a_span(engines, head, monkeypatch):
+def test_counts_and_times_on_a_clock_that_ticks_once_a_span(engines, head, monkeypatch):
     engine, ticks = engines(), count()
     [meter] = [each for each in engine.runner.observers if isinstance(each, PayoffMeter)]
     monkeypatch.setattr(engine.runner.device, "timestamp", lambda: next(ticks))
     monkeypatch.setattr(engine.runner.device, "seconds_between", lambda start, end: end - start)
-    # A pass of one token takes half as long as one of four.
-    monkeypatch.setattr(meter, "_costs", TargetCosts([4, 7], [6.0, 9.0], 0.0))
+    monkeypatch.setattr(engine.scheduler.draft_policy.costs, "plain_share", lambda *_: 2 / 5)
+    engine.run([prompt(3)], 1)  # After it, no timestamp of the real clock is left.
     meter._totals.clear()  # Ticks that are added to earlier tests' real times would be rounded.
     take(engine)
     [answer] = engine.run([prompt(9)], 40)
@@ -45,11 +43,11 @@ def test_counts_and_estimates_on_a_clock_that_ticks_once_a_span(engines, head, m
     # The time before the prefill was idle, and does not count.
     phases = {"host": steps, "draft": 2 * steps + 1, "verify": 2 * steps, "prefill": 1}
     assert {phase: since["seconds", phase] for phase in phases} == phases
-    assert metrics.break_even(since) == 5 / 2
-    assert metrics.speed_up(since) == pytest.approx(
-        (1 + 2 * since[("decoded_tokens",)]) / (2 + 5 * steps)
-    )
-    assert not any(value for (name, *_), value in take(engine).items() if name != "graphs")
+    assert metrics.break_even(since) == pytest.approx(5 / 2)
+    # Plain decoding would have made none of the tokens past the end.
+    assert metrics.speed_up(since) == pytest.approx((1 + 2 * 39) / (2 + 5 * steps))
+    gauges = metrics.GAUGES | metrics.ESTIMATES
+    assert not any(value for (name, *_), value in take(engine).items() if name not in gauges)
 
 
 def test_a_position_that_was_never_drafted_is_not_one_that_failed(
@@ -63,9 +61,10 @@ def test_a_position_that_was_never_drafted_is_not_one_that_failed(
     monkeypatch.setitem(vars(envs), "VLLM_LOG_STATS_INTERVAL", 0)
     engine.run([prompt(9)], 9)
     assert {key for key in take(engine) if key[0] == "drafts"} == {("drafts", "0")}
-    # Without a warm-up nothing was timed, so there is no estimate.
+    engine.run([prompt(10)], 9)
     assert re.fullmatch(
-        r"hpu-specdec: acceptance length [12]\.00; accepted by position: \d+%, not drafted, "
+        r"hpu-specdec: about [\d.]+x plain decoding; acceptance length [12]\.00, "
+        r"break-even [\d.]+; accepted by position: \d+%, not drafted, "
         r"not drafted; steps: 100% k=1 in 2 nodes; time: \d+% draft, \d+% host, \d+% verify",
         [message for message in log.messages if "by position" in message][-1],
     )
@@ -82,28 +81,21 @@ def test_drafting_for_a_grammar_is_not_the_hosts_time(engines, monkeypatch):
 
 @pytest.mark.parametrize("seconds_a_draft", [1, 100], ids=["a gain", "a loss"])
 def test_the_estimate_is_what_a_plain_engine_shows(
-    target, head_folder, monkeypatch, few_buckets, seconds_a_draft
+    target, head_folder, monkeypatch, plain_steps, seconds_a_draft
 ):
     clock = clock_of_graphs(monkeypatch, target=10, draft=seconds_a_draft)
-    engine, times = Engine(target, speculation(head_folder), warm=True), []
+    engine, times = Engine(target, speculation(head_folder)), []
+    engine.run([prompt(8)], 100)
+    take(engine)
     for each in (Engine(target), engine):
         began = clock.now
         each.run([prompt(9)], 100)
         times.append(clock.now - began)
-    assert metrics.speed_up(take(engine)) == pytest.approx(times[0] / times[1], rel=0.06)
+    since = take(engine)
+    assert metrics.speed_up(since) == pytest.approx(times[0] / times[1], rel=0.06)
     assert (times[0] > times[1]) == (seconds_a_draft == 1)
-
-
-@wide
-def test_a_batch_that_takes_several_passes_is_timed_as_all_of_them(
-    target, head_folder, monkeypatch
-):
-    clock_of_graphs(monkeypatch, target=1)
-    monkeypatch.setenv("VLLM_DECODE_BLOCK_BUCKET_MIN", "8")
-    monkeypatch.setenv("VLLM_DECODE_BLOCK_BUCKET_MAX", "8")
-    engine = Engine(target, speculation(head_folder), max_num_seqs=3, **settings(adaptive=True))
-    [costs] = engine.scheduler.draft_policy.adaptive_k.costs.values()
-    assert costs.passes[3] == [n * len(engine.runner.target.regions) for n in (1, 2, 3)]
+    # The gauge looks back over seconds of work, so taking it changes nothing.
+    assert take(engine)[("estimated_speed_up",)] == since[("estimated_speed_up",)] > 0
 
 
 def test_the_profiler_names_the_spans(target, head_folder, tmp_path):

@@ -2,15 +2,16 @@
 
 from collections import Counter
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 
+from hpu_specdec.config.widths import DraftPlan
 from hpu_specdec.devices import device_class
-from hpu_specdec.scheduler.adaptive import StepCosts
 from tests.support.checkpoints.reference import assert_greedy
 from tests.support.devices import wide_on_sim
 from tests.support.dynamo import without_dynamo
-from tests.support.engine import Engine, assert_drafts, prompt, speculation
+from tests.support.engine import Engine, assert_drafts, force_plans, prompt, speculation
 from tests.support.learning import settings
 from tests.support.operators import per_steady_step
 from tests.support.workloads import VARIANTS
@@ -20,17 +21,15 @@ PROMPTS = [prompt(5 + 3 * n, n) for n in range(8)]
 
 
 def pruning_engine(target, head_folder, warm=False, ours=(), **options):
-    """It always chooses 2 drafts, of which a batch of 8 has room for 8."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(device_class(), "limits", replace(device_class().limits, free_tokens=8))
+    """It always chooses 2 drafts, and a batch of 8 has room for 8."""
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(device_class(), "limits", replace(device_class().limits, free_tokens=8))
         for name in ("PROMPT_QUERY", "DECODE_BS", "DECODE_BLOCK"):
-            patch.setenv(f"VLLM_{name}_BUCKET_MIN", "1024")
+            patches.setenv(f"VLLM_{name}_BUCKET_MIN", "1024")
         options |= settings(adaptive=True, **dict(ours))
         engine = Engine(target, speculation(head_folder, 4), warm, **options)
         engine.runner.device.limits = device_class().limits
-    adaptive_k, proposers = engine.scheduler.draft_policy.adaptive_k, tuple(engine.runner.proposers)
-    assert adaptive_k.costs[proposers].max_unpruned_batch == {1: 0, 2: 0}
-    adaptive_k.costs = {proposers: StepCosts([8], 128, {2: [1]}, {2: 0}, {2: 0})}
+    force_plans(engine, DraftPlan(2, tuple(engine.runner.proposers), budget=2))
     return engine
 
 
@@ -53,7 +52,8 @@ def test_text_drafts_and_metrics(engine, target, head):
         return metrics["vllm:spec_decode_num_draft_tokens"].value
 
     before = drafts_in_metrics()
-    answers = engine.run(PROMPTS, 30)
+    with patch.object(engine.runner.proposals, "calibrate"):  # So the head's own chances decide.
+        answers = engine.run(PROMPTS, 30)
     assert_greedy(target, answers)
     assert_drafts(head, answers)
     counts = set()
@@ -91,5 +91,16 @@ def test_trees_and_lookup_compete_for_the_same_places(target, head_folder):
     answers = engine.run([*PROMPTS[:7], prompt(4) * 5], 20)
     assert_greedy(target, answers)
     first_steps = [[len(v.drafts) for v in answer.verifies[:3]] for answer in answers]
-    assert {sum(step) for step in zip(*first_steps, strict=True)} == {16}  # of 8 times 4
+    assert {sum(step) for step in zip(*first_steps, strict=True)} == {8}
     assert len({count for own in first_steps for count in own}) > 2
+
+
+def test_a_request_that_repeats_itself_takes_the_drafts_of_its_neighbours(target, head_folder):
+    with without_dynamo():
+        engine = pruning_engine(target, head_folder, ours={"lookup": True})
+    force_plans(engine, DraftPlan(4, ("ngram",), budget=2))
+    copies = [engine.add(prompt(4, n), 40, allowed_token_ids=[n]) for n in range(2)]
+    chats = engine.run(PROMPTS[:6], 12, frequency_penalty=2, repetition_penalty=100)
+    assert [answer.bursts[-5:-1] for answer in copies] == [[5] * 4] * 2
+    assert [len(answer.verifies[8].drafts) for answer in copies + chats] == [4, 4] + [0] * 6
+    assert engine.runner.proposals.calibration.counts.cpu()[0].sum() > 8

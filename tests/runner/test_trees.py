@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from hpu_specdec.config.limits import MAX_DRAFTS
-from hpu_specdec.config.widths import verify_widths
-from hpu_specdec.scheduler.adaptive import StepCosts
+from hpu_specdec.config.widths import DraftPlan, verify_widths
 from tests.support import edges
 from tests.support.checkpoints.architectures import WINDOW
 from tests.support.checkpoints.block_heads import make_block_head
@@ -20,7 +19,7 @@ from tests.support.devices import (
     wide_on_sim,
 )
 from tests.support.dynamo import without_dynamo
-from tests.support.engine import Engine, prompt, speculation
+from tests.support.engine import Engine, force_plans, prompt, speculation
 from tests.support.learning import assert_captured, take_samples
 from tests.support.operators import per_steady_step
 from tests.support.options import assert_follows
@@ -215,22 +214,14 @@ def test_lookup_adds_a_branch_and_the_recorder_sees_the_path(target, head_folder
 
 
 @not_on_sim
-def test_adaptive_k_chooses_the_nodes(target, head_folder):
+def test_a_shallower_plan_has_fewer_nodes(target, head_folder):
     ours = with_trees(16, adaptive=True)
     engine = Engine(target, speculation(head_folder, 4), enforce_eager=True, **ours)
-    assert [width.num_nodes for width in engine.runner.widths] == [1, 2, 4, 16]
-    engine.run([prompt(3)], 1)
-    assert list(engine.scheduler.draft_policy.adaptive_k.costs["eagle3",].passes) == [0, 1, 2, 4]
-    # The large tree is free for one row, the small one for two, and nothing is for more.
-    passes = {0: [10, 10, 10], 1: [10, 10, 99], 2: [10, 10, 99], 4: [10, 99, 99]}
-    engine.scheduler.draft_policy.adaptive_k.costs["eagle3",] = StepCosts(
-        [1, 2, 8], 128, passes, dict.fromkeys(passes, 0)
-    )
-    answers = [engine.add(prompt(5, n), limit) for n, limit in enumerate([100, 40, 10, 10])]
-    engine.drain()
+    assert [width.num_nodes for width in engine.runner.widths] == [1, 2, 16]
+    force_plans(engine, *(DraftPlan(k, ("eagle3",)) for k in (4, 0, 1, 2)))
+    answers = engine.run([prompt(5), prompt(9)], 40)
     assert_greedy(target, answers)
-    nodes = [1 + len(verify.drafts) for verify in answers[0].verifies]
-    assert answers[0].bursts[:9] == [1] * 9 and nodes[0] == 4 and nodes[-1] == 16
+    assert [1 + len(verify.drafts) for verify in answers[0].verifies[:3]] == [16, 2, 16]
 
 
 @wide

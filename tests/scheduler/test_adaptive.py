@@ -1,203 +1,98 @@
-"""The number of drafts follows cost and acceptance, on at most four warmed widths."""
-
-import random
-from collections import Counter
-from dataclasses import replace
+"""Whatever plans follow each other, the text is the same and the drafter has missed nothing."""
 
 import pytest
 
-from hpu_specdec.scheduler.adaptive import AdaptiveK, Choice, StepCosts
+from hpu_specdec.config.widths import DraftPlan
 from tests.support.checkpoints.reference import assert_greedy
 from tests.support.clock import clock_of_graphs
-from tests.support.devices import DEVICE, not_on_sim, wide_on_sim
-from tests.support.engine import Engine, assert_drafts, prompt, speculation
+from tests.support.devices import also_lazy, not_on_sim, wide, wide_on_sim
+from tests.support.edges import EDGES, TIGHT
+from tests.support.engine import BLOCK, Engine, assert_drafts, force_plans, prompt, speculation
 from tests.support.learning import settings
 from tests.support.lookup import assert_lookups, repeating
+from tests.support.operators import per_steady_step
 
 HEAD, LOOKUP, BOTH = ("eagle3",), ("ngram",), ("eagle3", "ngram")
-# Drafts are nearly free for one row, and cost their full share for eight.
-COSTS = StepCosts(
-    batch_sizes=[1, 2, 8],
-    context=128,
-    passes={0: [10, 10, 20], 1: [11, 13, 40], 2: [12, 17, 60], 3: [13, 22, 80]},
-    per_token={0: 0.001, 1: 0.01, 2: 0.02, 3: 0.03},
-)
+DEFAULTS = settings(adaptive=True, lookup=True)
+REST = DraftPlan(0, BOTH)
 
 
-def accepted(dice, rate, k):
-    return [*(dice.random() < rate for _ in range(k)), False].index(False)
-
-
-def pace(adaptive_k, rate, rows, steps=3000, context=100, most=3, costs=COSTS):
-    """The share of steps at each k, and the tokens a second against the best fixed k's."""
-    dice, chosen, tokens, seconds = random.Random(0), Counter(), 0, 0
-    for _ in range(steps):
-        k, _ = choice = adaptive_k.choose(rows, rows * context, most)
-        chosen[k] += 1 / steps
-        seconds += costs.seconds(k, rows, rows * context)
-        tokens += sum(rate**n for n in range(k + 1))
-        for _ in range(rows if k else 0):
-            adaptive_k.observe(choice, accepted(dice, rate, k))
-    best = max(
-        sum(rate**n for n in range(k + 1)) / costs.seconds(k, rows, rows * context)
-        for k in costs.passes
-        if k <= most
-    )
-    return chosen, tokens / seconds / best
-
-
-@pytest.fixture
-def adaptive_k():
-    return AdaptiveK(3, {HEAD: COSTS})
-
-
-@pytest.mark.parametrize("rate", [0, 0.1, 0.3, 0.6, 0.9])
-@pytest.mark.parametrize("rows", [1, 2, 8, 19])
-@not_on_sim
-def test_close_to_the_best_fixed_k(adaptive_k, rate, rows):
-    assert pace(adaptive_k, rate, rows)[1] > 0.98
-
-
-def test_drafting_comes_back(adaptive_k):
-    assert pace(adaptive_k, 0.8, rows=8)[0][0] > 0.99
-    assert pace(adaptive_k, 0.8, rows=1, steps=200)[0][3] > 0.8
-    assert pace(adaptive_k, 0.0, rows=1)[0][0] > 0.7
-    assert pace(adaptive_k, 0.8, rows=1, steps=600)[0][3] > 0.6
-
-
-def test_drafts_that_pay_only_if_nearly_all_are_right(adaptive_k):
-    adaptive_k.costs[HEAD] = costs = StepCosts(
-        [4], 128, {0: [10], 1: [18], 3: [32]}, dict.fromkeys([0, 1, 3], 0)
-    )
-    assert pace(adaptive_k, 0.98, rows=4, costs=costs)[0][3] > 0.85
-
-
-def test_context_and_vllms_table_hold_it_back(adaptive_k):
-    assert pace(adaptive_k, 0.7, rows=1, context=8000)[0][0] > 0.9
-    assert max(pace(adaptive_k, 0.9, rows=1, most=1)[0]) == 1
-
-
-def test_a_large_tree_comes_back_after_load():
-    passes = {0: [10, 10], 4: [10, 10], 7: [10, 99]}
-    costs = StepCosts([1, 8], 128, passes, dict.fromkeys(passes, 0))
-    adaptive_k = AdaptiveK(7, {HEAD: costs}, [0, 4, 7])
-    assert pace(adaptive_k, 0.95, rows=8, most=7, costs=costs)[0][4] > 0.99
-    assert pace(adaptive_k, 0.95, rows=1, steps=200, most=7, costs=costs)[0][7] > 0.9
-
-
-@pytest.mark.parametrize(("of_the_best", "wanted"), [(0.9, 1), (0.3, 0)])
-def test_a_pruned_pass_is_judged_by_its_own_yield(adaptive_k, of_the_best, wanted):
-    passes = {0: [10, 20], 1: [11, 26], 3: [12, 80]}
-    adaptive_k.costs[HEAD] = StepCosts([1, 8], 128, passes, dict.fromkeys(passes, 0), {1: 1})
-    dice, chosen = random.Random(0), Counter()
-    for _ in range(1000):
-        for _ in range(3):
-            adaptive_k.observe(Choice(3, HEAD), accepted(dice, 0.6, 3))
-        k, _ = choice = adaptive_k.choose(8, 800, 3)
-        chosen[k] += 1
-        for row in range(8 if k else 0):
-            adaptive_k.observe(choice, accepted(dice, of_the_best, k if row < 4 else 0), 8)
-    assert chosen[wanted] > 900
-
-
-def test_a_head_that_adds_too_little_to_lookup_rests_until_it_would_pay():
-    alone = StepCosts([1], 128, {1: [10.2], 3: [11]}, {1: 0, 3: 0})
-    both = StepCosts([1], 128, {0: [10], 1: [12], 3: [16]}, COSTS.per_token)
-    adaptive_k = AdaptiveK(3, {BOTH: both, LOOKUP: alone})
-    dice = random.Random(0)
-
-    def share_without_head(with_head, lookup_alone):
-        choices = []
-        for _ in range(2000):
-            choices.append(choice := adaptive_k.choose(1, 100, 3))
-            rate = lookup_alone if choice.proposers == LOOKUP else with_head
-            adaptive_k.observe(choice, accepted(dice, rate, choice.num_drafts))
-        return sum(choice.proposers == LOOKUP for choice in choices[500:]) / 1500
-
-    assert share_without_head(0.45, 0.42) > 0.85
-    assert share_without_head(0.7, 0.2) < 0.1
-    assert share_without_head(0.45, 0.42) > 0.85
-
-
-@pytest.mark.parametrize("asynchronous", [True, pytest.param(False, marks=pytest.mark.wide)])
-@wide_on_sim
-def test_lookup_drafts_alone_in_an_engine(target, head, head_folder, asynchronous, few_buckets):
-    ours = settings(adaptive=True, lookup=True)
-    engine = Engine(target, speculation(head_folder), True, async_scheduling=asynchronous, **ours)
-    engine.run([prompt(3)], 1)
-    adaptive_k = engine.scheduler.draft_policy.adaptive_k
-    assert list(adaptive_k.costs[LOOKUP].passes) == [1, 2, 3]
-
-    def run(with_head, alone):
-        costs = [StepCosts([8], 128, {3: [seconds]}, {3: 0}) for seconds in (with_head, alone)]
-        adaptive_k.costs = {BOTH: costs[0], LOOKUP: costs[1]}
-        answers = engine.run([prompt(9), prompt(30)], 60)
-        assert_greedy(target, answers)
-        return answers
-
-    before = adaptive_k.expected_tokens(Choice(3, BOTH))
-    assert len(assert_lookups(run(99, 1), (1, 8), repeating)) >= 3
-    assert (
-        adaptive_k.expected_tokens(Choice(3, LOOKUP))
-        < before
-        == adaptive_k.expected_tokens(Choice(3, BOTH))
-    )
-    assert_lookups(run(1, 99), (3, 8), head.drafter)  # The head has missed nothing meanwhile.
+@pytest.fixture(scope="module", params=["async", pytest.param("sync", marks=[wide, not_on_sim])])
+def engine(target, head_folder, request):
+    options = TIGHT | DEFAULTS | {"async_scheduling": request.param == "async"}
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("PROMPT_QUERY", "DECODE_BS", "DECODE_BLOCK"):
+            patch.setenv(f"VLLM_{name}_BUCKET_MIN", "1024")
+        engine = Engine(target, speculation(head_folder), True, disable_log_stats=False, **options)
+    yield engine
     assert engine.stats["captures_after_warmup"] == 0
 
 
-SYNCHRONOUS = [pytest.param(False, marks=pytest.mark.wide)] if DEVICE == "cpu" else []
-
-
-@pytest.mark.parametrize("asynchronous", [True, *SYNCHRONOUS])
 @wide_on_sim
-def test_in_an_engine(target, head, head_folder, asynchronous, monkeypatch):
-    monkeypatch.setenv("VLLM_DECODE_BLOCK_BUCKET_MIN", "64")
-    monkeypatch.setenv("VLLM_DECODE_BS_BUCKET_STEP", "8")
-    engine = Engine(
-        target,
-        speculation(head_folder),
-        warm=True,
-        additional_config={"hpu_specdec": {"adaptive": True}},
-        async_scheduling=asynchronous,
-        disable_log_stats=False,
-    )
-    assert [width.num_nodes for width in engine.runner.widths] == [1, 2, 3, 4]
-    assert engine.stats["tokens"] == 0
-    engine.scheduler.draft_policy.adaptive_k.costs[HEAD] = COSTS
-    answers = [engine.add(prompt(5, n), limit) for n, limit in enumerate([100, 40] + [12] * 6)]
-    engine.drain()
+@pytest.mark.parametrize("edge", EDGES)
+def test_a_head_that_rests_drafts_as_if_it_had_not(engine, target, head, edge):
+    force_plans(engine, *[REST] * 5, DraftPlan(3, HEAD), REST, DraftPlan(1, HEAD))
+    engine.llm.reset_prefix_cache()
+    answers = edge(engine)
     assert_greedy(target, answers)
     assert_drafts(head, answers)
-    counts = [len(verify.drafts) for verify in answers[0].verifies]
-    assert answers[0].bursts[:12] == [1] * 12 and max(answers[0].bursts[-20:]) > 1
-    assert len(set(counts)) > 1
-    assert engine.stats["captures_after_warmup"] == 0
-
-    # Steps that were in flight as their request ended are not counted.
-    verified = sum(
-        len(v.drafts) for a in answers for v in a.verifies if v.known < 5 + len(a.tokens)
-    )
-    metrics = {metric.name: metric for metric in engine.llm.get_metrics()}
-    assert metrics["vllm:spec_decode_num_draft_tokens"].value == verified
 
 
-def test_start_up_reports_the_times_that_it_measured(target, head_folder, few_buckets, monkeypatch):
-    clock_of_graphs(monkeypatch, target=10, draft=1, lookup=0.25)
-    engine = Engine(target, speculation(head_folder), **settings(adaptive=True, lookup=True))
-    costs, verify = (
-        engine.scheduler.draft_policy.adaptive_k.costs,
-        10 * len(engine.runner.target.regions),
-    )
-    assert costs[BOTH].passes == {0: [verify], **{k: [verify + k + 0.25] for k in (1, 2, 3)}}
-    assert costs[LOOKUP].passes == {k: [verify + 0.25] for k in (1, 2, 3)}
+@also_lazy
+def test_a_block_that_was_filled_at_rest_has_the_heads_keys(engine, target, head):
+    force_plans(engine, REST)
+    [first] = engine.run([prompt(5, 7)], 3 * BLOCK)
+    running = engine.add(prompt(5, 8), 3 * BLOCK)
+    engine.step(BLOCK + 2)
+    force_plans(engine, DraftPlan(3, HEAD))
+    answers = engine.run([[*each.prompt, *each.tokens, 1] for each in (first, running)], 12)
+    assert [answer.cached for answer in answers] == [3 * BLOCK, BLOCK]
+    assert_drafts(head, [running, *answers])
+    assert engine.stats["compilations_after_warmup"] == 0  # Later engines add to the card's count.
+
+
+@wide_on_sim
+def test_lookup_drafts_alone_and_the_head_misses_nothing_meanwhile(engine, target, head):
+    force_plans(engine, DraftPlan(3, LOOKUP))
+    answers = [engine.add(prompt(9), 70), engine.add(prompt(30), 70)]
+    engine.step(16)
+    force_plans(engine, DraftPlan(3, BOTH))
+    engine.step()  # Its plan was chosen a step ago.
+    assert len(assert_lookups(answers, (1, 8), repeating)) >= 3
+    for answer in answers:
+        answer.verifies.clear()
+    engine.drain()
+    assert_greedy(target, answers)
+    assert assert_lookups(answers, (3, 8), head.drafter)
+
+
+@also_lazy
+def test_a_resting_step_has_the_launches_of_a_plain_one(target, head_folder, few_buckets):
+    options = {"max_model_len": 128, "max_num_batched_tokens": 128}
+    resting = Engine(target, speculation(head_folder), **options, **DEFAULTS)
+    force_plans(resting, REST)
+    counts = [
+        per_steady_step(each, 4, ("launches", "host_reads", "uploads"), steps=26)
+        for each in (Engine(target, **options), resting)
+    ]
+    assert counts[1] == pytest.approx(counts[0], abs=0.2)
 
 
 @not_on_sim
-def test_wrong_costs_mislead_it_by_no_more_than_they_are_wrong():
-    """Start-up's times are kept for good. If drafts seemed a fifth cheaper, it loses less."""
-    passes = {
-        k: [seconds * (0.8 if k else 1) for seconds in own] for k, own in COSTS.passes.items()
-    }
-    adaptive_k = AdaptiveK(3, {HEAD: replace(COSTS, passes=passes)})
-    assert 0.8 < pace(adaptive_k, 0.7, rows=8)[1] < 0.95
+def test_its_own_plans_follow_the_clock(target, head, head_folder, monkeypatch, plain_steps):
+    clock = clock_of_graphs(monkeypatch, target=1, draft=0)
+    options = {"disable_log_stats": False, **settings(adaptive=True)}
+    engine = Engine(target, speculation(head_folder), **options)
+    free = engine.run([prompt(5)], 120) + engine.run([prompt(6)], 120)
+    clock.seconds["draft"] = 50
+    dear = engine.run([prompt(7)], 120) + engine.run([prompt(8)], 120)
+    assert_greedy(target, free + dear)
+    assert_drafts(head, free + dear)
+    assert len(free[1].verifies) > 0.9 * len(free[1].bursts) and len(dear[1].verifies) < 4
+
+    # Steps that were in flight as their request ended are not counted.
+    verifies = [v for a in free + dear for v in a.verifies if v.known < len(a.prompt + a.tokens)]
+    metrics = {metric.name: metric for metric in engine.llm.get_metrics()}
+    assert metrics["vllm:spec_decode_num_draft_tokens"].value == sum(
+        len(v.drafts) for v in verifies
+    )

@@ -5,9 +5,9 @@ import pickle
 import pytest
 from vllm.lora.request import LoRARequest
 
-from hpu_specdec.scheduler.adaptive import StepCosts
-from hpu_specdec.scheduler.messages import StepPlan
-from tests.support.engine import BLOCK, prompt, speculation
+from hpu_specdec.config.widths import DraftPlan
+from hpu_specdec.scheduler.messages import StepPlan, StepTimes
+from tests.support.engine import BLOCK, force_plans, prompt, speculation
 from tests.support.fake_runner import FakeRunner
 from tests.support.learning import settings
 from tests.support.trees import with_trees
@@ -26,7 +26,7 @@ def test_every_step_has_a_plan_that_can_be_sent(target, config, proposers):
     runner = FakeRunner(target, config and dict(config))
     runner.add("a", prompt(5), 3)
     plans = [pickle.loads(pickle.dumps(plan)) for plan in runner.run(6)]
-    assert {(type(plan), plan.proposers) for plan in plans} == {(StepPlan, proposers)}
+    assert {(type(plan), plan.drafts.proposers) for plan in plans} == {(StepPlan, proposers)}
     assert not plans[-1].num_scheduled_tokens and runner.outputs[-1].finished
 
 
@@ -59,30 +59,26 @@ def test_a_hit_keeps_its_last_block_until_the_drafter_has_new_weights(target, he
     assert hit_of(runner, "c", tokens) == 0
 
 
-def test_a_plan_names_the_proposers_that_were_chosen_with_its_k(target, head_folder):
-    both, lookup = ("eagle3", "ngram"), ("ngram",)
-    # The head is free for one request, and takes very long for two.
-    costs = {both: StepCosts([1, 2], 128, {3: [1, 999]}, {3: 0})}
-    costs[lookup] = StepCosts([1, 2], 128, {1: [9, 9]}, {1: 0})
-    runner = FakeRunner(
-        target, speculation(head_folder), costs, **settings(adaptive=True, lookup=True)
-    )
+def test_a_plan_has_the_proposers_that_were_chosen_with_its_k(target, head_folder):
+    chosen = [DraftPlan(3, ("eagle3", "ngram"), 2), DraftPlan(1, ("ngram",), 1)]
+    runner = FakeRunner(target, speculation(head_folder), **settings(adaptive=True, lookup=True))
+    force_plans(runner, *chosen)
     runner.add("a", prompt(5))
-    plans = runner.run(3)[1:]
-    runner.add("b", prompt(6))
-    plans += runner.run(3)
-    chosen = [(len(plan.scheduled_spec_decode_tokens["a"]), plan.proposers) for plan in plans]
-    assert chosen == [(3, both)] * 3 + [(1, lookup)] * 2
+    plans = runner.run(5)[1:]
+    assert [plan.drafts for plan in plans] == chosen * 2
+    assert [len(plan.scheduled_spec_decode_tokens["a"]) for plan in plans] == [3, 1] * 2
 
 
 @pytest.mark.parametrize(("num_accepted", "k"), [(0, 0), (3, 3)])
 def test_adaptive_k_learns_from_the_results(target, num_accepted, k):
-    costs = {("ngram",): StepCosts([1], 128, {0: [10], 3: [20]}, {0: 0, 3: 0})}
-    runner = FakeRunner(target, dict(LOOKUP), costs, **settings(adaptive=True))
+    runner = FakeRunner(target, dict(LOOKUP), **settings(adaptive=True))
     runner.num_accepted = num_accepted
-    runner.add("a", prompt(5), 100)
-    counts = [plan.num_scheduled_tokens["a"] - 1 for plan in runner.run(9)[1:]]
-    assert (counts[0], counts[-1]) == (3, k)
+    runner.add("a", prompt(5), 120)
+    plans = []
+    for _ in range(30):
+        seconds = 10 + 3 * runner.scheduler.draft_policy.next_drafts.num_drafts
+        plans.append(runner.step(times=StepTimes({"verify": seconds}, {})))
+    assert plans[-1].drafts.num_drafts == k
 
 
 def test_pruned_drafts_are_not_counted_as_rejected(target):

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import math
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from urllib.error import HTTPError
@@ -14,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from hpu_specdec.cli import main
 from hpu_specdec.compat.server.middleware import StreamRefusals, validating
+from hpu_specdec.config.settings import ENTRY, FIXED_K
 from hpu_specdec.online.spool import read_recorded, waiting
 from hpu_specdec.tools.server import serve
 from tests.support.checkpoints.reference import assert_greedy, greedy_choices
@@ -37,11 +37,11 @@ def url(target, head_folder, spool):
     arguments = ["--dtype", "float32", "--max-model-len", "128", "--max-num-seqs", "4"]
     arguments += ["--served-model-name", "tiny", "--distributed-executor-backend", "mp"]
     arguments += ["--speculative-config", json.dumps(speculation(head_folder))]
-    arguments += ["--additional-config", json.dumps({"hpu_specdec": {"spool": str(spool)}})]
+    arguments += ["--additional-config", json.dumps({ENTRY: FIXED_K | {"spool": str(spool)}})]
     arguments += ["--enable-scale-out", "--per-request-spec-decode-metrics", "detailed"]
     arguments += ["--reasoning-config", json.dumps(REASONING)]
     arguments += ["--override-generation-config", '{"min_p": 1.0}']
-    with serve(str(target), arguments, **FORKING) as address:
+    with serve(str(target), arguments, WITHOUT_PLAIN_STEPS="1", **FORKING) as address:
         yield address
 
 
@@ -145,9 +145,8 @@ def test_offline_metrics(target, head, head_folder, asynchronous):
         target, config, disable_log_stats=False, enforce_eager=True, async_scheduling=asynchronous
     )
     answers = []
-    for (
-        tokens
-    ) in PROMPTS:  # vLLM would pad a one-token prompt that joins decodes with false drafts.
+    # vLLM would pad a one-token prompt that joins decodes with false drafts.
+    for tokens in PROMPTS:
         answers.append(engine.add(tokens, 30))
         engine.step(3)
     engine.drain()
@@ -179,7 +178,7 @@ def test_our_metrics_are_in_vllms_and_compare_finds_a_server_equal_to_itself(url
     assert after["decoded_tokens_total"] > before["decoded_tokens_total"]
     assert again["decoded_tokens_total"] == after["decoded_tokens_total"]
     assert after["estimated_speed_up"] > 0 and after["break_even_acceptance_length"] > 1
-    assert math.isnan(again["estimated_speed_up"])  # Nothing ran since the scrape before.
+    assert again["estimated_speed_up"] == after["estimated_speed_up"]  # A scrape changes nothing.
 
 
 def test_streams_equal_whole_answers_and_may_be_dropped(client):

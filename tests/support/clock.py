@@ -4,12 +4,11 @@ from types import SimpleNamespace
 
 from hpu_specdec.devices import device_class
 from hpu_specdec.devices.graphs import Graphs
-from hpu_specdec.runner import timing
 
 
 def clock_of_graphs(monkeypatch, **seconds):
     """For engines that start from now on, a graph takes the `seconds` of its family, or none."""
-    clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
+    clock = SimpleNamespace(now=0, seconds=seconds)
 
     def timed(self, family, *args, wrap=Graphs.wrap):
         graph = wrap(self, family, *args)
@@ -23,5 +22,4 @@ def clock_of_graphs(monkeypatch, **seconds):
     monkeypatch.setattr(Graphs, "wrap", timed)
     monkeypatch.setattr(device_class(), "timestamp", lambda _: clock.now)
     monkeypatch.setattr(device_class(), "seconds_between", lambda _, start, end: end - start)
-    monkeypatch.setattr(timing, "time", clock)
     return clock

@@ -5,12 +5,13 @@ import os
 import random
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
+from itertools import count, cycle
 from typing import ClassVar, NamedTuple
 from unittest.mock import patch
 
 from vllm import LLM, SamplingParams, envs
 
+from hpu_specdec.config.settings import ENTRY, FIXED_K
 from hpu_specdec.devices.cpu.heap import return_freed_memory
 from tests.support.checkpoints.models import VOCAB
 
@@ -43,6 +44,18 @@ def speculation(folder, k=3, method="eagle3", **options):
     return {"method": method, "model": str(folder), "num_speculative_tokens": k, **options}
 
 
+def with_fixed_k(options):
+    """These are an engine's options, in which `adaptive` and `lookup` are off unless given."""
+    extra = options.get("additional_config", {})
+    return options | {"additional_config": extra | {ENTRY: FIXED_K | extra.get(ENTRY, {})}}
+
+
+def force_plans(engine, *plans):
+    """From now on, adaptive k chooses these in turn."""
+    plans = cycle(plans)
+    engine.scheduler.draft_policy.adaptive_k.choose = lambda *_: next(plans)
+
+
 def release_closed_engines():
     """glibc keeps freed memory, and the largest test's would add to that of every later one."""
     gc.collect()
@@ -54,7 +67,11 @@ class Engine:
     open: ClassVar[set] = set()  # fixtures.py closes these after their test or their module.
 
     def __init__(self, target, speculative_config=None, warm=False, **options):
-        """Unless `warm`, graphs are captured at first use, which spares those never used."""
+        """Unless `warm`, graphs are captured at first use, which spares those never used.
+
+        Adaptive k would make the drafts depend on the clock, so it is on only if a test asks.
+        """
+        options = with_fixed_k(options) if speculative_config else options
         defaults = {
             "dtype": "float32",
             "max_model_len": MAX_LEN,
@@ -104,8 +121,8 @@ class Engine:
         with patch.object(self, "watching", False):
             return function(*args)
 
-    def _watch_drafts(self, propose, batch, proposers):
-        inputs = propose(batch, proposers)
+    def _watch_drafts(self, propose, batch, drafts):
+        inputs = propose(batch, drafts)
         if self.watching:
             tokens, parents = inputs.input_ids.tolist(), inputs.tree.parents.tolist()
             positions = inputs.layout.positions.tolist()[:: batch.shape.query_len]

@@ -13,19 +13,20 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from hpu_specdec.compat.executors import executors
 from hpu_specdec.scheduler.messages import StepResult
-from tests.support.engine import BLOCK, MAX_LEN
+from tests.support.engine import BLOCK, MAX_LEN, with_fixed_k
 
 
 class FakeRunner:
     """It is the scheduler's executor too, and keeps one step in flight as the engine does."""
 
-    def __init__(self, target, speculative_config=None, costs=None, num_blocks=32, **options):
+    def __init__(self, target, speculative_config=None, num_blocks=32, **options):
         sizes = {"max_model_len": MAX_LEN, "block_size": BLOCK, "max_num_seqs": 4}
+        options = with_fixed_k(options)
         arguments = EngineArgs(
             str(target), speculative_config=speculative_config, dtype="float32", **sizes | options
         )
         config = arguments.create_engine_config()
-        self.answers = {"hpu_specdec_num_blocks": num_blocks, "hpu_specdec_step_costs": costs}
+        self.answers = {"hpu_specdec_num_blocks": num_blocks}
         executors[id(config)] = self
         register_all_kvcache_specs(config)
         spec = FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=8, dtype=torch.float32)

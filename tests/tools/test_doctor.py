@@ -20,6 +20,7 @@ from tests.support.checkpoints.models import save_target
 from tests.support.checkpoints.real_sizes import MODELS
 from tests.support.devices import also_lazy, runs_first, wide, worker_start
 from tests.support.engine import Engine, speculation
+from tests.support.learning import settings
 
 SPOOL = """--additional-config {"hpu_specdec":{"spool":"SMALL","spool_layers":[1]}}"""
 # Each has flags and variables with which `vllm serve` stops, and some of the words that it ends in.
@@ -115,10 +116,13 @@ def test_deployments(target, head_folder, reports):
     small, odd, on_one, on_four = (reports[name] for name in ("small", "odd", "on one", "on four"))
     assert list(map(is_ok, (small, odd, on_one, on_four))) == [True, False, False, True]
     options = {"kv_cache_memory_bytes": 2**22, "num_gpu_blocks_override": None}
-    engine = Engine(target, speculation(head_folder), **options)
+    engine = Engine(
+        target, speculation(head_folder), **options, **settings(adaptive=True, lookup=True)
+    )
     batcher, blocks = engine.runner.batcher, engine.core.vllm_config.cache_config.num_gpu_blocks
     decode, prefill = len(batcher.decode_buckets.shapes), len(batcher.prefill_buckets.shapes)
-    assert small["graphs to warm"]["figures"] == {"target": prefill + decode, "draft": decode}
+    drafting = sum(shape.query_len > 1 for shape in batcher.decode_buckets.shapes)
+    assert small["graphs to warm"]["figures"] == {"target": prefill + decode, "draft": drafting}
     assert small["KV cache on this host"]["figures"] == {"blocks": blocks}
     stored = (target / "model.safetensors").stat().st_size
     assert 0.95 < small["memory"]["figures"]["target_bytes"] / stored < 1.05

@@ -5,7 +5,7 @@ import random
 import subprocess
 import sys
 from dataclasses import replace
-from itertools import combinations, cycle, product
+from itertools import combinations, product
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +18,8 @@ from hpu_specdec.buckets.files import read_ours, read_vllm_gaudis
 from hpu_specdec.buckets.shapes import listed_buckets
 from hpu_specdec.cli import main
 from hpu_specdec.config.limits import GAUDI
+from hpu_specdec.config.widths import DraftPlan
 from hpu_specdec.devices import device_class
-from hpu_specdec.scheduler.adaptive import AdaptiveK, Choice
 from hpu_specdec.tools.tuning.args import TuningArgs
 from hpu_specdec.tools.tuning.demand import no_demand, waste
 from hpu_specdec.tools.tuning.logs import read_log
@@ -28,7 +28,7 @@ from hpu_specdec.tools.tuning.replay import replay
 from hpu_specdec.tools.tuning.run import tune, tune_buckets
 from hpu_specdec.tools.tuning.traffic import load_traffic
 from tests.support.checkpoints.reference import assert_greedy
-from tests.support.engine import BLOCK, MAX_LEN, Engine, prompt, speculation
+from tests.support.engine import BLOCK, MAX_LEN, Engine, force_plans, prompt, speculation
 
 ROOT = Path(__file__).parents[2]
 AZURE = ROOT.parent / "shared" / "data" / "AzureLLMInferenceTrace_conv.csv"
@@ -67,7 +67,7 @@ def test_exact_in_one_dimension(counts, by_blocks):
 @settings(deadline=None, max_examples=30)
 @given(st.dictionaries(st.integers(1, 8), st.tuples(*[st.integers(1, 50)] * 3), min_size=1))
 def test_exact_over_several_widths(counts):
-    args = replace(SMALL, recorded_widths=(1, 24, 64), pruned_widths=(24,))
+    args = replace(SMALL, recorded_widths=(1, 24, 64))
     demand = demand_for({(rows, 20): each for rows, each in counts.items()}, args=args)
     for count, choice in enumerate(best_by_count(demand, 3)):
         best = brute_force(demand, [(rows, 20) for rows in range(1, 9)], count)
@@ -186,7 +186,7 @@ def test_from_a_log_to_a_tuned_engine(target, head_folder, tmp_path):
 
 @pytest.mark.parametrize(
     ("k", "ours", "widths"),
-    [(3, {"tree_nodes": 16}, [16]), (4, {"adaptive": True}, [1, 2, 3, 5])],
+    [(3, {"tree_nodes": 16}, [1, 16]), (4, {"adaptive": True}, [1, 2, 3, 5])],
     ids=["trees", "adaptive k"],
 )
 def test_the_waste_is_the_servers(target, head_folder, tmp_path, monkeypatch, k, ours, widths):
@@ -199,11 +199,10 @@ def test_the_waste_is_the_servers(target, head_folder, tmp_path, monkeypatch, k,
     )
     ours = ours | {"buckets": str(buckets), "trace": str(recorded := tmp_path / "trace")}
     options = {"additional_config": {"hpu_specdec": ours}, "enforce_eager": True}
-    engine, choices = (
-        Engine(target, speculation(head_folder, k), **options, **SIZES),
-        cycle(range(5)),
-    )
-    monkeypatch.setattr(AdaptiveK, "choose", lambda *_: Choice(next(choices), ("eagle3",)))
+    engine = Engine(target, speculation(head_folder, k), **options, **SIZES)
+    if "adaptive" in ours:
+        sizes = (0, None), (1, None), (4, None), (4, 2), (4, 3)
+        force_plans(engine, *(DraftPlan(k, ("eagle3",), budget=budget) for k, budget in sizes))
     for number, (_, asked, said) in enumerate(burst(0)[::5]):
         engine.add(prompt(asked, number), said)
     engine.drain()
@@ -212,12 +211,14 @@ def test_the_waste_is_the_servers(target, head_folder, tmp_path, monkeypatch, k,
     args = TuningArgs(recorded, Path(), block_size=BLOCK, drafts=k, **SIZES)
     demands = load_traffic(args).tuning
     predicted = waste(demands, file.values())
-    for size in ("tokens", "blocks"):
-        found = 1 - served[size] / served[f"padded_{size}"]
-        assert getattr(predicted, size) == pytest.approx(found)
-    assert demands[1].counts.any((1, 2)).all() and 0 < predicted.cost < 1
+    padded = sum(each.padded(own).tokens for each, own in zip(demands, file.values(), strict=True))
+    assert padded == served["padded_tokens"] and 0 < predicted.cost < 1
+    assert predicted.blocks == pytest.approx(1 - served["blocks"] / served["padded_blocks"])
+    # Drafts may use the budget of the padding, which other buckets would not have had.
+    borrowed = served["tokens"] - round(padded * (1 - predicted.tokens))
+    assert borrowed > 0 if "adaptive" in ours else borrowed == 0
+    assert demands[1].counts.any((1, 2))[1:].all()
     assert demands[1].graphs == sum(1 + (width > 1) for width in widths)
-    assert (demands[1].pruned_drafts(file["decode"]) > 0) == ("adaptive" in ours)
 
 
 @pytest.mark.parametrize(

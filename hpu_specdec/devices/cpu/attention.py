@@ -26,6 +26,7 @@ from hpu_specdec.devices.cpu.kernels import (
 from hpu_specdec.devices.cpu.vectors import LANES, add_products, max_rows, soften
 from hpu_specdec.devices.kernels import PagedKernels
 from hpu_specdec.ops import attention, finite
+from hpu_specdec.ops.input_batch import NULL_BLOCK
 
 _FLOOR = np.float32(-1e30)  # as in `ops`
 _LARGEST = np.float32(finite.LARGEST)
@@ -118,7 +119,7 @@ def _attender(size: int) -> Any:
                 if n == len(block_ids):  # The drafts are like one more block of each row.
                     block_keys, block_values, used = drafts[0], drafts[1], num_drafts
                     bias = draft_mask[row * width % len(draft_mask) :, 0:]
-                elif len(req_indices) and req_indices[n] != row:
+                elif len(req_indices) and (req_indices[n] != row or block_ids[n] == NULL_BLOCK):
                     continue
                 else:
                     first, used = head_rows[kv_head] + block_ids[n] * block_size, block_size

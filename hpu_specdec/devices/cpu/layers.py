@@ -55,6 +55,22 @@ def select_rows(values: Tensor, indices: Tensor) -> Tensor:  # [n, X] in float32
 
 
 @kernel
+def _copy(arguments: Any, thread: int, threads: int) -> None:
+    values, out = unpack(arguments, (MATRIX, MATRIX))
+    for token in share(len(out), thread, threads):
+        own, into = values[token], out[token]
+        for i in range(len(own)):
+            into[i] = own[i]
+
+
+def side_by_side(parts: list[Tensor]) -> Tensor:  # [T, X] each, in float32 -> [T, n * X]
+    out = empty(len(parts[0]), len(parts) * parts[0].shape[1])
+    for part, into in zip(parts, out.chunk(len(parts), 1), strict=True):
+        launch(_copy, part.numel(), as_rows(part), into)
+    return out
+
+
+@kernel
 def _normalise(arguments: Any, thread: int, threads: int) -> None:
     values, weight, out, eps = unpack(arguments, (MATRIX, FLOATS, MATRIX, FLOAT))
     for token in share(len(out), thread, threads):

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hpu_specdec.config.limits import cdiv
 from hpu_specdec.devices.cpu import kernels
-from hpu_specdec.devices.cpu.layers import add, select_rows
+from hpu_specdec.devices.cpu.layers import add, select_rows, side_by_side
 from hpu_specdec.devices.signatures import rebuilder, tensors_in
 
 _ALIGNMENT = 64
@@ -49,6 +49,8 @@ class _Recording(TorchDispatchMode):
             return add(*args)
         if operator is torch.ops.aten.index_select.default and _selects_rows(*args):
             return select_rows(args[0], args[2])
+        if operator is torch.ops.aten.cat.default and _joins_columns(*args):
+            return side_by_side(args[0])  # These are the aux hidden states.
         raise NotRecordable
 
     def allocated(self, tensor: Tensor) -> None:
@@ -78,6 +80,10 @@ def _are_alike(left: Tensor, right: Any) -> bool:
 def _selects_rows(values: Tensor, dim: int, indices: Tensor) -> bool:
     is_matrix = values.dtype == torch.float32 and values.dim() == 2
     return is_matrix and dim == 0 and indices.dtype == torch.int32 and indices.stride() == (1,)
+
+
+def _joins_columns(parts: list[Tensor], dim: int = 0) -> bool:
+    return dim == 1 and parts[0].dim() == 2 and all(_are_alike(parts[0], each) for each in parts)
 
 
 class Program:

@@ -41,6 +41,7 @@ from hpu_specdec.ops.sample.truncation import best_logits
 
 class BlockDrafter(Drafter):
     learns = makes_trees = True
+    backlog_states = "aux_hidden_states"
 
     def __init__(self, config: VllmConfig, target: Any, device: Device) -> None:
         super().__init__(config, target, device)

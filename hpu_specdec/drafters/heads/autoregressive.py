@@ -60,6 +60,7 @@ class HeadDrafter(Drafter):
         self._steps = draft_steps(config, device)
         self._last_position = config.model_config.max_model_len - 1
         self.modules = [head]
+        self.backlog_states = "states_before" if len(self._caches) == 1 else None
         self._draft = device.graphs.wrap("draft", self._draft_one, head, *self._caches)
         self._ingest = device.graphs.wrap("ingest", self._write_cache, head, *self._caches)
 

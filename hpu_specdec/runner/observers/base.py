@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from hpu_specdec.runner.batch import QueuedPass
 from hpu_specdec.runner.metrics import Samples
 from hpu_specdec.runner.states.requests import RequestState
-from hpu_specdec.scheduler.messages import StepPlan
+from hpu_specdec.scheduler.messages import StepPlan, StepResult
 
 
 class Observer:
@@ -28,18 +28,22 @@ class Observer:
         """All its passes have been queued."""
 
     def on_output(
-        self, requests: Sequence[RequestState], num_drafts: list[int], sampled: list[list[int]]
+        self,
+        plan: StepPlan,
+        result: StepResult,
+        requests: Sequence[RequestState],
+        num_drafts: list[int],
     ) -> None:
-        """The step's tokens have reached the host, perhaps in another thread.
+        """The step's result has reached the host, perhaps in another thread.
 
-        For each request, these are how many drafts were judged and the tokens that it gained.
+        `num_drafts` says how many of each request's were judged.
         """
 
     def stats(self) -> dict[str, int]:
         return {}
 
     def samples(self) -> Samples:
-        """Counts for Prometheus that are not among `stats`."""
+        """Counts and gauges for Prometheus that are not among `stats`."""
         return Counter()
 
     def close(self) -> None:

@@ -8,12 +8,13 @@ from vllm import envs
 from vllm.config import VllmConfig
 
 from hpu_specdec import logger
+from hpu_specdec.config.widths import proposers_of
 from hpu_specdec.devices import Device
 from hpu_specdec.drafters import drafter_class
 from hpu_specdec.runner.batch import QueuedPass
 from hpu_specdec.runner.observers.base import Observer
 from hpu_specdec.runner.states.requests import RequestState
-from hpu_specdec.scheduler.messages import StepPlan
+from hpu_specdec.scheduler.messages import StepPlan, StepResult
 
 _JUDGED_DECODES = 500  # Acceptance is judged over this many decodes with drafts at a time.
 _NEAR_ZERO = 0.05  # of first drafts accepted
@@ -24,6 +25,7 @@ class Monitor(Observer):
     def __init__(self, config: VllmConfig, device: Device) -> None:
         self._config = config
         self._device = device
+        self._drafter = proposers_of(config)[:1]
         sizes = ("tokens", "padded_tokens", "blocks", "padded_blocks")
         counts = "steps", "target_passes", "requests_not_finite", *sizes
         self._totals = Counter(dict.fromkeys(counts, 0))
@@ -76,9 +78,15 @@ class Monitor(Observer):
         )
 
     def on_output(
-        self, requests: Sequence[RequestState], num_drafts: list[int], sampled: list[list[int]]
+        self,
+        plan: StepPlan,
+        result: StepResult,
+        requests: Sequence[RequestState],
+        num_drafts: list[int],
     ) -> None:
-        recent = self._recent
+        if plan.drafts.proposers[:1] != self._drafter:  # Lookup's hits say nothing of a head.
+            return
+        recent, sampled = self._recent, result.sampled_token_ids
         for request, drafted, tokens in zip(requests, num_drafts, sampled, strict=True):
             if drafted:
                 recent["verified"] += 1

@@ -4,7 +4,7 @@ import math
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import chain
 
 from vllm import envs
 from vllm.config import VllmConfig
@@ -12,91 +12,79 @@ from vllm.config import VllmConfig
 from hpu_specdec import logger
 from hpu_specdec.config.widths import verify_widths
 from hpu_specdec.runner.batch import QueuedPass
-from hpu_specdec.runner.metrics import Samples, break_even, speed_up
+from hpu_specdec.runner.metrics import ESTIMATES, Samples, break_even, speed_up
 from hpu_specdec.runner.observers.base import Observer
-from hpu_specdec.runner.spans import SpanEnd, Spans
 from hpu_specdec.runner.states.requests import RequestState
-from hpu_specdec.runner.timing import TargetCosts
+from hpu_specdec.scheduler.messages import StepPlan, StepResult, StepTimes, Timing
 
-_PHASES = {"draft": "draft", "ingest": "draft", "verify": "verify", "accept": "verify"}
-_PHASES |= {"prefill": "prefill", "host": "host"}
-
-
-class _Pass(NamedTuple):
-    ends: list[SpanEnd]
-    requests: list[RequestState]
-    query_len: int
-    plain_share: float | None  # of its time in the target, or None for a prefill
+_GAUGE_SECONDS = 10  # The gauges look back over this much work, however long ago it was done.
 
 
 class PayoffMeter(Observer):
-    """It reads the device's clock only for steps whose output has already reached the host."""
+    """It adds up the timed steps. What a plain step would have taken is the cost model's word."""
 
-    def __init__(self, config: VllmConfig, spans: Spans, costs: TargetCosts | None) -> None:
-        self._spans, self._costs, self._max_drafts = spans, costs, config.num_speculative_tokens
+    def __init__(self, config: VllmConfig) -> None:
+        self._max_drafts = config.num_speculative_tokens
         self._num_drafts = {each.num_nodes: each.num_drafts for each in verify_widths(config)}
-        self._passes: list[_Pass] = []
-        self._steps: deque[list[_Pass]] = deque()  # whose outputs are still to come
-        self._last_end: SpanEnd | None = None
+        self._decodes: dict[str, int] = {}  # each decoding request's query length, in this step
+        self._steps: deque[dict[str, int]] = deque()  # the same, until their outputs come
         self._totals: Samples = Counter()
         self._logged, self._logged_at = self._totals.copy(), time.monotonic()
-
-    def on_ready(self) -> None:
-        self._spans.is_timing = True
+        # These are the totals after each second of work.
+        self._history, self._unsaved_seconds = deque([self._logged], _GAUGE_SECONDS), 0.0
 
     def on_pass(self, queued: QueuedPass) -> None:
-        batch, share = queued.batch, None
-        if not batch.is_prefill:
-            tokens, context = batch.padded_tokens, sum(r.start for r in batch.requests)
-            share = self._costs.plain_share(batch.num_reqs, tokens, context) if self._costs else 0
-        requests = [request.state for request in batch.requests]
-        self._passes.append(_Pass(self._spans.ends, requests, batch.shape.query_len, share))
+        if not (batch := queued.batch).is_prefill:
+            self._decodes |= {r.state.req_id: batch.shape.query_len for r in batch.requests}
 
     def on_step(self) -> None:
-        self._steps.append(self._passes)
-        self._passes = []
+        self._steps.append(self._decodes)
+        self._decodes = {}
 
     def on_output(
-        self, requests: Sequence[RequestState], num_drafts: list[int], sampled: list[list[int]]
+        self,
+        plan: StepPlan,
+        result: StepResult,
+        requests: Sequence[RequestState],
+        num_drafts: list[int],
     ) -> None:
-        totals, passes = self._totals, self._steps.popleft()
-        for drafted, tokens in zip(num_drafts, sampled, strict=True):
+        totals, decodes, num_tokens, num_wanted = self._totals, self._steps.popleft(), 0, 0
+        for request, drafted, tokens in zip(
+            requests, num_drafts, result.sampled_token_ids, strict=True
+        ):
+            if query_len := decodes.get(request.req_id):
+                totals["decodes", str(self._num_drafts[query_len]), str(query_len)] += 1
+                num_tokens += len(tokens)
+                # Plain decoding stops at `max_tokens`, but drafts in flight may run past it.
+                num_wanted += min(len(tokens), request.num_wanted_tokens)
             for position in range(drafted):
                 totals["drafts", str(position)] += 1
                 totals["accepted_drafts", str(position)] += len(tokens) > 1 + position
-        gained = {id(r): len(tokens) for r, tokens in zip(requests, sampled, strict=True)}
-        if passes[0].plain_share is None:  # With no request decoding, the engine may have idled.
-            self._last_end = None
-        for each in passes:
-            self._count(each, sum(gained[id(request)] for request in each.requests))
+        totals[("decoded_tokens",)] += num_tokens
+        if plan.timing is not None and result.times is not None:
+            self._add_times(plan.timing, result.times, num_wanted / max(len(decodes), 1))
         if time.monotonic() - self._logged_at >= envs.VLLM_LOG_STATS_INTERVAL:
             self._log(totals - self._logged)
             self._logged, self._logged_at = totals.copy(), time.monotonic()
 
     def samples(self) -> Samples:
-        return self._totals.copy()
+        totals = self._totals.copy()
+        recent = totals - self._history[0]
+        return Counter({**totals, **{(name,): of(recent) for name, (_, of) in ESTIMATES.items()}})
 
-    def _count(self, done: _Pass, tokens: int) -> None:
-        totals, seconds = self._totals, self._spans.seconds(done.ends, self._last_end)
-        self._last_end, num_reqs = done.ends[-1], len(done.requests)
-        for span, spent in seconds.items():
-            totals["seconds", _PHASES[span]] += spent
-        if done.plain_share is None:
-            plain = seconds.get("host", 0) + seconds["prefill"]
-        else:
-            totals["decodes", str(self._num_drafts[done.query_len]), str(done.query_len)] += (
-                num_reqs
-            )
-            totals[("decoded_tokens",)] += tokens
-            step = seconds.get("host", 0) + done.plain_share * (
-                seconds["verify"] + seconds["accept"]
-            )
-            plain = step * tokens / num_reqs
-            if self._costs is not None:
-                totals[("decode_seconds",)] += sum(seconds.values())
-                totals[("plain_decode_seconds",)] += step
-        if self._costs is not None:
-            totals[("plain_seconds",)] += plain
+    def _add_times(self, timing: Timing, times: StepTimes, acceptance_length: float) -> None:
+        totals, (num_steps, plain_share) = self._totals, timing
+        for phase, seconds in chain(times.decode.items(), times.other.items()):
+            totals["seconds", phase] += num_steps * seconds
+            self._unsaved_seconds += num_steps * seconds
+        decode = num_steps * sum(times.decode.values())
+        prefill = num_steps * (times.other.get("prefill", 0) + times.other.get("host", 0))
+        totals[("decode_seconds",)] += decode
+        totals[("plain_decode_seconds",)] += decode * plain_share
+        totals[("plain_seconds",)] += decode * plain_share * acceptance_length + prefill
+        if self._unsaved_seconds >= 1:
+            self._history.append(totals.copy())
+            self._unsaved_seconds = 0.0
 
     def _log(self, since: Samples) -> None:
         def shares(name: str, label: str) -> str:

@@ -123,6 +123,8 @@ class Sampler:
                 logits = self._device.graphs.clone_output(
                     self._truncate(logits, input_batch, is_top_p)
                 )
+        # From here on the graphs need not vary with the budget.
+        inputs = inputs._replace(pruning=None)
         output = self._choose(logits, are_finite, inputs, SamplingFlags.RANDOM in flags)
 
         if SamplingFlags.LOGITS_PROCESSORS in flags:

@@ -38,9 +38,12 @@ class HiddenStates(nn.Module):
         num_committed: Tensor,  # [B]
         previous: Tensor,  # [B, F] as the pass began
         aux_hidden_states: Tensor,  # [T, F]
+        is_plain: bool,  # whether this is a decode without drafts, which needs few operators
     ) -> Tensor:  # [T, F]
         """Save what later passes start from. Return for each token the states of the one before."""
-        last = pick_flattened(aux_hidden_states, input_batch, num_committed)
+        last = aux_hidden_states
+        if not is_plain:
+            last = pick_flattened(aux_hidden_states, input_batch, num_committed)
         self.previous.index_copy_(0, input_batch.slots.long(), last)
 
         # The write comes first, because a request may have a hit on a block that this pass fills.
@@ -48,6 +51,8 @@ class HiddenStates(nn.Module):
         blocks = torch.floor_divide(layout.slot_mapping, size)
         ended = torch.where(layout.slot_mapping % size == size - 1, blocks, NULL_BLOCK)
         self.block_ends.index_copy_(0, ended.long(), aux_hidden_states)
+        if is_plain:
+            return previous
         cached = self.block_ends.index_select(0, hit_blocks)
         previous = torch.where(hit_blocks.unsqueeze(1) == NULL_BLOCK, previous, cached)
 

@@ -33,9 +33,16 @@ class RequestState:
     first_position: int = 0  # where it starts: after those tokens, unless some must run again
     # This is exact during prefill. Afterwards it counts the drafts in flight as accepted.
     num_computed_tokens: int = 0
+    num_decoded_tokens: int = 0  # that have reached the host since it got its slot
     num_grammar_drafts: int = 0  # that its grammar has been shown for its next step
     # While the prompt's logprobs are being computed, these are the reads that will bring them.
     prompt_logprobs: list[Callable[[], Tensor]] | None = None
+
+    @property
+    def num_wanted_tokens(self) -> int:
+        """Those that it may still have, by `max_tokens`."""
+        length = len(self.prefill_token_ids) + self.num_decoded_tokens
+        return max(self.num_prompt_tokens + (self.sampling_params.max_tokens or 0) - length, 0)
 
     @property
     def is_prefilling(self) -> bool:

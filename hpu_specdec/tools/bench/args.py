@@ -42,7 +42,7 @@ class BenchArgs:
         if self.engine.get("data_parallel_size", 1) > 1:
             raise ValueError("bench runs one replica. For several, use vllm bench serve.")
         self.head = self.head or (DEMO_HEAD if self.target == DEMO_TARGET else None)
-        usual = ["ngram:3", "eagle3:3", "eagle3:3+adaptive"] if self.head else ["ngram:3"]
+        usual = ["ngram:3", "eagle3:3", "eagle3:3+lookup+adaptive"] if self.head else ["ngram:3"]
         self.configurations = list(dict.fromkeys(["plain", *(self.configurations or usual)]))
         self.concurrency = sorted({*self.concurrency})
         for name in self.configurations:  # A mistake should show before any engine starts.

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from vllm import LLM, SamplingParams
 
 from hpu_specdec.config.limits import cdiv
-from hpu_specdec.config.settings import ENTRY
+from hpu_specdec.config.settings import ENTRY, FIXED_K
 from hpu_specdec.devices import Device, device_class
 from hpu_specdec.tools.bench.args import BenchArgs
 from hpu_specdec.training.stepping import submit
@@ -63,7 +63,8 @@ class VllmBackend:
             defaults["num_gpu_blocks_override"] = 1 + rows * cdiv(max_len, block_size)
         extra = args.engine.get("additional_config", {})
         speculation, settings = args.speculation(name)
-        settings = extra.get(ENTRY, {}) | settings
+        # A configuration has only what its name or the engine's arguments ask for.
+        settings = FIXED_K | extra.get(ENTRY, {}) | settings
         if not speculation:
             settings = {key: settings[key] for key in settings.keys() - _DRAFTER_SETTINGS}
         ours = {

@@ -10,7 +10,16 @@ from torch import Tensor, nn
 from hpu_specdec.devices import Device
 from hpu_specdec.devices.kernels import Kernels
 from hpu_specdec.devices.layers import Experts, FP8Linear, MXFP4Linear, RMSNorm, Rotary, linear_of
-from hpu_specdec.ops import attention, beams, experts, finite, lookup, recurrence, trees
+from hpu_specdec.ops import (
+    attention,
+    beams,
+    calibration,
+    experts,
+    finite,
+    lookup,
+    recurrence,
+    trees,
+)
 from hpu_specdec.ops.attention_metadata import Window, blocks_in_window, build_attention_metadata
 from hpu_specdec.ops.fp8 import quantise
 from hpu_specdec.ops.input_batch import new_upload, split_upload
@@ -280,7 +289,7 @@ def _(model: TinyModel, logits: Tensor, branch: Tensor, counts: Tensor) -> Tenso
     for depth in range(3):
         found = beams.extend_beams(found, depth, logits * (1 + depth / 8), None)
     found = beams.add_branch(found, branch, lookup.match_scores(counts, 3), counts, counts == 0)
-    input_ids, parents, _ = beams.best_nodes(found, 8)
+    input_ids, parents, *_ = beams.best_nodes(found, 8)
     sampled = input_ids[:, 1:2].expand(-1, 8)
     path, num_committed = trees.accepted_path(
         input_ids, sampled, trees.build_tree(parents, 3), counts, 4
@@ -291,7 +300,12 @@ def _(model: TinyModel, logits: Tensor, branch: Tensor, counts: Tensor) -> Tenso
 @_check("keeping the likeliest drafts", lambda: [-torch.rand(3, 4).cumsum(1), _pass(3)[1]])
 def _(model: TinyModel, scores: Tensor, upload: Tensor) -> Tensor:
     input_batch, _ = split_upload(upload, 3)
-    return torch.cat(prune(input_batch, keep_best(input_batch, scores, 7), 4, 7)[1])
+    path, lengths = (scores * 0).int() + 1, input_batch.query_lens
+    claims, counts = calibration.claims_of(scores, path), scores.new_zeros(2, calibration.NUM_BINS)
+    chances = calibration.calibrated(
+        claims, calibration.counted(counts, claims, lengths, path, lengths)
+    )
+    return torch.cat(prune(input_batch, keep_best(input_batch, chances, 7), 4, 7)[1])
 
 
 def _routed() -> list[Tensor]:

@@ -28,9 +28,7 @@ class TuningArgs:
     step_ms: float = 13.0
     token_ms: float = 0.075
     hold_out: float = 0.0
-    # Only a trace gives these.
-    recorded_widths: tuple[int, ...] = ()
-    pruned_widths: tuple[int, ...] = ()
+    recorded_widths: tuple[int, ...] = ()  # Only a trace gives these.
 
     @property
     def widths(self) -> tuple[int, ...]:

@@ -63,16 +63,8 @@ class Demand:
 
     def _decode_price(self, rows: Any, blocks: Any, width: int) -> Any:
         tokens, depth = rows * width, min(width - 1, self.args.drafts)
-        if width in self.args.pruned_widths:  # Pruning saves nothing below the free tokens.
-            tokens = np.maximum(self._room(rows, width), np.minimum(tokens, GAUDI.free_tokens))
         per_context = max(_READING_CONTEXT, width * _SCORING_CONTEXT) * (1 + depth * _DRAFT)
         return tokens + rows * (width - 1) * _DRAFT + blocks * self.args.block_size * per_context
-
-    def _room(self, rows: Any, width: int) -> Any:
-        """The tokens that the target runs on. Draft pruning leaves room for half of the drafts."""
-        if width not in self.args.pruned_widths:
-            return rows * width
-        return np.where(rows * width > GAUDI.free_tokens, rows * (width + 1) // 2, rows * width)
 
     @cached_property
     def up_to_size(self) -> np.ndarray:
@@ -101,20 +93,9 @@ class Demand:
             passes[:, index] = (within - taken[:, :end]).sum(1)
             taken[:, :end] = within
         assert (taken == self.up_to_size[:, -1]).all(), "the buckets hold every pass"
-        room = [self._room(sizes, width) for width in self.args.widths] if self.decoding else sizes
+        room = [sizes * width for width in self.args.widths] if self.decoding else sizes
         each = self.price(sizes, blocks), room, blocks
         return Totals(*(float((passes * amounts).sum()) for amounts in each))
-
-    def pruned_drafts(self, buckets: Iterable[Bucket]) -> int:
-        """Count the drafts that are pruned. They are neither run nor waste."""
-        if not (self.decoding and self.args.pruned_widths):
-            return 0
-        rows, blocks, passes = self._cells
-        padded_rows = np.zeros_like(rows)
-        for size, edge in sorted(buckets, reverse=True):
-            padded_rows[(rows <= size) & (blocks <= edge)] = size
-        excess = [rows * width - self._room(padded_rows, width) for width in self.args.widths]
-        return int((passes * np.maximum(excess, 0)).sum())
 
 
 def no_demand(args: TuningArgs) -> tuple[Demand, Demand]:
@@ -134,6 +115,6 @@ def waste(demands: Iterable[Demand], buckets: Iterable[list[Bucket]]) -> Totals:
     """Return the share of the padded cost, tokens and blocks that is padding."""
     real, padded = np.zeros(3), np.zeros(3)
     for demand, own in zip(demands, buckets, strict=True):
-        real += demand.unpadded._replace(tokens=demand.tokens - demand.pruned_drafts(own))
+        real += demand.unpadded
         padded += demand.padded(own)
     return Totals(*(1 - real / np.maximum(padded, 1e-9)).tolist())

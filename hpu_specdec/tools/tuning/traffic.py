@@ -27,6 +27,7 @@ _FOR_LOGS = ("acceptance", "load", "step_ms", "token_ms")
 # A width is common from this share of the decodes. Under a fixed k, only those at the end of the
 # context are narrower than the rest.
 _COMMON = 0.05
+_MOST_WIDTHS = 32  # in a header, with the budgets
 _PASS = re.compile(r'\[ *"[pd]"( *, *(0|[1-9][0-9]{0,8}))+ *\]')
 _Width = Annotated[int, Field(ge=1, le=MAX_TREE_NODES)]
 
@@ -43,8 +44,7 @@ class TraceHeader(BaseModel, strict=True):
     version: Literal[1, 2, 3]
     block_size: int = Field(ge=1, le=MAX_BLOCK_SIZE)
     drafts: int = Field(ge=0, le=MAX_DRAFTS)
-    widths: tuple[_Width, ...] = Field((), min_length=1, max_length=MAX_WIDTHS)
-    pruned_widths: tuple[_Width, ...] = Field((), alias="packed_widths")
+    widths: tuple[_Width, ...] = Field((), min_length=1, max_length=_MOST_WIDTHS)
 
 
 def trace_header(path: Path) -> TraceHeader | None:
@@ -140,7 +140,7 @@ def _with_widths(args: TuningArgs, passes: list[tuple], notes: list[str]) -> Tun
         return args
     if args.for_vllm_gaudi:
         notes.append(f"vllm-gaudi has no trees or adaptive k, so each row counts as {chain[0]}.")
-        return replace(args, recorded_widths=(), pruned_widths=())
+        return replace(args, recorded_widths=())
     listed = ", ".join(map(str, args.widths))
     notes.append(f"A decode's rows have the width{'s' * (len(args.widths) > 1)} {listed}.")
     if old:
@@ -184,7 +184,7 @@ def _read_passes(args: TuningArgs) -> tuple[list[tuple], TuningArgs]:
 
 def _with_header(args: TuningArgs, number: int, header: TraceHeader) -> TuningArgs:
     if header.widths and not args.recorded_widths:  # It may follow an older server's trace.
-        args = replace(args, recorded_widths=header.widths, pruned_widths=header.pruned_widths)
+        args = replace(args, recorded_widths=header.widths)
     for name, size in header.model_dump(exclude={"version"}, exclude_unset=True).items():
         if size != (wanted := getattr(args, name)):
             cause = f"it was recorded with {name} {size}, not {wanted}"

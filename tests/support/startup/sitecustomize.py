@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import math
 import os
 import time
 from functools import partial
@@ -14,3 +15,8 @@ if "PYTEST_CURRENT_TEST" in os.environ:
     gc.collect = lambda generation=2: 0
 # vLLM's processes spin while they wait for each other, which starves the tests beside them.
 os.sched_yield = partial(time.sleep, 0.001)
+# A test that counts a server's drafts needs them at every step. Its engine's process is forked.
+if os.environ.pop("WITHOUT_PLAIN_STEPS", None):
+    from hpu_specdec.scheduler import policy
+
+    policy.STEPS_BETWEEN_PLAIN_STEPS = math.inf, math.inf
