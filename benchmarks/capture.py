@@ -17,6 +17,7 @@ os.environ["VLLM_SKIP_WARMUP"] = "true"  # A first turn, which is not timed, cap
 from vllm import LLM, SamplingParams
 
 from hpu_specdec import DEMO_HEAD, DEMO_TARGET
+from hpu_specdec.config.settings import FIXED_K
 from hpu_specdec.tools.bench.prompts import BUILT_IN
 from hpu_specdec.training.stepping import flush_ends
 
@@ -29,7 +30,7 @@ def main(spool: str) -> None:
         max_num_seqs=8,
         enable_prefix_caching=False,
         speculative_config={"method": "eagle3", "model": DEMO_HEAD, "num_speculative_tokens": 3},
-        additional_config={"hpu_specdec": {"spool": spool}},
+        additional_config={"hpu_specdec": FIXED_K | {"spool": spool}},
     )
     [worker] = llm.collective_rpc(lambda worker: worker)
     others = [each for each in worker.runner.observers if each is not worker.recorder]

@@ -15,7 +15,8 @@ from vllm.model_executor.layers import rotary_embedding
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from hpu_specdec.config.limits import Limits
-from hpu_specdec.config.widths import proposers_of
+from hpu_specdec.config.settings import FIXED_K
+from hpu_specdec.config.widths import DraftPlan, proposers_of
 from hpu_specdec.devices import Device
 from hpu_specdec.devices.graphs import Graphs
 from hpu_specdec.devices.layers import Experts
@@ -182,6 +183,7 @@ def traced_runner(
     limits: Limits,
     nodes: int | None = None,
     expert_ranks: int = 1,
+    settings: dict = FIXED_K,
     **options,
 ) -> HPUModelRunner:
     config = EngineArgs(
@@ -191,7 +193,7 @@ def traced_runner(
         block_size=limits.block_size,
         max_num_seqs=128,
         speculative_config=speculation,
-        additional_config={"hpu_specdec": {"tree_nodes": nodes}},
+        additional_config={"hpu_specdec": settings | {"tree_nodes": nodes}},
         language_model_only=True,
         **options,
     ).create_engine_config()
@@ -210,13 +212,14 @@ def traced_runner(
     return runner
 
 
-def step(runner: HPUModelRunner, rows: int, end: int) -> Step:
+def step(runner: HPUModelRunner, rows: int, end: int, plan: DraftPlan | None = None) -> Step:
     """Count a decode whose rows end at position `end`."""
     request = RequestState("", SamplingParams(temperature=0), block_ids=[0] * end)
     runner.device.step = Step([], Counter())
     row = runner.scheduled_decode(
         request, end - runner.widths[-1].num_nodes, 1 + runner.config.num_speculative_tokens
     )
-    for batch in runner.batcher.decodes([row] * rows):
-        runner.decode(batch, proposers_of(runner.config))
+    plan = plan or DraftPlan(proposers=proposers_of(runner.config))
+    for batch in runner.batcher.decodes([row] * rows, plan.budget):
+        runner.decode(batch, plan)
     return runner.device.step

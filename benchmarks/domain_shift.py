@@ -19,6 +19,7 @@ os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", VLLM_LOGGIN
 from vllm import LLM, SamplingParams
 
 from hpu_specdec import DEMO_HEAD, DEMO_TARGET
+from hpu_specdec.config.settings import FIXED_K
 
 TABLES = [
     *("orders", "customers", "products", "employees", "invoices", "flights", "students", "books"),
@@ -65,6 +66,7 @@ def main(folder: Path) -> None:
         enforce_eager=True,
         disable_log_stats=False,
         speculative_config={"method": "eagle3", "model": DEMO_HEAD, "num_speculative_tokens": 3},
+        additional_config={"hpu_specdec": FIXED_K},
     )
     chats = [[{"role": "user", "content": text}] for text in questions(TABLES[22:], 32)]
 

@@ -29,6 +29,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from vllm import LLM, SamplingParams
 
 from hpu_specdec import DEMO_HEAD, DEMO_TARGET
+from hpu_specdec.config.settings import FIXED_K
 from hpu_specdec.training.prompts import read_prompts
 
 HEAD = {"method": "eagle3", "model": DEMO_HEAD, "num_speculative_tokens": 3}
@@ -58,6 +59,7 @@ def measure(model: str, cache: str, texts: list, chats: list) -> tuple[float, fl
         dtype="float32",
         kv_cache_dtype=cache,
         speculative_config=dict(HEAD),
+        additional_config={"hpu_specdec": FIXED_K},
         max_model_len=1024,
         kv_cache_memory_bytes=2**29,
         enforce_eager=True,

@@ -1,28 +1,33 @@
 """What a Gaudi's host would do with the default buckets, counted on the simulator.
 
-    python -m benchmarks.graphs MAX_NUM_SEQS MAX_MODEL_LEN [fp8]
+    python -m benchmarks.graphs MAX_NUM_SEQS MAX_MODEL_LEN [fp8] [fixed]
 
 The counts depend on the engine's sizes and the model's depth alone, so a narrow model of 32 layers
-with random weights stands in. It has an EAGLE-3 head that makes 3 drafts. With `fp8`, its weights
-and its KV cache are in FP8.
+with random weights stands in. It has an EAGLE-3 head that makes up to 3 drafts, or always 3 with
+`fixed`. With `fp8`, its weights and its KV cache are in FP8.
 """
 
 import os
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 
 os.environ.update(HPU_SPECDEC_DEVICE="sim", PT_HPU_LAZY_MODE="0")
 
 import tests.fixtures  # noqa: F401  # It selects the platform.
+from hpu_specdec.config.widths import DraftPlan
 from tests.support.checkpoints.models import make_head, save_head, save_target
-from tests.support.engine import Engine, prompt, speculation
+from tests.support.engine import Engine, force_plans, prompt, speculation
+from tests.support.learning import settings
 from tests.support.operators import per_steady_step
 
+BOTH = "eagle3", "ngram"
 SAMPLING = {"greedy": {}, "top-k and top-p": {"temperature": 0.7, "top_k": 20, "top_p": 0.9}}
 
 
-def main(folder: Path, max_num_seqs: int, max_model_len: int, in_fp8: bool) -> None:
+def main(folder: Path, max_num_seqs: int, max_model_len: int, words: list[str]) -> None:
+    in_fp8, is_adaptive = "fp8" in words, "fixed" not in words
     target = save_target(
         folder / "target", num_hidden_layers=32, max_position_embeddings=max_model_len
     )
@@ -37,12 +42,18 @@ def main(folder: Path, max_num_seqs: int, max_model_len: int, in_fp8: bool) -> N
         quantization="fp8" if in_fp8 else None,
         kv_cache_dtype="fp8" if in_fp8 else "auto",
         num_gpu_blocks_override=None,  # Measuring the memory takes traces too.
+        **settings(adaptive=is_adaptive, lookup=is_adaptive),
     )
     stats = engine.stats
     print(f"{stats['traces']} traces, {stats['graphs']} graphs: {stats['graphs_by_family']}")
-    for name, sampling in SAMPLING.items():
+    plans = {"the head": DraftPlan(3, ("eagle3",))}
+    if is_adaptive:
+        plans |= {"lookup too": DraftPlan(3, BOTH), "no drafts": DraftPlan(0, BOTH)}
+    for (drafts, plan), (name, sampling) in product(plans.items(), SAMPLING.items()):
+        if is_adaptive:
+            force_plans(engine, plan)
         counts = per_steady_step(engine, 8, ("launches", "host_reads", "uploads"), **sampling)
-        print("A {} step: {:g} launches, {:g} read, {:g} upload".format(name, *counts))
+        print("{}, {}: {:g} launches, {:g} read, {:g} upload".format(drafts, name, *counts))
     before = engine.stats["target_passes"]
     engine.run([prompt(20, seed) for seed in range(16)], 1)
     print(f"16 prompts of 20 tokens: {engine.stats['target_passes'] - before} target passes")
@@ -51,4 +62,4 @@ def main(folder: Path, max_num_seqs: int, max_model_len: int, in_fp8: bool) -> N
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        main(Path(name), int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:] == ["fp8"])
+        main(Path(name), int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])

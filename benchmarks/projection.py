@@ -14,6 +14,7 @@ import json
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -22,7 +23,9 @@ import torch
 from counting import Chip, step, traced_runner
 
 from hpu_specdec import DEMO_HEAD, DEMO_TARGET
+from hpu_specdec.buckets.shapes import Shape
 from hpu_specdec.config.limits import GAUDI
+from hpu_specdec.config.widths import DraftPlan
 from hpu_specdec.devices.cpu import CPUDevice
 from hpu_specdec.devices.cpu.linear import PanelLinear
 from hpu_specdec.tools.doctor import lines
@@ -170,6 +173,38 @@ def project_trees(folder: Path, chips: dict[str, Chip]) -> None:
             print(f"| {method} | {nodes or 'a chain'} | {cells} |", flush=True)
 
 
+def project_budgets(folder: Path, chips: dict[str, Chip]) -> None:
+    """A quarter of the requests copy, with 95% of lookup's drafts right. The head's are 60%."""
+    print("\nProjected tokens a second for the 8B at 1k: plain / the best k / the best budget\n")
+    print_header("Requests", *chips)
+    target, head, _ = write_llama(folder / "budgets", *LLAMAS["8B"][:-1])
+    runners = {
+        k: traced_runner(
+            target, speculation("eagle3", head, k), GAUDI, settings={}, dtype="bfloat16"
+        )
+        for k in (1, 2, 3, 4, 7)
+    }
+    plain = traced_runner(target, None, GAUDI, dtype="bfloat16")
+    for rows in (32, 64, 128):
+        outcomes: list[list] = [[(rows, step(plain, rows, 1024))], [], []]
+        for k, runner in runners.items():
+            budgets = runner.batcher.budgets(Shape(rows, 1 + k, 0))
+            for budget, depth in product((None, *budgets), range(1, min(k, 4) + 1)):
+                chances = [0.95**n for n in range(1, k + 1)] * (rows // 4)
+                chances += [0.6**n for n in range(1, depth + 1)] * (rows - rows // 4)
+                tokens = rows + sum(sorted(chances)[-rows * ((budget or 1 + k) - 1) :])
+                plan = DraftPlan(k, ("eagle3", "ngram"), depth, budget)
+                outcomes[2 if budget else 1].append((tokens, step(runner, rows, 1024, plan)))
+        cells = [
+            " / ".join(
+                f"{max(n / max(s.device_seconds(chip), s.host_seconds(chip)) for n, s in own):.0f}"
+                for own in outcomes
+            )
+            for chip in chips.values()
+        ]
+        print(f"| {rows} | {' | '.join(cells)} |", flush=True)
+
+
 def check_against_a_card(folder: Path) -> None:
     """The reported server has the target's weights in FP8, `lm_head` too, and its head's not."""
     text = {"hidden_size": 5120, "intermediate_size": 17408, "vocab_size": 248320}
@@ -181,7 +216,7 @@ def check_against_a_card(folder: Path) -> None:
     drafter = speculation("dflash", write_config(folder / "dflash2", head), 7)
     runner = traced_runner(write_config(folder / "27B", target), drafter, GAUDI, dtype="bfloat16")
     counted = step(runner, 1, 1024).in_fp8(
-        lambda product: product.family == "target" or len(product.weight) == text["vocab_size"]
+        lambda each: each.family == "target" or len(each.weight) == text["vocab_size"]
     )
     chip = CHIPS["Gaudi 2"]
     projected = max(counted.device_seconds(chip), counted.host_seconds(chip))
@@ -233,3 +268,4 @@ if __name__ == "__main__":
         project(Path(folder), chips)
         project_deepseek(Path(folder), chips)
         project_trees(Path(folder), chips)
+        project_budgets(Path(folder), chips)

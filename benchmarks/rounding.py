@@ -16,6 +16,7 @@ os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", VLLM_LOGGIN
 from vllm import LLM, SamplingParams
 
 from hpu_specdec import DEMO_HEAD, DEMO_TARGET
+from hpu_specdec.config.settings import FIXED_K
 from hpu_specdec.training.prompts import read_prompts
 
 HEAD = {"method": "eagle3", "model": DEMO_HEAD, "num_speculative_tokens": 3}
@@ -30,6 +31,7 @@ def answers(batch_size: int, speculation: dict | None) -> list[list[int]]:
         enable_prefix_caching=False,
         enforce_eager=True,
         speculative_config=speculation,
+        additional_config={"hpu_specdec": FIXED_K},
     )
     chats = read_prompts(Path(sys.argv[1]))[::4]
     outputs = llm.chat(chats, SamplingParams(temperature=0, max_tokens=128), use_tqdm=False)

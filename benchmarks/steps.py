@@ -23,7 +23,8 @@ from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
 from hpu_specdec import DEMO_HEAD, DEMO_TARGET
 from hpu_specdec.buckets.shapes import Shape
-from hpu_specdec.config.widths import proposers_of
+from hpu_specdec.config.settings import FIXED_K
+from hpu_specdec.config.widths import DraftPlan, proposers_of
 from hpu_specdec.models.attention.paged import PagedAttention
 from hpu_specdec.ops.attention_metadata import build_attention_metadata
 from hpu_specdec.ops.input_batch import BlockList, block_list
@@ -56,6 +57,7 @@ class Engine:
             max_num_seqs=128,
             num_gpu_blocks_override=blocks,
             speculative_config=head if drafts else None,
+            additional_config={"hpu_specdec": FIXED_K},
             use_tqdm_on_load=False,
             **options,
         )
@@ -85,7 +87,7 @@ class Engine:
         for batch in self.runner.batcher.decodes(
             self.rows(count, context, self.runner.widths[-1].num_nodes)
         ):
-            self.runner.decode(batch, proposers_of(self.runner.config))
+            self.runner.decode(batch, DraftPlan(proposers=proposers_of(self.runner.config)))
 
     def verify(self, context: int) -> None:
         """A step without its drafter: the target, its head and the choice of tokens."""
@@ -98,7 +100,7 @@ class Engine:
         """With no drafts made, so that every token of a request is its last one."""
         if batch.shape.query_len == 1:
             return self.runner.inputs.for_decode(batch)
-        return self.runner.propose(batch, proposer_names=())
+        return self.runner.propose(batch, DraftPlan())
 
     def attention(self, rows: list[ScheduledRequest]) -> Callable[[], object]:
         """Through every layer's cache, as a step goes."""

@@ -18,6 +18,7 @@ os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", VLLM_LOGGIN
 from vllm import LLM, SamplingParams
 
 from hpu_specdec import DEMO_HEAD, DEMO_TARGET
+from hpu_specdec.config.settings import FIXED_K
 from hpu_specdec.tools.bench.prompts import load_prompts
 from hpu_specdec.training.stepping import submit
 
@@ -53,7 +54,7 @@ def main(sizes: list[int]) -> None:
             num_gpu_blocks_override=128,
             enforce_eager=True,
             speculative_config=head | {"draft_sample_method": "probabilistic"},
-            additional_config={"hpu_specdec": {"tree_nodes": nodes}},
+            additional_config={"hpu_specdec": FIXED_K | {"tree_nodes": nodes}},
             use_tqdm_on_load=False,
         )
         cells = []
