@@ -14,7 +14,7 @@ from hpu_specdec.config.environment import set_variables
 from hpu_specdec.config.limits import Limits, cdiv
 from hpu_specdec.config.settings import settings_of
 from hpu_specdec.config.validation import FP8_CACHES
-from hpu_specdec.config.widths import prunes_drafts, tree_nodes, verify_widths
+from hpu_specdec.config.widths import tree_nodes, verify_widths
 
 
 def read_bucket_file(config: VllmConfig) -> BucketFile | None:
@@ -62,8 +62,9 @@ def buckets_for(config: VllmConfig, limits: Limits) -> tuple[Buckets, Buckets]:
     max_num_reqs = min(config.scheduler_config.max_num_seqs, max_tokens)
     max_prefills = prefill_batch_sizes(config, limits)[-1]
     widths = [width.num_nodes for width in verify_widths(config)]
-    if prunes_drafts(config) and not (limits.fine_buckets or tree_nodes(config)):
-        widths = [widths[0], widths[-1]]  # Where padding is cheap, a budget does for those between.
+    if settings_of(config).adaptive and not (limits.fine_buckets or tree_nodes(config)):
+        # Where padding is cheap, those between are not worth their graphs.
+        widths = [widths[0], widths[-1]]
 
     file, per_request = read_bucket_file(config), cdiv(max_len, block_size)
     if file and file.prefill:
