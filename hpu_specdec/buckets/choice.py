@@ -62,7 +62,8 @@ def buckets_for(config: VllmConfig, limits: Limits) -> tuple[Buckets, Buckets]:
     max_num_reqs = min(config.scheduler_config.max_num_seqs, max_tokens)
     max_prefills = prefill_batch_sizes(config, limits)[-1]
     widths = [width.num_nodes for width in verify_widths(config)]
-    if settings_of(config).adaptive and not (limits.fine_buckets or tree_nodes(config)):
+    is_adaptive = settings_of(config).adaptive
+    if is_adaptive and not (limits.fine_buckets or tree_nodes(config)):
         # Where padding is cheap, those between are not worth their graphs.
         widths = [widths[0], widths[-1]]
 
@@ -79,9 +80,9 @@ def buckets_for(config: VllmConfig, limits: Limits) -> tuple[Buckets, Buckets]:
     if config.speculative_config is None:
         return prefill, decode_buckets(limits, *sizes)
     # Under a fixed k, plain steps are rare.
-    sparse_widths = widths if settings_of(config).adaptive else [1]
+    sparse_widths = widths if is_adaptive else [1]
     is_float32 = config.model_config.dtype == torch.float32
     is_float32 &= config.cache_config.cache_dtype not in FP8_CACHES
     sparse_blocks = limits.skips_padded_blocks and is_float32
-    small_widths = widths[2:-1] if settings_of(config).adaptive else []
+    small_widths = widths[2:-1] if is_adaptive else []
     return prefill, decode_buckets(limits, *sizes, sparse_widths, sparse_blocks, small_widths)

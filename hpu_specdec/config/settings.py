@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 ENTRY = "hpu_specdec"
 # The key in a request's `extra_args` by which it stays out of the spool.
 CAPTURE = "hpu_specdec_capture"
-FIXED_K = {"adaptive": False, "lookup": False}  # Every step then has k drafts of one drafter.
+FIXED_K = {"adaptive": False, "lookup": False}  # One drafter then makes k drafts at a time.
 _YES = ("1", "1.0", "true", "yes", "on")
 
 

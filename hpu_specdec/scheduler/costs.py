@@ -13,7 +13,7 @@ from vllm.config import VllmConfig
 from hpu_specdec.buckets.choice import buckets_for
 from hpu_specdec.buckets.shapes import Shape, fit_budget, token_budgets
 from hpu_specdec.config.limits import Limits, cdiv
-from hpu_specdec.config.widths import LOOKUP, DraftPlan, prunes_drafts, verify_widths
+from hpu_specdec.config.widths import LOOKUP, DraftPlan, VerifyWidth, prunes_drafts, verify_widths
 from hpu_specdec.scheduler.kalman import Prices
 
 # These are the first belief about each part's price, and its standard deviation. A plain pass of
@@ -82,11 +82,12 @@ class CostModel:
         return sum(self._tokens(shape, plan) for shape in self._passes(plan.num_drafts, load))
 
     def costs(self, plans: Sequence[DraftPlan], load: Load) -> np.ndarray:  # [plans]
-        return self.prices.cost(self._stack(plans, load)).sum(1) + 1e-3
+        return self._totals(self._stack(plans, load))
 
     def doubts(self, plans: Sequence[DraftPlan], load: Load) -> np.ndarray:  # [plans]
         """The standard deviation of each cost against the first, as a share of it."""
-        shares = self._stack(plans, load).sum(1) / self.costs(plans, load)[:, None]
+        amounts = self._stack(plans, load)
+        shares = amounts.sum(1) / self._totals(amounts)[:, None]
         return self.prices.doubt(shares - shares[0])
 
     def plain_share(self, plan: DraftPlan, load: Load) -> float:
@@ -114,10 +115,10 @@ class CostModel:
         timed = median_low((sum(each.seconds), each.step, each) for each in self._run)[2]
         last, self._last = self._last, timed._replace(step=self._run[-1].step)
         plan, load, _, step = self._last
-        # Two plans are best compared in nearby steps, since the device has had no time to drift.
-        is_pair = last is not None and last.plan != plan and step - last.step <= _NEARBY_STEPS
         if step == self._learnt_at:
             return
+        # Two plans are best compared in nearby steps, since the device has had no time to drift.
+        is_pair = last is not None and last.plan != plan and step - last.step <= _NEARBY_STEPS
         if self.is_due(plan, load, step) or (is_pair and self._lacks_pair):
             if last is not None and is_pair and last.step > self._learnt_at:
                 self._learn(last)
@@ -144,6 +145,9 @@ class CostModel:
             self._lessons[timed.plan, timed.load.num_reqs] = timed.step
         self._learnt_at, self._plain_shares = timed.step, {}
 
+    def _totals(self, amounts: np.ndarray) -> np.ndarray:  # [plans, 2, n] -> [plans]
+        return self.prices.cost(amounts).sum(1) + 1e-3
+
     def _stack(self, plans: Sequence[DraftPlan], load: Load) -> np.ndarray:  # [plans, 2, n]
         own = [self._amounts(plan, load) for plan in plans]
         stacked = np.zeros((len(plans), 2, len(self.prices)))
@@ -165,7 +169,7 @@ class CostModel:
         free, k = self._limits.free_tokens, plan.num_drafts
         proposers = plan.proposers if k else ()
         depth = min(k, plan.depth) if proposers and not proposers[0].startswith(LOOKUP) else 0
-        beam_width = next(each.beam_width for each in self.widths if each.num_drafts >= k)
+        beam_width = self._width(k).beam_width
         context = load.num_blocks * self._block_size / self._limits.keys_per_token
         yield _TARGET, "context", context
         for shape in (passes := list(self._passes(k, load))):
@@ -185,13 +189,16 @@ class CostModel:
 
     def _passes(self, num_drafts: int, load: Load) -> Iterator[Shape]:
         """Cut the step as `Batcher` does, taking all its requests to be equally long."""
-        query_len = next(each.num_nodes for each in self.widths if each.num_drafts >= num_drafts)
+        query_len = self._width(num_drafts).num_nodes
         buckets = self._buckets.of_query_len(query_len, load.num_reqs)
         largest, (num_reqs, num_blocks, *_) = buckets.largest, load
         most = min(largest.batch_size, max(num_reqs * largest.blocks // num_blocks, 1))
         for start in range(0, num_reqs, most):
             own = min(most, num_reqs - start)
             yield buckets.fit(own, query_len, cdiv(num_blocks * own, num_reqs)) or largest
+
+    def _width(self, num_drafts: int) -> VerifyWidth:
+        return next(each for each in self.widths if each.num_drafts >= num_drafts)
 
     def _tokens(self, shape: Shape, plan: DraftPlan) -> int:
         return shape.batch_size * (fit_budget(shape, plan.budget, self._limits) or shape.query_len)

@@ -47,12 +47,11 @@ class Prices:
         return len(self._mean)
 
     def cost(self, amounts: np.ndarray) -> np.ndarray:  # [..., n] -> [...] without the pace
-        return np.maximum(amounts @ self._mean[: amounts.shape[-1]], 0)
+        return np.maximum(amounts @ self._mean, 0)
 
     def doubt(self, amounts: np.ndarray) -> np.ndarray:  # [..., n] -> [...]
         """The standard deviation of that cost."""
-        size = amounts.shape[-1]
-        return np.sqrt(np.abs((amounts @ self._covariance[:size, :size] * amounts).sum(-1)))
+        return np.sqrt(np.abs((amounts @ self._covariance * amounts).sum(-1)))
 
     def observe(
         self, amounts: np.ndarray, seconds: np.ndarray, num_steps: int, is_same_plan: bool
