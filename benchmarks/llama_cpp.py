@@ -31,7 +31,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hpu_specdec import DEMO_HEAD, DEMO_TARGET
 from hpu_specdec.tools.bench.args import BenchArgs
-from hpu_specdec.tools.bench.backends import VllmBackend
+from hpu_specdec.tools.bench.backends import Turn, VllmBackend
 from hpu_specdec.tools.bench.prompts import load_prompts
 from hpu_specdec.tools.server import free_port
 
@@ -106,7 +106,7 @@ def llama_server(path: Path) -> Iterator[httpx.Client]:
 def ask(side: httpx.Client | VllmBackend, prompt: list[int], max_tokens: int) -> Timed:
     if isinstance(side, VllmBackend):
         side.max_tokens = max_tokens
-        [answer] = side.answer([prompt], seed=0)
+        [answer] = side.answer([[Turn(prompt)]], seed=0)
         first, last = answer.arrivals[0], answer.arrivals[-1]
         return Timed(answer.tokens, first - answer.began, last - first)
     body = {"prompt": prompt, "n_predict": max_tokens, "temperature": 0, "samplers": ["top_k"]}

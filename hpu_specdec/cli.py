@@ -147,9 +147,10 @@ def _bench_options(bench: argparse.ArgumentParser) -> None:
     bench.epilog = f"The default TARGET is {DEMO_TARGET}. Other options go to vLLM."
     add, option = bench.add_argument, partial(_add_option, bench)
     add("--head", help="the drafter, where one is needed (default: ours, for the default target)")
-    names = "transformers[-lookup], or METHOD:K[+lookup][+adaptive][+fp8][+treeN][@HEAD]"
+    names = "transformers[-lookup], or METHOD:K[+lookup][+adaptive][+history][+fp8][+treeN][@HEAD]"
     add("--compare", dest="configurations", nargs="+", metavar="NAME", help=names)
     _prompt_options(bench)
+    add("--replay", help="whole conversations in place of --prompts: a file, or agent")
     add("--concurrency", nargs="+", type=_within(int, 1, MAX_CONCURRENCY), default=[1, 4])
     option("--output", Path, "bench", "a folder")
     add("--rounds", type=_within(int, 1), help="at each concurrency (default: to use each prompt)")

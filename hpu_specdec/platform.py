@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 _MIDDLEWARE = [
+    "hpu_specdec.compat.server.predictions.Predictions",
     "hpu_specdec.compat.server.middleware.StreamRefusals",
     "hpu_specdec.compat.server.middleware.AdapterRefusals",
     "hpu_specdec.compat.server.lifespan.Lifespan",
@@ -111,7 +112,7 @@ class HPUPlatform(Platform):
         from hpu_specdec.online.opt_out import opt_out_if_in_doubt
 
         config = validate_request(processed_inputs.get("prompt_token_ids", ()), params)
-        opt_out_if_in_doubt(params, settings_of(config))
+        opt_out_if_in_doubt(params, settings_of(config), processed_inputs.get("cache_salt"))
 
     @classmethod
     def get_attn_backend_cls(cls, *_: Any, **__: Any) -> str:

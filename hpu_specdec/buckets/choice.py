@@ -11,7 +11,7 @@ from hpu_specdec.buckets.files import BucketFile, VllmGaudisFile, read_ours, rea
 from hpu_specdec.buckets.ranges import BucketRange, Ranges
 from hpu_specdec.buckets.shapes import Buckets, decode_buckets, listed_buckets, prefill_buckets
 from hpu_specdec.config.environment import set_variables
-from hpu_specdec.config.limits import Limits, cdiv
+from hpu_specdec.config.limits import MAX_DEPTH, Limits, cdiv
 from hpu_specdec.config.settings import settings_of
 from hpu_specdec.config.validation import FP8_CACHES
 from hpu_specdec.config.widths import tree_nodes, verify_widths
@@ -64,8 +64,10 @@ def buckets_for(config: VllmConfig, limits: Limits) -> tuple[Buckets, Buckets]:
     widths = [width.num_nodes for width in verify_widths(config)]
     is_adaptive = settings_of(config).adaptive
     if is_adaptive and not (limits.fine_buckets or tree_nodes(config)):
-        # Where padding is cheap, those between are not worth their graphs.
-        widths = [widths[0], widths[-1]]
+        # Where padding is cheap, those between are not worth their graphs. But a deep chain
+        # fits only small batches.
+        is_deep = config.num_speculative_tokens > MAX_DEPTH
+        widths = [*widths[: 1 + is_deep], widths[-1]]
 
     file, per_request = read_bucket_file(config), cdiv(max_len, block_size)
     if file and file.prefill:

@@ -54,9 +54,10 @@ def restore_concurrency(config: VllmConfig) -> None:
 
 
 def _restore_lookup_lengths(speculation: SpeculativeConfig, asked: dict[str, Any]) -> None:
-    """Beside a head vLLM sets both to 0. One that was not given stays 0, for lookup's default."""
-    if speculation.prompt_lookup_max:
-        return
+    """vLLM sets both to 0 beside a head. Alone it takes 5, or the other, for one not given.
+
+    Here one that was not given is 0, for lookup's default.
+    """
     shortest, longest = (int(asked.get(f"prompt_lookup_{end}") or 0) for end in ("min", "max"))
     if shortest > longest > 0:
         raise ValueError(f"prompt_lookup_min={shortest} must be <= prompt_lookup_max={longest}.")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from hpu_specdec.config.settings import settings_of
+from hpu_specdec.config.widths import is_lookup
 
 if TYPE_CHECKING:
     from vllm import EngineArgs
@@ -78,11 +79,13 @@ def ignored_settings(config: "VllmConfig") -> Iterator[tuple[str, str]]:
     settings, speculation = settings_of(config), config.speculative_config
     if "spool_mb" in settings.model_fields_set and settings.spool is None:
         yield "the setting spool_mb", "there is no setting spool"
+    if "history_tokens" in settings.model_fields_set and settings.history == "off":
+        yield "the setting history_tokens", "the setting history is off"
     if speculation is None:
         return
-    is_lookup = speculation.method in ("ngram", "ngram_gpu")
+    has_no_drafter = is_lookup(speculation.method)
     has_lengths = speculation.prompt_lookup_min or speculation.prompt_lookup_max
-    if has_lengths and not (is_lookup or settings.lookup):
+    if has_lengths and not (has_no_drafter or settings.lookup):
         yield "prompt_lookup_min and prompt_lookup_max", "the setting lookup is off"
-    if is_lookup and speculation.draft_sample_method != "greedy":
+    if has_no_drafter and speculation.draft_sample_method != "greedy":
         yield "draft_sample_method", "lookup has no probabilities to sample from"

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-MAX_DRAFTS = 16
+MAX_DRAFTS = 64
+MAX_DEPTH = 16  # of a tree, and of the drafts of a head or a draft model
 MAX_TREE_NODES = 128
 MAX_LOGPROBS = 128
+MAX_PREDICTION_TOKENS, MAX_PREDICTION_BYTES = 2**15, 2**17
 # Words are tokenised after they are checked, each with and without a space before it. A token
 # takes at least a byte, and a tokenizer may add a space of its own.
 MAX_BAD_WORD_BYTES = 8192

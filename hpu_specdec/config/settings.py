@@ -3,7 +3,7 @@
 import re
 from difflib import get_close_matches
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
@@ -15,9 +15,12 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 ENTRY = "hpu_specdec"
-# The key in a request's `extra_args` by which it stays out of the spool.
+# The key in a request's `extra_args` by which it stays out of the spool and the history.
 CAPTURE = "hpu_specdec_capture"
+# The key there for its predicted output. The engine gets that as token ids.
+PREDICTION = "hpu_specdec_prediction"
 FIXED_K = {"adaptive": False, "lookup": False}  # One drafter then makes k drafts at a time.
+_ROOM_FOR_PREDICTIONS = 2**18
 _YES = ("1", "1.0", "true", "yes", "on")
 
 
@@ -27,6 +30,8 @@ class Settings(BaseModel):
     # `settings_of` turns these two on wherever they apply.
     adaptive: bool = False
     lookup: bool = False
+    history: Literal["off", "salt", "all"] = "off"
+    history_tokens: int = Field(default=2**20, ge=2**8, le=2**24)
     tree_nodes: int | None = Field(default=None, ge=2, le=MAX_TREE_NODES)
     draft_vocab_size: int | None = Field(default=None, ge=2)
     buckets: str | None = None
@@ -47,6 +52,11 @@ class Settings(BaseModel):
         except RuntimeError:
             raise ValueError("the home folder that it starts with is unknown") from None
         return path
+
+    @property
+    def keeps_requests(self) -> bool:
+        """Whether the server keeps anything that a client may opt out of."""
+        return self.spool is not None or self.history != "off"
 
 
 def settings_of(config: "VllmConfig") -> Settings:
@@ -81,6 +91,12 @@ def _defaults(config: "VllmConfig") -> dict[str, bool]:
     speculation = config.speculative_config
     applies = speculation is not None and speculation.rejection_sample_method != "synthetic"
     return {"adaptive": applies, "lookup": applies}
+
+
+def corpus_size(settings: Settings) -> int:
+    """The tokens that the corpus holds, which is a power of two."""
+    size = _ROOM_FOR_PREDICTIONS if settings.history == "off" else settings.history_tokens
+    return 1 << (size - 1).bit_length()
 
 
 def is_capture_option(key: object) -> bool:

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from hpu_specdec.config.limits import MAX_BAD_WORD_BYTES, MAX_DRAFTS, MAX_LOGPROBS
+from hpu_specdec.config.limits import MAX_BAD_WORD_BYTES, MAX_DEPTH, MAX_DRAFTS, MAX_LOGPROBS
 from hpu_specdec.config.plugins import SELECT_US, gaudi_plugins
 from hpu_specdec.config.settings import ENTRY, Settings, settings_of
 from hpu_specdec.config.snapshots import keeps_snapshots
+from hpu_specdec.config.widths import has_lookup, is_lookup
 
 if TYPE_CHECKING:
     from vllm import EngineArgs, SamplingParams
@@ -93,7 +94,7 @@ def unsupported_in_arguments(args: "EngineArgs") -> Iterator[str]:
         yield "Ray; use the executor 'mp', with --nnodes for several hosts"
     speculation = args.speculative_config or {}
     if "suffix" in (args.spec_method, speculation.get("method")):
-        yield "the speculation method 'suffix'; use 'ngram_gpu', which looks in a request's text"
+        yield "the speculation method 'suffix'; use 'ngram_gpu' with the setting history"
     if "medusa" in (args.spec_method, speculation.get("method")):
         yield "the speculation method 'medusa', which vLLM has dropped; use 'eagle3' or 'ngram_gpu'"
     if args.return_sampling_mask:
@@ -176,6 +177,10 @@ def unsupported_in_settings(config: "VllmConfig") -> Iterator[str]:
     names_layers = settings.spool_layers is not None
     if not speculates and (settings.adaptive or settings.lookup):
         yield "the settings adaptive and lookup without a --speculative-config; add one"
+    if not speculates and settings.history != "off":
+        yield "the setting history without a --speculative-config; add the method ngram_gpu"
+    if config.num_speculative_tokens > MAX_DEPTH and not has_lookup(config):
+        yield f"num_speculative_tokens above {MAX_DEPTH} without lookup, which alone goes further"
     if settings.tree_nodes is not None:
         yield from _unsupported_in_trees(config, settings.tree_nodes)
     if (size := settings.draft_vocab_size) is not None:
@@ -202,6 +207,10 @@ def _unsupported_in_trees(config: "VllmConfig", num_nodes: int) -> Iterator[str]
         yield "the setting tree_nodes without a --speculative-config"
     elif speculation.rejection_sample_method == "synthetic":
         yield "the setting tree_nodes with synthetic acceptance, whose rates are those of a chain"
+    elif min(speculation.num_speculative_tokens, num_nodes - 1) > MAX_DEPTH:
+        yield f"a tree with num_speculative_tokens above {MAX_DEPTH}; only chains are deeper"
+    elif is_lookup(speculation.method) and settings_of(config).history == "off":
+        yield f"the setting tree_nodes with {speculation.method} but no history, which makes chains"
     if num_nodes >= (max_model_len := config.model_config.max_model_len):
         yield (
             f"a tree of {num_nodes} nodes, since a request has room in the KV cache for only "

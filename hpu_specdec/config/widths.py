@@ -1,5 +1,6 @@
 """What a step can draft: the query lengths that get graphs, and the proposers that fill them."""
 
+import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from hpu_specdec.config.limits import MAX_DRAFTS, cdiv
@@ -10,6 +11,7 @@ if TYPE_CHECKING:
 
 MAX_WIDTHS = 4  # Each multiplies the target's decode graphs.
 LOOKUP = "ngram"
+SHORT_CHAIN = 3
 
 Proposers = tuple[str, ...]  # by vLLM's names for their methods, in the order in which they run
 
@@ -56,9 +58,18 @@ def proposers_of(config: "VllmConfig") -> Proposers:
     """The method of the speculative config comes first, and then any that adds to its drafts."""
     if config.speculative_config is None:
         return ()
-    method = str(config.speculative_config.method)
-    has_lookup = settings_of(config).lookup and not method.startswith(LOOKUP)
-    return (method, LOOKUP) if has_lookup else (method,)
+    method, settings = str(config.speculative_config.method), settings_of(config)
+    adds_lookup = (settings.lookup or settings.history != "off") and not is_lookup(method)
+    return (method, LOOKUP) if adds_lookup else (method,)
+
+
+def is_lookup(method: str | None) -> bool:
+    """Lookup drafts from history and from predictions too."""
+    return method in (LOOKUP, "ngram_gpu")
+
+
+def has_lookup(config: "VllmConfig") -> bool:
+    return any(map(is_lookup, proposers_of(config)))
 
 
 def proposer_choices(config: "VllmConfig") -> list[Proposers]:
@@ -81,6 +92,10 @@ def _draft_counts(config: "VllmConfig") -> list[int]:
     if settings_of(config).adaptive:
         # A tree cannot be padded to another width, so it has none that holds only small batches.
         between = [most // 3] if tree_nodes(config) else [most // 4, most // 2]
+        if most > 4 * SHORT_CHAIN and not tree_nodes(
+            config
+        ):  # Only a copy gains from more than a few drafts.
+            between = [SHORT_CHAIN, round(math.sqrt(SHORT_CHAIN * most))]
         return sorted({0, *(max(count, 1) for count in between), most})
     table = config.speculative_config.num_speculative_tokens_per_batch_size or ()
     counts = sorted({0, most, *(min(count, most) for _, _, count in table)})

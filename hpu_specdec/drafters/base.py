@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 
+from hpu_specdec.config.limits import MAX_DEPTH
 from hpu_specdec.devices import Device
 from hpu_specdec.drafters.weights import draft_config
 from hpu_specdec.models.attention.paged import AttentionOptions, PagedAttention, paged_attention
@@ -25,6 +26,7 @@ class DraftInputs(NamedTuple):
     hidden_states: Any  # what `prepare` made of the states from which that token was sampled
     positions: Tensor  # [B] the position of that token
     input_batch: InputBatch
+    corpus_keys: Tensor | None  # [B, 3] as in the slot tables, unless there is nothing to search
 
 
 class TargetPass(NamedTuple):
@@ -109,6 +111,9 @@ class Drafter(ABC):
         """Check new weights, in any thread. Calling the result swaps them in."""
         raise ValueError("This drafter cannot take new weights.")
 
+    def write_corpus(self, cells: Tensor) -> None:  # noqa: B027  # [2, WRITE_SIZE] on the host
+        """Take in texts that the scheduler has added to the corpus, if it drafts from that."""
+
     def states_of(self, input_ids: Tensor, aux_hidden_states: Tensor) -> Tensor:  # [B, W], [T, F]
         """What the runner is to keep of each token for the next: [T, F] in `aux_dtype`."""
         return aux_hidden_states
@@ -158,8 +163,8 @@ def draft_caches(
 
 
 def draft_steps(config: VllmConfig, device: Device) -> list[Tensor]:  # [1] each
-    """Return 0 to k - 1 as tensors, because a scalar would need a graph for each value."""
-    steps = range(config.num_speculative_tokens)
+    """Return each depth as a tensor, because a scalar would need a graph for each value."""
+    steps = range(min(config.num_speculative_tokens, MAX_DEPTH))
     return [device.upload(torch.tensor([step], dtype=torch.int32)) for step in steps]
 
 

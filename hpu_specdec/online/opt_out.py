@@ -1,4 +1,4 @@
-"""Keeping a request out of the spool if its route could have dropped its wish to opt out.
+"""Keeping a request out of the spool and the history if its route may have dropped its opt-out.
 
 The fault: only some of vLLM's routes pass `vllm_xargs` on to the engine. The others accept the
 field and ignore it, so that the engine cannot tell a client that opted out from one that did not.
@@ -41,6 +41,7 @@ _GRPC, _ROUTES = "smg_grpc_servicer", "vllm.entrypoints.generate.base.serving"
 class _HTTPRequest:
     route: str
     may_have_opted_out: bool = True  # until the whole of its body has been read
+    has_salt: bool = False
 
 
 _http_request: ContextVar[_HTTPRequest] = ContextVar("http_request")
@@ -54,7 +55,7 @@ class RememberRequest:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         config = getattr(scope["app"].state, "vllm_config", None) if "app" in scope else None
-        if config is not None and settings_of(config).spool is None:
+        if config is not None and not settings_of(config).keeps_requests:
             return await self.app(scope, receive, send)
         request = _HTTPRequest(scope.get("path", "").removeprefix(scope.get("root_path", "")))
         _http_request.set(request)
@@ -64,34 +65,39 @@ class RememberRequest:
             if (message := await receive())["type"] == "http.request":
                 body.extend(message.get("body", b""))
                 if not message.get("more_body"):
-                    request.may_have_opted_out = _may_opt_out(body)
+                    _read_wishes(request, body)
                     body.clear()
             return message
 
         await self.app(scope, receive_and_read, send)
 
 
-def _may_opt_out(body: bytearray) -> bool:
-    """It has the option at any depth, or repeats an earlier request, which may have opted out."""
+def _read_wishes(request: _HTTPRequest, body: bytearray) -> None:
+    """It may have the option at any depth, or repeat an earlier request, which may have had it."""
     pairs: list[tuple[str, Any]] = []
     try:
         json.loads(body, object_pairs_hook=pairs.extend)
     except (ValueError, RecursionError):
-        return True
-    return any(
+        return
+    request.has_salt = any(key == "cache_salt" and value for key, value in pairs)
+    request.may_have_opted_out = any(
         is_capture_option(key) or (key == "previous_response_id" and value is not None)
         for key, value in pairs
     )
 
 
-def opt_out_if_in_doubt(params: SamplingParams, settings: Settings) -> None:
-    if settings.spool is not None and not capture_options(params) and _is_in_doubt(settings):
+def opt_out_if_in_doubt(params: SamplingParams, settings: Settings, salt: str | None) -> None:
+    if settings.keeps_requests and not capture_options(params) and _is_in_doubt(settings):
+        opt_out(params)
+    # A route that drops a salt would put the answer among those that everyone shares.
+    if settings.history == "all" and _http_request.get(_HTTPRequest("")).has_salt and not salt:
         opt_out(params)
 
 
 def _is_in_doubt(settings: Settings) -> bool:
     if (request := _http_request.get(None)) is not None:
-        is_recorded = request.route in ROUTES_WITH_XARGS or settings.spool_all_routes
+        takes_any_route = settings.spool_all_routes or settings.spool is None
+        is_recorded = request.route in ROUTES_WITH_XARGS or takes_any_route
         return request.may_have_opted_out or not is_recorded
     if nearest_caller(LLMEngine) is not None:  # vLLM's servers all use `AsyncLLM`.
         return False

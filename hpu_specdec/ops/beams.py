@@ -13,7 +13,8 @@ from hpu_specdec.ops.sample.truncation import best_logits
 from hpu_specdec.ops.trees import chain_parents
 
 _UNLIKELY = -1e4  # the log-probability of a token that nobody has drafted, or whose logit is NaN
-FROM_DRAFTER, FROM_LOOKUP = SOURCES = range(2)
+SOURCES = "drafter", "lookup", "prediction", "history", "grammar"
+FROM_DRAFTER, FROM_LOOKUP, FROM_PREDICTION, FROM_HISTORY, FROM_GRAMMAR = range(len(SOURCES))
 
 
 class Beams(NamedTuple):
@@ -21,7 +22,7 @@ class Beams(NamedTuple):
     parents: Tensor  # [B, K, A] each node's place in the depth before
     # This is the log-probability of the path to each node, or -inf where there may be no node.
     scores: Tensor  # [B, K, A]
-    sources: Tensor  # [B, K, A] whose score that is: `FROM_DRAFTER` or `FROM_LOOKUP`
+    sources: Tensor  # [B, K, A] whose score that is, as an index into `SOURCES`
 
 
 def start_beams(
@@ -78,45 +79,6 @@ def extend_beams(
     elif offsets is not None:
         columns = columns + take(offsets, columns)
     return Beams(torch.where(is_next, columns.unsqueeze(1), token_ids), parents, scores, sources)
-
-
-def add_branch(
-    beams: Beams,
-    token_ids: Tensor,  # [B, K] the last token, and then a chain of drafts
-    scores: Tensor,  # [B, K] of that chain, as in `Beams`
-    num_drafts: Tensor,  # [B] 0 where a request has no such chain
-    is_chain: Tensor,  # [B] bool
-) -> Beams:
-    """Lookup's chain becomes a branch of a tree. Where only a chain fits, it replaces that."""
-    _, num_depths, beam_width = beams.token_ids.shape
-    depths, places = arange(num_depths, token_ids), arange(beam_width, token_ids)
-    is_wanted = (depths >= 1) & (depths <= num_drafts.unsqueeze(1))
-    if beam_width == 1:
-        replaced = torch.where(is_wanted.unsqueeze(2), token_ids.unsqueeze(2), beams.token_ids)
-        scores = torch.where(is_wanted.unsqueeze(2), scores.unsqueeze(2), beams.scores)
-        sources = torch.where(is_wanted.unsqueeze(2), FROM_LOOKUP, beams.sources)
-        return Beams(replaced, beams.parents, scores, sources)
-    replaces = (is_wanted & is_chain.unsqueeze(1)).unsqueeze(2) & (places == 0)
-    replaced = torch.where(replaces, token_ids.unsqueeze(2), beams.token_ids)
-    scores = torch.where(is_wanted, scores, -torch.inf)
-    scores = torch.where(is_chain.unsqueeze(1), -torch.inf, scores).unsqueeze(2)
-
-    # The branch runs along the nodes that the beams already have, and then in a place of its own.
-    path = [token_ids.new_zeros(len(token_ids), 1)]
-    for depth in range(1, num_depths):
-        is_child = (beams.parents[:, depth] == path[-1]) & (beams.scores[:, depth] > -torch.inf)
-        is_same = is_child & (beams.token_ids[:, depth] == token_ids[:, depth : depth + 1])
-        path.append(torch.where(is_same, places, beam_width).amin(1, keepdim=True))
-    is_on_path = torch.stack(path, 1) == arange(beam_width + 1, token_ids)
-    own = torch.cat([beams.scores, scores.new_full(scores.shape, -torch.inf)], 2)
-    sources = torch.cat([beams.sources, beams.sources[:, :, :1]], 2)
-    is_likelier = is_on_path & (scores > own)
-    return Beams(
-        torch.cat([replaced, token_ids.unsqueeze(2)], 2),
-        torch.cat([beams.parents, torch.stack([path[0], *path[:-1]], 1)], 2),
-        torch.where(is_likelier, scores, own),
-        torch.where(is_likelier, FROM_LOOKUP, sources),
-    )
 
 
 def best_nodes(beams: Beams, width: int) -> tuple[Tensor, ...]:  # [B, W] each

@@ -15,9 +15,11 @@ def continue_match(
     last_tokens: Tensor,  # [B]
     longest: int,
     count: int,
-) -> tuple[Tensor, Tensor]:  # [B, count] the tokens that followed, [B] the length of the match
+    ending_size: int,  # L
+) -> tuple[Tensor, Tensor, Tensor]:  # [B, count], [B], [B, L]
     """Take the longest match of up to `longest` tokens, and of those the latest.
 
+    Return the tokens that followed it, its length, and the text's last tokens, the latest first.
     A request's blocks are listed in order, so its text is one stretch of the flattened blocks.
     """
     req_indices, block_size = blocks.req_indices, texts.shape[1]
@@ -38,10 +40,10 @@ def continue_match(
     def tokens_at(index: Tensor) -> Tensor:
         return flat.index_select(0, index.clamp(0, len(flat) - 1).flatten()).view(index.shape)
 
-    origins, back = block_start_loc * block_size, arange(longest, texts)
-    endings = tokens_at((origins + positions).unsqueeze(1) - back)
+    origins, steps = block_start_loc * block_size, arange(max(longest, ending_size), texts)
+    endings, back = tokens_at((origins + positions).unsqueeze(1) - steps), steps[:longest]
     candidates = tokens_at(arange(len(flat), texts).view(-1, block_size, 1) - back)
-    same = (candidates == of_request(endings)) & (back <= places.unsqueeze(2))
+    same = (candidates == of_request(endings[:, :longest])) & (back <= places.unsqueeze(2))
     lengths = torch.where(same, longest, back).amin(2)
     lengths = torch.where(places < of_request(positions), lengths, 0)
 
@@ -50,7 +52,8 @@ def continue_match(
     end = highest(torch.where(best, places, 0))
     # A match that runs into the end of the text is a loop, so go round it again.
     period = (positions - end).clamp_min(1).unsqueeze(1)
-    return tokens_at((origins + end + 1).unsqueeze(1) + arange(count, texts) % period), matched
+    drafts = tokens_at((origins + end + 1).unsqueeze(1) + arange(count, texts) % period)
+    return drafts, matched, endings[:, :ending_size].clone(memory_format=torch.contiguous_format)
 
 
 def match_scores(matched: Tensor, count: int) -> Tensor:  # [B] -> [B, 1 + count] as in `Beams`

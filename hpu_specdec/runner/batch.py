@@ -81,6 +81,7 @@ class ModelInput(NamedTuple):
     tree: Tree | None = None  # if it has drafts
     pruning: Pruning | None = None  # if only the likeliest of them are verified
     claims: Claims | None = None  # by which those were chosen
+    sources: Tensor | None = None  # [B, W] of its drafts, as in `Beams`
 
 
 class QueuedPass(NamedTuple):

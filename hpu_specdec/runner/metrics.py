@@ -34,6 +34,7 @@ PAYOFF_COUNTERS = {
     "decoded_tokens": ("Tokens that those steps gave.",),
     "drafts": ("Drafts that were verified.", "position"),
     "accepted_drafts": ("Drafts that were accepted.", "position"),
+    "accepted_drafts_by_source": ("The same, by where they came from.", "source"),
 }
 
 

@@ -147,7 +147,7 @@ class HPUModelRunner:
 
     def commit(self, queued: QueuedPass) -> None:
         input_batch, query_len = queued.inputs.input_batch, queued.batch.shape.query_len
-        self._advance(input_batch, queued.sampled, queued.num_committed, query_len)
+        self._advance(input_batch, queued.sampled, queued.num_committed, query_len, None)
 
     def advance(
         self,
@@ -155,9 +155,10 @@ class HPUModelRunner:
         sampled: Tensor,  # [B, K or fewer]
         num_committed: Tensor,  # [B]
         query_len: int,
+        sources: Tensor | None,  # [B, K or fewer]
     ) -> None:
         """Within a graph, move the slot tables and any recurrent state past those tokens."""
-        self.tables.advance(input_batch, num_committed, sampled)
+        self.tables.advance(input_batch, num_committed, sampled, sources)
         self.target.commit_state(input_batch, num_committed, query_len)
 
     def add_request(self, state: RequestState) -> None:

@@ -6,11 +6,16 @@ import numpy as np
 from torch import Tensor
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
+from hpu_specdec.ops.beams import FROM_GRAMMAR, SOURCES
 from hpu_specdec.ops.finite import NOT_FINITE
 from hpu_specdec.runner.batch import ScheduledRequest
 from hpu_specdec.runner.observers.base import Observer
 from hpu_specdec.runner.sample.logprobs import step_logprobs, to_logprobs_tensors
-from hpu_specdec.runner.states.slot_tables import PLACEHOLDER_TOKEN_ID, UNVERIFIED_TOKEN_ID
+from hpu_specdec.runner.states.slot_tables import (
+    PLACEHOLDER_TOKEN_ID,
+    SOURCE_UNIT,
+    UNVERIFIED_TOKEN_ID,
+)
 from hpu_specdec.scheduler.messages import StepPlan, StepResult, StepTimes
 
 
@@ -37,10 +42,11 @@ class AsyncOutput(AsyncModelRunnerOutput):
         self._samples = [request.samples_token for request in requests]
         self._num_drafts = [0 if r.state.is_prefilling else r.num_tokens - 1 for r in requests]
         # A draft that a grammar has refused is in no pass, but was as wrong as any other.
-        self._num_made = [state.num_grammar_drafts for state in states]
+        self._num_made = [len(state.grammar_drafts) for state in states]
+        self._first_forced = list(map(_first_forced, requests))
         self._prompt_logprobs = []
         for state, samples in zip(states, self._samples, strict=True):
-            state.num_grammar_drafts = 0
+            state.grammar_drafts = ()
             if samples and state.prompt_logprobs:
                 self._prompt_logprobs.append((state, state.prompt_logprobs))
                 state.prompt_logprobs = None
@@ -66,9 +72,15 @@ class AsyncOutput(AsyncModelRunnerOutput):
             token_ids[index, column:] = PLACEHOLDER_TOKEN_ID
         by_request = token_ids.tolist()
         result.sampled_token_ids = [
-            [token for token in tokens if token >= 0] if samples else []
+            [token % SOURCE_UNIT for token in tokens if token >= 0] if samples else []
             for tokens, samples in zip(by_request, self._samples, strict=True)
         ]
+        for marked, tokens, forced in zip(
+            by_request, result.sampled_token_ids, self._first_forced, strict=True
+        ):
+            for index, token in enumerate(marked[: max(len(tokens) - 1, 0)]):
+                source = token // SOURCE_UNIT if index < forced else FROM_GRAMMAR
+                result.num_accepted[SOURCES[source]] += 1
         verified = []
         counts = self._num_drafts, self._num_made
         for req_id, tokens, drafted, made in zip(result.req_ids, by_request, *counts, strict=True):
@@ -81,3 +93,9 @@ class AsyncOutput(AsyncModelRunnerOutput):
         for state, tokens in zip(self._states, result.sampled_token_ids, strict=True):
             state.num_decoded_tokens += len(tokens)
         return result
+
+
+def _first_forced(request: ScheduledRequest) -> int:
+    """From this index on, the scheduler has replaced the drafts that it was shown."""
+    pairs = enumerate(zip(request.state.grammar_drafts, request.draft_token_ids, strict=False))
+    return next((index for index, (shown, sent) in pairs if shown != sent), request.num_tokens)

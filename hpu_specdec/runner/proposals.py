@@ -9,7 +9,7 @@ from vllm.config import VllmConfig
 from hpu_specdec.config.widths import verify_widths
 from hpu_specdec.drafters.base import Drafter, DraftInputs, Noise
 from hpu_specdec.models.parallel import from_first_rank
-from hpu_specdec.ops.beams import Beams, best_nodes, start_beams
+from hpu_specdec.ops.beams import FROM_DRAFTER, Beams, best_nodes, start_beams
 from hpu_specdec.ops.calibration import NUM_BINS, Claims, calibrated, claims_of, counted
 from hpu_specdec.ops.input_batch import BlockList, InputBatch, split_upload
 from hpu_specdec.ops.layout import arange
@@ -20,6 +20,9 @@ from hpu_specdec.runner.inputs import InputBuilder
 from hpu_specdec.runner.sample.flags import SamplingFlags
 from hpu_specdec.runner.sample.slices import SamplerOutput
 from hpu_specdec.runner.states.slot_tables import PLACEHOLDER_TOKEN_ID, SlotTables
+
+# A draft that a grammar has allowed or forced is taken to have a chance of 0.8 after the last.
+_ALLOWED_SCORE = -0.22
 
 
 class ProposalBuilder:
@@ -48,6 +51,9 @@ class ProposalBuilder:
         """Return what a proposer starts from. There is noise if it is to sample its drafts."""
         beam_width = self._beam_widths[batch.shape.query_len]
         inputs, blocks, noise = self._start(batch.upload, batch.num_reqs, beam_width)
+        # A tree's later graphs expect the beams that a search of the corpus widens.
+        if beam_width == 1 and not any(any(r.state.corpus_tags) for r in batch.requests):
+            inputs = inputs._replace(corpus_keys=None)
         is_random = self._samples_drafts and SamplingFlags.RANDOM in batch.flags
         return inputs, blocks, noise if is_random else None
 
@@ -81,6 +87,7 @@ class ProposalBuilder:
             hidden_states=self._drafter.prepare(previous_hidden_states, beam_width),
             positions=of_requests(tables.num_computed_tokens),
             input_batch=input_batch,
+            corpus_keys=of_requests(tables.corpus_keys),
         )
         return inputs, blocks, Noise(of_requests(tables.temperatures), of_requests(tables.seeds))
 
@@ -93,14 +100,18 @@ class ProposalBuilder:
         num_kept_tokens: int | None,
     ) -> ModelInput:
         input_ids, parents, scores, sources = best_nodes(beams, grammar_drafts.shape[1])
-        input_ids = torch.where(grammar_drafts == PLACEHOLDER_TOKEN_ID, input_ids, grammar_drafts)
+        is_own = grammar_drafts == PLACEHOLDER_TOKEN_ID
+        # Lookup has found its drafts for a grammar again, but the drafter has not.
+        sources = torch.where(is_own | (input_ids == grammar_drafts), sources, FROM_DRAFTER)
+        input_ids = torch.where(is_own, input_ids, grammar_drafts)
         parents = torch.where(input_batch.is_chain.unsqueeze(1), chain_parents(input_ids), parents)
         # Ranks that rounded a draft differently would accept different numbers of tokens.
         if self._has_other_ranks:
             input_ids, parents = from_first_rank(torch.stack([input_ids, parents], 1)).unbind(1)
         pruning, claims = None, None
         if num_kept_tokens is not None:
-            claims = claims_of(scores, sources)
+            allowed = arange(input_ids.shape[1], input_ids).float() * _ALLOWED_SCORE
+            claims = claims_of(torch.where(is_own, scores, allowed), sources)
             chances = calibrated(claims, self.calibration.counts)
             counts = keep_best(input_batch, chances, num_kept_tokens)
             counts = from_first_rank(counts) if self._has_other_ranks else counts
@@ -112,7 +123,7 @@ class ProposalBuilder:
         if beams.token_ids.shape[2] > 1:
             layout = lay_out_tree(layout, tree, self._block_size)
         return ModelInput(
-            chain.input_ids, layout, blocks, input_batch, previous, tree, pruning, claims
+            chain.input_ids, layout, blocks, input_batch, previous, tree, pruning, claims, sources
         )
 
     def _count_accepted(

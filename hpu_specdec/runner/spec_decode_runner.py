@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.v1.outputs import DraftTokenIds
@@ -59,6 +60,12 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
             self.span.begin_pass()
             self.catch_up()
         super().update_states(plan)
+        if plan.corpus_cells is not None:
+            self.write_corpus(torch.tensor(plan.corpus_cells))
+
+    def write_corpus(self, cells: Tensor) -> None:  # [2, WRITE_SIZE]
+        for proposer in self.proposers.values():
+            proposer.write_corpus(cells)
 
     def decode(self, batch: Batch, drafts: DraftPlan) -> QueuedPass:
         self.span.begin_pass()
@@ -123,6 +130,7 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
             queued.sampled,
             queued.num_committed,
             queued.batch.shape.query_len,
+            inputs.sources,
             inputs.input_ids,
             inputs.layout,
             inputs.previous_hidden_states,
@@ -141,6 +149,7 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         sampled: Tensor,  # [B, K or fewer]
         num_committed: Tensor,  # [B]
         query_len: int,
+        sources: Tensor | None,  # [B, K or fewer]
         input_ids: Tensor,  # [B, W], or [1, T] in a prefill
         layout: TokenLayout,
         previous: Any,  # [B, F]
@@ -149,7 +158,7 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         is_deferred: bool,
     ) -> Any:  # [T, F] the states before each token, unless they have gone into the backlog
         """All this is one graph, so that a step without drafts has the launches of a plain one."""
-        self.advance(input_batch, sampled, num_committed, query_len)
+        self.advance(input_batch, sampled, num_committed, query_len, sources)
         for proposer in self.proposers.values():
             proposer.commit(input_ids, layout)
         before = self.hidden_states.save(
@@ -205,7 +214,7 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         for batch, read in reads:
             for request, input_ids in zip(batch.requests, read().tolist(), strict=False):
                 drafts[request.state.req_id] = input_ids[1 : request.num_tokens]
-                request.state.num_grammar_drafts = request.num_tokens - 1
+                request.state.grammar_drafts = input_ids[1 : request.num_tokens]
         return DraftTokenIds(list(drafts), list(drafts.values()))
 
     def read_drafts(self, batch: Batch, drafts: DraftPlan) -> Callable[[], Tensor]:  # [B, W]

@@ -40,7 +40,8 @@ def describe_drafter(config: VllmConfig) -> str:
     parts = [f"{speculation.method} from {speculation.model}"]
     if speculation.model in (None, speculation.method):
         parts = [str(speculation.method)]
-    parts += ["with lookup"] * (len(proposers_of(config)) > 1)
+    parts += ["with lookup"] * (settings.lookup and len(proposers_of(config)) > 1)
+    parts += [f"with history for {settings.history!r}"] * (settings.history != "off")
     counts = "/".join(str(each.num_drafts) for each in widths[1:])
     most = widths[-1].num_drafts
     parts.append(f"adaptive k of up to {most}" if settings.adaptive else f"k = {counts}")

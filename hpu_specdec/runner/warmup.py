@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
+import torch
 from tqdm import tqdm
 from vllm import SamplingParams
 from vllm.distributed.parallel_state import is_global_first_rank
@@ -12,11 +13,13 @@ from hpu_specdec.buckets.shapes import Shape
 from hpu_specdec.config.limits import cdiv
 from hpu_specdec.config.snapshots import NULL_SNAPSHOT
 from hpu_specdec.config.widths import DraftPlan, Proposers, proposer_choices, proposers_of
+from hpu_specdec.ops.corpus import WRITE_SIZE
 from hpu_specdec.runner.batch import Batch, ScheduledRequest
 from hpu_specdec.runner.model_runner import HPUModelRunner
 from hpu_specdec.runner.sample.flags import SamplingFlags
 from hpu_specdec.runner.spec_decode_runner import HPUSpecDecodeModelRunner
 from hpu_specdec.runner.states.requests import NULL_SLOT, RequestState
+from hpu_specdec.scheduler.history import CorpusTags
 
 _NO_FLAGS, _ALL_FLAGS = SamplingFlags.NONE, ~SamplingFlags.NONE
 # Between them, requests with these flags reach every graph of the sampler.
@@ -56,6 +59,8 @@ def capture_graphs(runner: HPUModelRunner) -> None:
             if runner.snapshots is not None:
                 runner.snapshots.save(NULL_SLOT, NULL_SNAPSHOT)
                 runner.snapshots.restore(NULL_SLOT, NULL_SNAPSHOT)
+            if isinstance(runner, HPUSpecDecodeModelRunner):  # The first cell holds a place.
+                runner.write_corpus(torch.zeros(2, WRITE_SIZE, dtype=torch.int32))
         for run in tqdm(passes, "Capturing graphs", unit="pass", disable=is_quiet(runner)):
             for _ in runs:
                 run()
@@ -97,7 +102,10 @@ def _decodes(runner: HPUModelRunner) -> Iterator[Callable[[], None]]:
 
 def dummy_request(flags: SamplingFlags) -> RequestState:
     """It has the null slot, and options that change no logit whichever stages run."""
-    return RequestState("", SamplingParams(), flags=flags, prefill_token_ids=[0, 0])
+    tags = CorpusTags(prediction=1)  # No text has it yet, and the corpus is searched for it.
+    return RequestState(
+        "", SamplingParams(), flags=flags, corpus_tags=tags, prefill_token_ids=[0, 0]
+    )
 
 
 def dummy_prefill(

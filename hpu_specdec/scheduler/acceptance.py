@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import accumulate
 from operator import mul
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from vllm.v1.request import Request
 
-from hpu_specdec.config.widths import LOOKUP, DraftPlan, Proposers
+from hpu_specdec.config.widths import DraftPlan, Proposers, is_lookup
 
 # For a match of so many tokens, this is the first belief about lookup's first and later drafts.
 _LOOKUP_PRIORS = {0: (0.15, 0.5), 3: (0.45, 0.7), 6: (0.7, 0.85), 12: (0.9, 0.92)}
@@ -27,7 +27,7 @@ _SEARCHED_BYTES = 2**17  # of the end of a text
 class Kind(NamedTuple):
     """What tells most about a request's next drafts."""
 
-    match: int = 0  # So many of its last tokens occur earlier in its text, so it may be copying.
+    match: int = 0  # So many of its last tokens occur in a text that it may be copying.
     is_sampled: bool = False
     has_grammar: bool = False
 
@@ -35,7 +35,8 @@ class Kind(NamedTuple):
 class Kinds:
     """The host looks for matches itself, so it sees a copy begin although nothing is drafted."""
 
-    def __init__(self) -> None:
+    def __init__(self, match_in_corpus: Callable[[Request], int]) -> None:
+        self._match_in_corpus = match_in_corpus
         self._texts: dict[str, bytearray] = {}  # the longest unsearched first
         self._kinds: dict[str, Kind] = {}
 
@@ -49,7 +50,9 @@ class Kinds:
             request, text = running[key], self._texts.pop(key)
             text += array("i", request.all_token_ids[len(text) // 4 :])
             self._texts[key] = text
-            kinds[key] = Kind(_match(text), is_sampled(request), request.use_structured_output)
+            match = max(_match(text), self._match_in_corpus(request))
+            match = max(length for length in _LOOKUP_PRIORS if length <= match)
+            kinds[key] = Kind(match, is_sampled(request), request.use_structured_output)
         self._kinds = kinds
         return kinds
 
@@ -141,15 +144,15 @@ class AcceptanceRates:
 @cache
 def _classify(plan: DraftPlan, kind: Kind) -> list[_Drafts]:
     """List a request's drafts. Where there is a match, lookup's replace the drafter's."""
-    first, last = (name.startswith(LOOKUP) for name in (plan.proposers[0], plan.proposers[-1]))
+    first, last = is_lookup(plan.proposers[0]), is_lookup(plan.proposers[-1])
     drafts = []
     for position in range(plan.num_drafts):
         is_beyond = position >= plan.depth
-        is_lookup = first or (last and (is_beyond or kind.match > 0))
+        is_looked_up = first or (last and (is_beyond or kind.match > 0))
         # Without a match, the first draft beyond the drafter's is as much of a guess as any first.
         position -= plan.depth * (is_beyond and not kind.match)
         # To the drafter, a short match means nothing.
-        match = kind.match if is_lookup or kind.match == max(_LOOKUP_PRIORS) else 0
-        source = _Source(is_lookup, kind._replace(match=match), min(position, 2))
+        match = kind.match if is_looked_up or kind.match == max(_LOOKUP_PRIORS) else 0
+        source = _Source(is_looked_up, kind._replace(match=match), min(position, 2))
         drafts.append(_Drafts(source, plan.proposers, kind.match, is_beyond, bool(plan.budget)))
     return drafts

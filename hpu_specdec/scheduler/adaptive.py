@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from vllm.config import VllmConfig
 
-from hpu_specdec.config.widths import LOOKUP, DraftPlan, proposer_choices
+from hpu_specdec.config.limits import MAX_DEPTH
+from hpu_specdec.config.widths import DraftPlan, is_lookup, proposer_choices
 from hpu_specdec.scheduler.acceptance import AcceptanceRates, Kind
 from hpu_specdec.scheduler.costs import CostModel, Load
 
@@ -124,13 +125,12 @@ class AdaptiveK:
         # Fewer drafts than a width has room for cost the target as much, but the drafter less.
         widths = {min(each.num_drafts, max_drafts) for each in self._costs.widths} - {0}
         depths = sorted(widths | {depth for depth in _DEPTHS if depth < max_drafts})
+        depths = sorted({min(depth, MAX_DEPTH) for depth in depths})
         for proposers in self._last_runs:
             if len(proposers) > 1:
                 sizes = [(k, depth) for k in sorted(widths) for depth in depths if depth <= k]
             else:
-                sizes = [
-                    (k, k) for k in (sorted(widths) if proposers[0].startswith(LOOKUP) else depths)
-                ]
+                sizes = [(k, k) for k in (sorted(widths) if is_lookup(proposers[0]) else depths)]
             for k, depth in sizes:
                 for budget in (None, *self._costs.budgets(k, load)):
                     yield DraftPlan(k, proposers, depth, budget)

@@ -13,7 +13,13 @@ from vllm.config import VllmConfig
 from hpu_specdec.buckets.choice import buckets_for
 from hpu_specdec.buckets.shapes import Shape, fit_budget, token_budgets
 from hpu_specdec.config.limits import Limits, cdiv
-from hpu_specdec.config.widths import LOOKUP, DraftPlan, VerifyWidth, prunes_drafts, verify_widths
+from hpu_specdec.config.widths import (
+    DraftPlan,
+    VerifyWidth,
+    is_lookup,
+    prunes_drafts,
+    verify_widths,
+)
 from hpu_specdec.scheduler.kalman import Prices
 
 # These are the first belief about each part's price, and its standard deviation. A plain pass of
@@ -168,7 +174,7 @@ class CostModel:
         """Yield each part's phase, name and amount, and any keys that set its price apart."""
         free, k = self._limits.free_tokens, plan.num_drafts
         proposers = plan.proposers if k else ()
-        depth = min(k, plan.depth) if proposers and not proposers[0].startswith(LOOKUP) else 0
+        depth = min(k, plan.depth) if proposers and not is_lookup(proposers[0]) else 0
         beam_width = self._width(k).beam_width
         context = load.num_blocks * self._block_size / self._limits.keys_per_token
         yield _TARGET, "context", context

@@ -18,6 +18,12 @@ from vllm.v1.request import Request
 _IDLE_SECONDS = 0.005
 
 
+def salt_of(request: Request) -> str:
+    """The salt that its client gave, once it has been admitted. Its adapter's version is before."""
+    salt = request.cache_salt or ""
+    return salt if request.lora_request is None else salt.partition("/")[2]
+
+
 class LoRAAdmission:
     def __init__(
         self, config: VllmConfig, workers: Any, refuse: Callable[[Request, str], None]

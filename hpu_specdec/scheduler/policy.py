@@ -14,6 +14,7 @@ from hpu_specdec.config.widths import DraftPlan, proposers_of
 from hpu_specdec.scheduler.acceptance import Kind, Kinds, is_sampled
 from hpu_specdec.scheduler.adaptive import AdaptiveK
 from hpu_specdec.scheduler.costs import CostModel, Load
+from hpu_specdec.scheduler.history import History
 from hpu_specdec.scheduler.messages import StepPlan, StepResult, Timing
 
 # The speed-up is measured against plain steps, so even a fixed k has some this often. The shorter
@@ -34,12 +35,12 @@ class DraftPolicy:
     Only the scheduler chooses, so ranks agree on every plan whatever their own clocks say.
     """
 
-    def __init__(self, config: VllmConfig, limits: Limits) -> None:
+    def __init__(self, config: VllmConfig, limits: Limits, history: History) -> None:
         self._block_size, self._limits = config.cache_config.block_size, limits
         self._plain = DraftPlan(0, proposers_of(config))
         self.costs = CostModel(config, limits)
         self.adaptive_k = AdaptiveK(config, self.costs) if settings_of(config).adaptive else None
-        self._kinds, self._next_kinds = Kinds(), dict[str, Kind]()
+        self._kinds, self._next_kinds = Kinds(history.match), dict[str, Kind]()
         self._in_flight: deque[_Step] = deque()
         self._since_plain = self._since_timed = self._num_results = self._next_weight = 0
         self._usual = self._plain  # the plan of the last step that was timed in its turn

@@ -13,7 +13,7 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus, StreamingUpdate
 
 from hpu_specdec.compat.executors import executor_of
@@ -32,6 +32,8 @@ from hpu_specdec.scheduler.failures import (
     report_errors,
     take_failed,
 )
+from hpu_specdec.scheduler.grammars import ForcedDrafts
+from hpu_specdec.scheduler.history import CorpusTags, History
 from hpu_specdec.scheduler.lora import LoRAAdmission
 from hpu_specdec.scheduler.messages import GrammarMasks, StepPlan, StepResult
 from hpu_specdec.scheduler.policy import DraftPolicy
@@ -54,7 +56,9 @@ class HPUScheduler(Scheduler):
         make_room_for_drafts(self)
         choose_backend_per_request(self.structured_output_manager)
 
-        self.draft_policy = DraftPolicy(vllm_config, device_class().limits)
+        self.history = History(vllm_config)
+        self.forced_drafts = ForcedDrafts(self.structured_output_manager)
+        self.draft_policy = DraftPolicy(vllm_config, device_class().limits, self.history)
         self.loras = LoRAAdmission(vllm_config, workers, self._end_with_error)
         self.snapshots = SnapshotCache(vllm_config, self.block_size)
         if self.snapshots.is_enabled:
@@ -62,7 +66,8 @@ class HPUScheduler(Scheduler):
 
         self._in_flight: deque[list[Request]] = deque()  # each step's, even if they have ended
         self._failed: set[Request] = set()  # in the result that is being taken in
-        # The next plan tells the workers of these two.
+        # The next plan tells the workers of these three.
+        self._corpus_tags: dict[str, CorpusTags] = {}
         self._finished: dict[str, FinishedRequest] = {}
         self._num_not_finite = 0
         self._is_recording = settings_of(vllm_config).spool is not None
@@ -94,12 +99,22 @@ class HPUScheduler(Scheduler):
             is_next_timed=policy.is_next_timed,
             snapshots_to_restore=self.snapshots.to_restore(output, self.requests),
             snapshots_to_save=self.snapshots.to_save(requests),
+            corpus_tags=self._corpus_tags,
+            corpus_cells=self.history.corpus.take_cells(),
             finished_requests=self._finished,
             num_not_finite=self._num_not_finite,
         )
         self._in_flight.append(requests)
         self._finished, self._num_not_finite = {}, 0
         return plan
+
+    def update_draft_token_ids(self, drafts: DraftTokenIds) -> None:
+        super().update_draft_token_ids(self._with_forced(drafts))
+
+    def update_draft_token_ids_in_output(
+        self, drafts: DraftTokenIds, plan: SchedulerOutput
+    ) -> None:
+        super().update_draft_token_ids_in_output(self._with_forced(drafts), plan)
 
     def get_grammar_bitmask(self, plan: SchedulerOutput) -> GrammarMasks | None:
         if (masks := super().get_grammar_bitmask(plan)) is None:
@@ -137,6 +152,14 @@ class HPUScheduler(Scheduler):
     def _requests_of(self, req_ids: Iterable[str]) -> list[Request]:
         return [self.requests[key] for key in req_ids if key in self.requests]
 
+    def _with_forced(self, drafts: DraftTokenIds) -> DraftTokenIds:
+        by_request = dict(zip(drafts.req_ids, drafts.draft_token_ids, strict=True))
+        for request in self._requests_of(drafts.req_ids):
+            if request.use_structured_output and not request.is_finished():
+                key = request.request_id
+                by_request[key] = self.forced_drafts.extend(request, by_request[key])
+        return DraftTokenIds(drafts.req_ids, list(by_request.values()))
+
     def _end_with_error(self, request: Request, reason: str) -> None:
         """vLLM ends it in `update_from_output`, after that step's tokens."""
         # Despite its name, this is vLLM's only way to fail one request.
@@ -171,7 +194,9 @@ class HPUScheduler(Scheduler):
         # vLLM raises an error if any block is held once it has preempted the running requests.
         for stream in self._idle_streams() if reset_running_requests else ():
             self._release_blocks(stream)
-        return super().reset_prefix_cache(reset_running_requests, reset_connector)
+        if is_reset := super().reset_prefix_cache(reset_running_requests, reset_connector):
+            self.history.reset()
+        return is_reset
 
     def get_num_unfinished_requests(self) -> int:
         if self.pause_state != PauseState.PAUSED_NEW:
@@ -210,6 +235,8 @@ class HPUScheduler(Scheduler):
 
     def _update_after_schedule(self, output: SchedulerOutput) -> None:
         """Choose the next step's k, before the asynchronous scheduler makes its placeholders."""
+        new = self._requests_of(each.req_id for each in output.scheduled_new_reqs)
+        self._corpus_tags = {request.request_id: self.history.admit(request) for request in new}
         requests = self._requests_of(output.num_scheduled_tokens)
         output.num_spec_tokens_to_schedule = self.draft_policy.choose_next(output, requests)
         super()._update_after_schedule(output)
@@ -248,6 +275,7 @@ class HPUScheduler(Scheduler):
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         """A request has ended, or was aborted."""
         self.loras.forget(request)
+        self.history.finish(request)
         if self._is_recording:
             finished = FinishedRequest(list(request.all_token_ids), request.num_prompt_tokens)
             self._finished[request.request_id] = finished

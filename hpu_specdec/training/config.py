@@ -9,7 +9,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from hpu_specdec.config.jsonfiles import first_error
-from hpu_specdec.config.limits import MAX_DRAFTS
+from hpu_specdec.config.limits import MAX_DEPTH
 from hpu_specdec.config.textfiles import file_error, read_lines
 
 MAX_FILE_BYTES = 2**20
@@ -61,11 +61,11 @@ class TrainConfig(_Checked):
     draft_vocab_size: int = _option(8192, "tokens that a new head can draft", ge=1)
     head: HeadShape = HeadShape()
     draft_layers: int = _option(2, "of a new DSpark head", ge=1, le=16)
-    draft_block_size: int = _option(7, "drafts that a new DSpark head makes", ge=1, le=MAX_DRAFTS)
+    draft_block_size: int = _option(7, "drafts that a new DSpark head makes", ge=1, le=MAX_DEPTH)
 
     # The engine
     prompts: Path | None = _option(None, "text or JSON (default: the target invents them)")
-    num_speculative_tokens: int = Field(default=3, ge=1, le=MAX_DRAFTS)
+    num_speculative_tokens: int = Field(default=3, ge=1, le=MAX_DEPTH)
     concurrency: int = Field(default=32, ge=1, le=4096)
     max_answer_tokens: int = _option(256, "the longest answer", ge=2, le=8192)
     temperature: float = _option(0.0, "of the answers", ge=0, le=2)

@@ -83,13 +83,13 @@ def _conversation(record: Any) -> Conversation:
 
 def _unanswered(messages: list[Any]) -> Conversation:
     """Drop the assistant's closing messages, since the target writes the answer itself."""
-    conversation = [_message(message) for message in messages]
+    conversation = [message_of(message) for message in messages]
     while conversation and conversation[-1]["role"] == "assistant":
         conversation.pop()
     return conversation
 
 
-def _message(message: Any) -> dict[str, str]:
+def message_of(message: Any) -> dict[str, str]:
     match message:
         case {"role": "assistant", "tool_calls": _} if message.get("content") is None:
             return {"role": "assistant", "content": ""}

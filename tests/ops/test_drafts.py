@@ -8,12 +8,12 @@ import torch
 from hpu_specdec.ops.beams import (
     FROM_DRAFTER,
     FROM_LOOKUP,
-    add_branch,
     best_nodes,
     extend_beams,
     lacks_drafts,
     start_beams,
 )
+from hpu_specdec.ops.branches import Branches, add_branches
 from hpu_specdec.ops.calibration import NUM_BINS, calibrated, claims_of, counted
 from hpu_specdec.ops.input_batch import block_list, new_upload, split_upload
 from hpu_specdec.ops.lookup import continue_match
@@ -59,11 +59,14 @@ def test_the_likeliest_nodes_come_first_and_make_a_tree():
     assert not lacks_drafts(beams)
 
 
-def test_a_branch_shares_the_nodes_that_the_tree_has():
-    branch = ints([9, 1, 7]), torch.tensor([[1, 0.9, 0.8]]).log(), ints(2), torch.tensor([False])
-    tokens, parents, _, sources = best_nodes(add_branch(beams_of_two_depths(), *branch), 4)
-    assert (tokens.tolist(), parents.tolist()) == ([[9, 1, 7, 0]], [[0, 0, 1, 0]])
-    assert sources[0, 1:].tolist() == [FROM_LOOKUP, FROM_LOOKUP, FROM_DRAFTER]
+def test_branches_share_the_nodes_that_the_tree_or_another_branch_has():
+    chances = torch.tensor([[[1, 0.9, 0.8], [1, 0.5, 0.1], [1, 0.55, 0.45]]])
+    offer = ints([[9, 1, 7], [9, 5, 6], [9, 5, 8]]), chances.log(), ints([FROM_LOOKUP, 2, 3])
+    no = torch.tensor([False])
+    beams = add_branches(beams_of_two_depths(), Branches(*offer), no, no)
+    tokens, parents, _, sources = best_nodes(beams, 7)
+    assert (tokens.tolist(), parents.tolist()) == ([[9, 1, 7, 0, 5, 8, 2]], [[0, 0, 1, 0, 0, 4, 3]])
+    assert sources[0, 1:].tolist() == [FROM_LOOKUP, FROM_LOOKUP, FROM_DRAFTER, 3, 3, FROM_DRAFTER]
 
 
 @pytest.mark.parametrize(
@@ -78,8 +81,8 @@ def test_a_branch_shares_the_nodes_that_the_tree_has():
 def test_lookup(text, drafts, matched):
     pages = ints(*text[:-1], *[text[-1]] * (13 - len(text))).view(3, 4)  # The rest is stale.
     blocks = block_list(ints(1, 2, 3), ints(0, 0, 0), ints(0, 4, 8))
-    found = continue_match(pages, blocks, ints(0), ints(len(text) - 1), ints(text[-1]), 4, 3)
-    assert [each[0].tolist() for each in found] == [drafts, matched]
+    found = continue_match(pages, blocks, ints(0), ints(len(text) - 1), ints(text[-1]), 4, 3, 2)
+    assert [each[0].tolist() for each in found] == [drafts, matched, text[:-3:-1]]
 
 
 @pytest.mark.parametrize(

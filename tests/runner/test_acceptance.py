@@ -5,7 +5,7 @@ A wrong hand-over from target to drafter leaves the text right, so only these te
 
 import pytest
 
-from hpu_specdec.config.limits import MAX_DRAFTS
+from hpu_specdec.config.limits import MAX_DEPTH
 from tests.support.checkpoints.reference import assert_greedy
 from tests.support.devices import also_lazy, marked, not_on_sim, wide, wide_on_sim
 from tests.support.edges import EDGES, TIGHT
@@ -22,7 +22,7 @@ def test_the_tiny_head_is_right_about_half_the_time(engines):
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize("k", [1, MAX_DRAFTS])
+@pytest.mark.parametrize("k", [1, MAX_DEPTH])
 def test_counts_for_the_least_and_the_largest_k(engines, head, target, k):
     answers = engines(k, max_num_seqs=2).run(PROMPTS, 30)
     assert_greedy(target, answers)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hpu_specdec.config.limits import MAX_DRAFTS
+from hpu_specdec.config.limits import MAX_DEPTH
 from hpu_specdec.config.widths import DraftPlan, verify_widths
 from tests.support import edges
 from tests.support.checkpoints.architectures import WINDOW
@@ -171,10 +171,10 @@ def test_block_heads_make_trees(tmp_path, name):
 @wide
 def test_a_recurrent_target_gets_chains(pairs):
     pair = pairs("qwen3_5+mtp")
-    engine = pair.engine(MAX_DRAFTS, enforce_eager=True, **with_trees(10))
+    engine = pair.engine(MAX_DEPTH, enforce_eager=True, **with_trees(10))
     answers = engine.run([prompt(11), prompt(20)], 12)
     assert_greedy(pair.target, answers)
-    assert answers[0].bursts == pair.reference.bursts(answers[0], MAX_DRAFTS)
+    assert answers[0].bursts == pair.reference.bursts(answers[0], MAX_DEPTH)
 
 
 @not_on_sim

@@ -6,7 +6,7 @@ import pytest
 import torch
 from vllm import SamplingParams, envs
 
-from hpu_specdec.config.limits import MAX_DRAFTS
+from hpu_specdec.config.limits import MAX_DEPTH
 from hpu_specdec.runner.sample import logits_processors
 from tests.support.checkpoints.models import VOCAB
 from tests.support.checkpoints.reference import assert_greedy, load_target
@@ -56,7 +56,7 @@ def run_together(engine, target, requests):
 
 
 @wide
-@pytest.mark.parametrize("k", [0, 1, MAX_DRAFTS])
+@pytest.mark.parametrize("k", [0, 1, MAX_DEPTH])
 @not_on_sim
 def test_for_other_numbers_of_drafts(engines, target, requests, k):
     answers = run_together(engines(k, max_num_seqs=2), target, requests)

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 
-from hpu_specdec.config.limits import MAX_DRAFTS
+from hpu_specdec.config.limits import MAX_DEPTH
 from tests.support.checkpoints.reference import assert_greedy, load_target
 from tests.support.devices import not_on_sim, wide, wide_on_sim
 from tests.support.edges import TIGHT
@@ -32,7 +32,7 @@ def solo(engines):
 
 
 @pytest.mark.parametrize(
-    ("k", "asynchronous"), [(1, False), pytest.param(MAX_DRAFTS, True, marks=[wide, not_on_sim])]
+    ("k", "asynchronous"), [(1, False), pytest.param(MAX_DEPTH, True, marks=[wide, not_on_sim])]
 )
 @wide_on_sim
 def test_seeded_text_is_the_same_for_any_k(engines, solo, k, asynchronous):

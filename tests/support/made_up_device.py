@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from vllm import EngineArgs, SamplingParams
 
 from hpu_specdec.scheduler.costs import Load
+from hpu_specdec.scheduler.history import History
 from hpu_specdec.scheduler.messages import StepResult, StepTimes
 from hpu_specdec.scheduler.policy import DraftPolicy
 
@@ -38,7 +39,10 @@ class MadeUpDevice:
         self.restart(seed)
 
     def restart(self, seed):
-        self.policy, self.dice = DraftPolicy(self.config, self.limits), random.Random(seed)
+        self.policy, self.dice = (
+            DraftPolicy(self.config, self.limits, History(self.config)),
+            random.Random(seed),
+        )
         self.costs, self.head_rate, self.noise = Costs(), 0.6, lambda: 1
         self.requests, self.copying, self.num_timed = [], set(), 0
         self._in_flight, self._k, self._is_timed, self._numbers = deque(), 0, False, 0

@@ -50,7 +50,7 @@ def test_a_sweep(bench, head, head_folder, engines, tmp_path, capfd):
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
-        (["--compare", "eagle3:17"], "'eagle3:17' is not a configuration"),
+        (["--compare", "eagle3:65"], "'eagle3:65' is not a configuration"),
         (["--compare", "dspark:7+tree129"], "a tree of 2 to 128 nodes"),
         (["--compare", "ngram:3@head"], "which ngram does not take"),
         (["--compare", "eagle3:2"], "eagle3:2 needs --head"),

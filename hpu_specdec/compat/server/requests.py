@@ -12,6 +12,7 @@ from vllm.v1.engine.input_processor import InputProcessor
 from hpu_specdec.compat import structured_output
 from hpu_specdec.compat.callers import nearest_caller
 from hpu_specdec.compat.server.middleware import validating
+from hpu_specdec.compat.server.predictions import set_prediction
 from hpu_specdec.compat.server.refusals import RequestRefused
 from hpu_specdec.config.validation import unsupported_in_request
 
@@ -25,7 +26,9 @@ def validate_request(prompt: Sequence[int], params: SamplingParams) -> VllmConfi
     with validating():
         for name, complaint in unsupported_in_request(params):
             raise RequestRefused(f"hpu-specdec {complaint}.", parameter=name)
-        check_prompt(prompt, processor.model_config.get_vocab_size())
+        vocab_size = processor.model_config.get_vocab_size()
+        check_prompt(prompt, vocab_size)
+        set_prediction(params, processor.tokenizer, vocab_size)
         check_transport(params)
         structured_output.check_grammar(params, processor.tokenizer)
     return processor.vllm_config

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpu_specdec.config.limits import MAX_DRAFTS
+from hpu_specdec.config.limits import MAX_DEPTH
 from hpu_specdec.devices.cpu.kernels import (
     FLOAT,
     FLOATS,
@@ -205,7 +205,7 @@ def sum_by_request(values: Tensor, req_indices: Tensor, one_hot: Tensor) -> Tens
 def dense_attention(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float
 ) -> Tensor:
-    if mask is None or not 1 < queries.shape[2] <= 1 + MAX_DRAFTS:
+    if mask is None or not 1 < queries.shape[2] <= 1 + MAX_DEPTH:
         return attention.dense_attention(queries, keys, values, mask, scale)
     folded, mask = attention.fold_heads(queries, mask, keys.shape[1])
     return attention.dense_attention(folded, keys, values, mask, scale).reshape_as(queries)

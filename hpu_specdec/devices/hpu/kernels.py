@@ -9,7 +9,7 @@ from habana_frameworks.torch.hpex.kernels import (
 from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
 from torch import Tensor, nn
 
-from hpu_specdec.config.limits import MAX_DRAFTS
+from hpu_specdec.config.limits import MAX_DEPTH
 from hpu_specdec.devices.hpu.fp8 import FusedFP8Linear
 from hpu_specdec.devices.layers import (
     Experts,
@@ -37,7 +37,7 @@ def fused_attention(
     The kernel's `fast` softmax is never used, since with it a model misreads long contexts.
     """
     shape = queries.shape
-    if mask is not None and shape[2] <= 1 + MAX_DRAFTS:
+    if mask is not None and shape[2] <= 1 + MAX_DEPTH:
         queries, mask = fold_heads(queries, mask, keys.shape[1])
     if not torch.compiler.is_compiling():  # Outside a graph the kernel may misread a view.
         keys, values = keys.contiguous(), values.contiguous()

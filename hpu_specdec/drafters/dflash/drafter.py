@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 
+from hpu_specdec.config.widths import has_lookup
 from hpu_specdec.devices import Device
 from hpu_specdec.drafters.base import (
     Drafter,
@@ -62,9 +63,9 @@ class BlockDrafter(Drafter):
     @classmethod
     def unsupported(cls, config: VllmConfig) -> Iterator[str]:
         own = BlockCheckpoint(config).config  # Its errors name the key at fault.
-        if config.num_speculative_tokens > own.max_drafts:
+        if config.num_speculative_tokens > own.max_drafts and not has_lookup(config):
             yield (
-                f"num_speculative_tokens above {own.max_drafts} with this head, "
+                f"num_speculative_tokens above {own.max_drafts} with this head alone, "
                 f"which was trained with a block_size of {own.block_size}"
             )
 
@@ -112,7 +113,7 @@ class BlockDrafter(Drafter):
                 contexts[window] = self._context(layer, positions, blocks)
             attends.append(partial(self._attend, layer, contexts[window]))
         # The rows see each other, so fewer drafts come from the same block as it was trained.
-        count = self.config.num_speculative_tokens
+        count = min(self.config.num_speculative_tokens, self._head_config.max_drafts)
         hidden = self.head(beams.token_ids[:, 0, 0], positions, attends)[:, :count]
         logits = self.head.logits(hidden.flatten(0, 1))
         if self.head.candidate_selector is not None:

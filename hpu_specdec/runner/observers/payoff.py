@@ -18,6 +18,7 @@ from hpu_specdec.runner.states.requests import RequestState
 from hpu_specdec.scheduler.messages import StepPlan, StepResult, StepTimes, Timing
 
 _GAUGE_SECONDS = 10  # The gauges look back over this much work, however long ago it was done.
+_LOGGED_POSITIONS = 8
 
 
 class PayoffMeter(Observer):
@@ -61,6 +62,8 @@ class PayoffMeter(Observer):
                 totals["drafts", str(position)] += 1
                 totals["accepted_drafts", str(position)] += len(tokens) > 1 + position
         totals[("decoded_tokens",)] += num_tokens
+        for source, count in result.num_accepted.items():
+            totals["accepted_drafts_by_source", source] += count
         if plan.timing is not None and result.times is not None:
             self._add_times(plan.timing, result.times, num_wanted / max(len(decodes), 1))
         if time.monotonic() - self._logged_at >= envs.VLLM_LOG_STATS_INTERVAL:
@@ -96,18 +99,19 @@ class PayoffMeter(Observer):
             return
         counts = [
             (since["accepted_drafts", str(position)], since["drafts", str(position)])
-            for position in range(self._max_drafts)
+            for position in range(min(self._max_drafts, _LOGGED_POSITIONS))
         ]
         verdict = f"acceptance length {since[('decoded_tokens',)] / decodes:.2f}"
         if not math.isnan(gain := speed_up(since)):
             verdict = f"about {gain:.2f}x plain decoding; {verdict}"
             verdict += f", break-even {break_even(since):.2f}"
         logger.info(
-            "hpu-specdec: %s; accepted by position: %s; steps: %s; time: %s",
+            "hpu-specdec: %s; accepted by position: %s; from: %s; steps: %s; time: %s",
             verdict,
             ", ".join(
                 f"{right / tried:.0%}" if tried else "not drafted" for right, tried in counts
             ),
+            shares("accepted_drafts_by_source", "{}") or "nowhere",
             shares("decodes", "k={} in {} nodes"),
             shares("seconds", "{}"),
         )

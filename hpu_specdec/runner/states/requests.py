@@ -1,7 +1,7 @@
 """The host's record of requests: which slot and which KV blocks each one has."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -10,6 +10,7 @@ from vllm.config import VllmConfig
 
 from hpu_specdec.config.snapshots import NULL_SNAPSHOT
 from hpu_specdec.runner.sample.flags import SamplingFlags, sampling_flags
+from hpu_specdec.scheduler.history import NO_TAGS, CorpusTags
 from hpu_specdec.scheduler.messages import StepPlan
 
 # No request gets this slot, so padding may use it, as it uses vLLM's null block.
@@ -24,6 +25,7 @@ class RequestState:
     flags: SamplingFlags = SamplingFlags.NONE
     num_prompt_tokens: int = 0
     lora_version: int | None = None  # of its adapter, as `LoRAManager.hold` gave it
+    corpus_tags: CorpusTags = NO_TAGS
     slot: int = NULL_SLOT
     # The prompt, and after a preemption the output so far as well.
     prefill_token_ids: list[int] = field(default_factory=list)
@@ -34,7 +36,7 @@ class RequestState:
     # This is exact during prefill. Afterwards it counts the drafts in flight as accepted.
     num_computed_tokens: int = 0
     num_decoded_tokens: int = 0  # that have reached the host since it got its slot
-    num_grammar_drafts: int = 0  # that its grammar has been shown for its next step
+    grammar_drafts: Sequence[int] = ()  # that its grammar has been shown for its next step
     # While the prompt's logprobs are being computed, these are the reads that will bring them.
     prompt_logprobs: list[Callable[[], Tensor]] | None = None
 
@@ -79,6 +81,7 @@ class RequestStates(dict[str, RequestState]):
                 new.req_id, params, seed, sampling_flags(params), new.prompt_len
             )
             request.lora_version = new.lora_request.lora_int_id if new.lora_request else None
+            request.corpus_tags = plan.corpus_tags[new.req_id]
             request.block_ids = list(new.block_ids[0])
             request.num_computed_tokens = new.num_computed_tokens
             request.snapshot = plan.snapshots_to_restore.get(new.req_id, NULL_SNAPSHOT)

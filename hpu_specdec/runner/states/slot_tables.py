@@ -14,6 +14,8 @@ from hpu_specdec.runner.states.requests import NULL_SLOT, RequestState
 
 PLACEHOLDER_TOKEN_ID = -1  # as in vLLM
 UNVERIFIED_TOKEN_ID = -2  # This fills a request's output beyond the drafts that were verified.
+# An accepted draft has so many times its source added in the output, which spares a second read.
+SOURCE_UNIT = 2**21
 
 
 class SlotTables(nn.Module):
@@ -25,6 +27,7 @@ class SlotTables(nn.Module):
     processor_slots: Tensor  # [slots] in `LogitsProcessors`: its own, or else the null slot
     first_stops: Tensor  # [slots] the first position that may sample a stop token
     seeds: Tensor  # [slots, 2]
+    corpus_keys: Tensor  # [slots, 3] where its answer starts, and its `CorpusTags`
     logprob_token_ids: Tensor  # [slots, MAX_LOGPROBS] followed by zeros
     temperatures: Tensor  # [slots]
     cutoffs: Tensor  # [slots, 3] top-k, top-p, min-p
@@ -37,6 +40,7 @@ class SlotTables(nn.Module):
         for name in ("num_computed_tokens", "last_token_ids", "processor_slots", "first_stops"):
             self.register_buffer(name, device.zeros((slots,), torch.int32))
         self.register_buffer("seeds", device.zeros((slots, 2), torch.int32))
+        self.register_buffer("corpus_keys", device.zeros((slots, 3), torch.int32))
         self.register_buffer("logprob_token_ids", device.zeros((slots, MAX_LOGPROBS), torch.int32))
         self.register_buffer("temperatures", device.zeros((slots,), torch.float32))
         self.register_buffer("cutoffs", device.zeros((slots, 3), torch.float32))
@@ -45,13 +49,13 @@ class SlotTables(nn.Module):
         self.register_buffer("previous_hidden_states", None)
 
     @staticmethod
-    def to_tensors(request: RequestState) -> tuple[Tensor, Tensor]:  # [6 + MAX_LOGPROBS], [7]
+    def to_tensors(request: RequestState) -> tuple[Tensor, Tensor]:  # [9 + MAX_LOGPROBS], [7]
         """The arguments of `reset`, on the host."""
         params, has_processors = request.sampling_params, SamplingFlags.LOGITS_PROCESSORS
         processor_slot = request.slot if has_processors in request.flags else NULL_SLOT
         first_stop = min(request.num_prompt_tokens + params.min_tokens - 1, 2**31 - 1)
         integers = [request.slot, request.first_position, processor_slot, first_stop]
-        integers += seed_words(request.seed)
+        integers += [*seed_words(request.seed), request.num_prompt_tokens, *request.corpus_tags]
         scored = params.logprob_token_ids or []
         integers += scored + [0] * (MAX_LOGPROBS - len(scored))
         floats = [
@@ -65,7 +69,7 @@ class SlotTables(nn.Module):
         ]
         return torch.tensor(integers, dtype=torch.int32), torch.tensor(floats, dtype=torch.float32)
 
-    def reset(self, integers: Tensor, floats: Tensor) -> None:  # [6 + MAX_LOGPROBS], [7]
+    def reset(self, integers: Tensor, floats: Tensor) -> None:  # [9 + MAX_LOGPROBS], [7]
         """Give a slot to a request, leaving nothing of the one before."""
         slot = integers[:1].long()
         given = {
@@ -73,7 +77,8 @@ class SlotTables(nn.Module):
             "processor_slots": integers[2:3],
             "first_stops": integers[3:4],
             "seeds": integers[4:6].unsqueeze(0),
-            "logprob_token_ids": integers[6:].unsqueeze(0),
+            "corpus_keys": integers[6:9].unsqueeze(0),
+            "logprob_token_ids": integers[9:].unsqueeze(0),
             "temperatures": floats[:1],
             "cutoffs": floats[1:4].unsqueeze(0),
             "penalties": floats[4:].unsqueeze(0),
@@ -91,6 +96,7 @@ class SlotTables(nn.Module):
         input_batch: InputBatch,
         num_committed: Tensor,  # [B]
         sampled: Tensor,  # [B, K or fewer], and [B, 1] in a prefill
+        sources: Tensor | None,  # [B, K or fewer] of the pass's inputs, if it has drafts
     ) -> None:
         """Move each request past its accepted tokens, and keep what it sampled for the host."""
         slots = input_batch.slots.long()
@@ -101,6 +107,9 @@ class SlotTables(nn.Module):
         sampled = torch.where(before < 0, before, sampled)
         self.last_token_ids.index_copy_(0, slots, pick(sampled, num_committed))
 
+        if sources is not None:
+            marks = nn.functional.pad(sources[:, 1:], (0, 1)) * SOURCE_UNIT
+            sampled = torch.where(sampled < 0, sampled, sampled + marks)
         offsets = arange(sampled.shape[1], sampled)
         output = torch.where(offsets < num_committed.unsqueeze(1), sampled, PLACEHOLDER_TOKEN_ID)
         output = torch.where(

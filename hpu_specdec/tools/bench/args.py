@@ -14,7 +14,7 @@ _METHODS = ("eagle", "eagle3", "dflash", "dspark", "mtp", "draft_model", "ngram"
 _SET_BY_BENCH = {"model", "speculative_config", "spec_method", "spec_model", "spec_tokens"}
 _SPECULATIVE = re.compile(
     rf"(?P<method>{'|'.join(_METHODS)}):(?P<k>[1-9]\d?)"
-    r"(?P<extras>(\+lookup|\+adaptive|\+fp8|\+tree(?P<nodes>\d{1,3}))*)(@(?P<head>.+))?"
+    r"(?P<extras>(\+lookup|\+adaptive|\+history|\+fp8|\+tree(?P<nodes>\d{1,3}))*)(@(?P<head>.+))?"
 )
 
 
@@ -34,6 +34,7 @@ class BenchArgs:
     draft_sample_method: str = "greedy"
     dtype: str = "auto"
     one_at_a_time: bool = False
+    replay: str | None = None  # a file or a built-in set, which takes the place of the prompts
     engine: dict[str, Any] = field(default_factory=dict)  # further arguments of vLLM's `LLM`
 
     def __post_init__(self) -> None:
@@ -43,6 +44,12 @@ class BenchArgs:
             raise ValueError("bench runs one replica. For several, use vllm bench serve.")
         self.head = self.head or (DEMO_HEAD if self.target == DEMO_TARGET else None)
         usual = ["ngram:3", "eagle3:3", "eagle3:3+lookup+adaptive"] if self.head else ["ngram:3"]
+        if self.replay is not None:
+            usual = ["ngram:32+adaptive", "ngram:32+adaptive+history"]
+            if self.prompts != "chat":
+                raise ValueError("Give --prompts or --replay, but not both.")
+            if not set(self.configurations or ()).isdisjoint(PEERS):
+                raise ValueError("transformers cannot --replay, since it takes no schemas.")
         self.configurations = list(dict.fromkeys(["plain", *(self.configurations or usual)]))
         self.concurrency = sorted({*self.concurrency})
         for name in self.configurations:  # A mistake should show before any engine starts.
@@ -56,10 +63,12 @@ class BenchArgs:
             raise ValueError(
                 f"{name!r} is not a configuration. Give plain, {', '.join(PEERS)}, or one of "
                 f"{', '.join(_METHODS)} with :K from 1 to {MAX_DRAFTS}, then +lookup, +adaptive, "
-                "+fp8 or +treeN if you like, and last any @HEAD."
+                "+history, +fp8 or +treeN if you like, and last any @HEAD."
             )
         method, extras = parts["method"], parts["extras"].split("+")
         settings: dict[str, Any] = {key: True for key in ("lookup", "adaptive") if key in extras}
+        if "history" in extras:
+            settings["history"] = "all"
         if parts["nodes"]:
             settings["tree_nodes"] = int(parts["nodes"])
             if not 2 <= settings["tree_nodes"] <= MAX_TREE_NODES:
@@ -74,7 +83,7 @@ class BenchArgs:
         if method == "ngram":
             if "fp8" in extras:
                 raise ValueError(f"{name!r} asks for FP8, but ngram has no weights.")
-            config.update(method="ngram_gpu", prompt_lookup_min=1, prompt_lookup_max=8)
+            config["method"] = "ngram_gpu"
         else:
             config["draft_sample_method"] = self.draft_sample_method
             config["quantization"] = "fp8" if "fp8" in extras else None

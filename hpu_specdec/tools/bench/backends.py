@@ -4,13 +4,14 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import accumulate, count
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoModelForCausalLM
 from vllm import LLM, SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
 
 from hpu_specdec.config.limits import cdiv
 from hpu_specdec.config.settings import ENTRY, FIXED_K
@@ -24,9 +25,16 @@ _WORK = {
     "verify": ("target", "head"),
     "sampling": ("sampler", "logprobs"),
 }
-_DRAFTER_SETTINGS = {"adaptive", "lookup", "tree_nodes", "draft_vocab_size", "spool", "watch"}
+_DRAFTER_SETTINGS = {*FIXED_K, "history", "tree_nodes", "draft_vocab_size", "spool", "watch"}
 _PEER_DRAFTS = 7
 _PROFILED_STEPS = 8
+
+
+class Turn(NamedTuple):
+    """One request of a conversation."""
+
+    prompt: list[int]
+    schema: dict[str, Any] | None = None
 
 
 @dataclass
@@ -54,7 +62,7 @@ class VllmBackend:
         defaults: dict[str, Any] = {
             "max_model_len": max_len,
             "max_num_seqs": rows,
-            "enable_prefix_caching": False,  # Prompts come round again, and the peers have none.
+            "enable_prefix_caching": args.replay is not None,  # The peers have none.
             "language_model_only": True,
             "use_tqdm_on_load": False,
         }
@@ -79,18 +87,32 @@ class VllmBackend:
         device = self._on_device(lambda device: device.describe())
         return device | {"dtype": str(self._engine.model_config.dtype)}
 
-    def answer(self, prompts: Sequence[list[int]], seed: int) -> list[Answer]:
-        """Run all the prompts at once."""
-        answers = []
-        for number, prompt in enumerate(prompts):
-            answers.append(Answer())
-            self._submit(number, prompt, seed=seed + number, max_tokens=self._args.max_tokens)
+    def answer(self, conversations: Sequence[Sequence[Turn]], seed: int) -> list[Answer]:
+        """Run all the conversations at once. Each sends a turn when its last has been answered."""
+        turns = [turn for conversation in conversations for turn in conversation]
+        *firsts, _ = starts = list(accumulate(map(len, conversations), initial=0))
+        answers = [Answer() for _ in turns]
+
+        def send(number: int) -> None:
+            (prompt, schema), answers[number] = turns[number], Answer()
+            options = {"structured_outputs": StructuredOutputsParams(json=schema)} if schema else {}
+            most = self._args.max_tokens
+            self._submit(number, prompt, seed=seed + number, max_tokens=most, **options)
+
+        for number in firsts:
+            send(number)
         while self._engine.has_unfinished_requests():
             for output in self._engine.step():
-                answer = answers[int(output.request_id)]
+                answer = answers[number := int(output.request_id)]
                 answer.add(output.outputs[0].token_ids[len(answer.tokens) :])  # type: ignore
+                if output.finished and number + 1 not in starts:
+                    send(number + 1)
         self._drain()
         return answers
+
+    def forget(self) -> None:
+        """Empty the prefix cache and the history, since the prompts are about to come again."""
+        self.llm.reset_prefix_cache()
 
     def profile(self, prompts: Sequence[list[int]]) -> dict[str, float]:
         """Time a step by kind of work. This waits for every graph, so it is a run of its own."""
@@ -148,9 +170,12 @@ class TransformersBackend:
             self._options["prompt_lookup_num_tokens"] = _PEER_DRAFTS
         self._options["max_new_tokens"] = args.max_tokens
 
-    def answer(self, prompts: Sequence[list[int]], seed: int) -> list[Answer]:
+    def answer(self, conversations: Sequence[Sequence[Turn]], seed: int) -> list[Answer]:
         torch.manual_seed(seed)
-        return [self._generate(torch.tensor([prompt])) for prompt in prompts]
+        return [self._generate(torch.tensor([turn.prompt])) for [turn] in conversations]
+
+    def forget(self) -> None:
+        """It keeps nothing."""
 
     def _generate(self, ids: torch.Tensor) -> Answer:  # [1, prompt length]
         answer, calls, mask = Answer(), count(), torch.ones_like(ids)

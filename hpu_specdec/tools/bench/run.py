@@ -15,8 +15,9 @@ from vllm.transformers_utils.config import get_config
 
 from hpu_specdec.config.limits import cdiv
 from hpu_specdec.tools.bench.args import PEERS, BenchArgs
-from hpu_specdec.tools.bench.backends import TransformersBackend, VllmBackend
+from hpu_specdec.tools.bench.backends import TransformersBackend, Turn, VllmBackend
 from hpu_specdec.tools.bench.prompts import load_prompts
+from hpu_specdec.tools.bench.replay import ChatRequest, load_conversations
 from hpu_specdec.tools.bench.report import Timings, write_report
 
 
@@ -42,7 +43,7 @@ def bench(args: BenchArgs) -> None:
 
 
 def _measure(
-    args: BenchArgs, prompts: list[list[int]], names: list[str], device: dict[str, str]
+    args: BenchArgs, prompts: list[list[Turn]], names: list[str], device: dict[str, str]
 ) -> tuple[dict[str, str], dict[tuple[int, str], Timings]]:
     """`device` describes an earlier engine, from which a peer takes its dtype if it runs alone."""
     backends: dict[str, Any] = {}
@@ -53,7 +54,9 @@ def _measure(
         else:
             backends[name] = VllmBackend(args, name, _max_model_len(args, name, prompts))
             device = device or backends[name].describe()
-        backends[name].answer(prompts[:1], seed=0)  # This keeps first-use costs out of the timing.
+        # This keeps first-use costs out of the timing, of which a grammar has its own.
+        has_schema = (each for each in prompts if any(turn.schema for turn in each))
+        backends[name].answer([*prompts[:1], *islice(has_schema, 1)], seed=0)
 
     timings: dict[tuple[int, str], Timings] = {}
     for concurrency in args.concurrency:
@@ -62,19 +65,23 @@ def _measure(
         engines = [name for name in names if name not in PEERS]
         for number in tqdm(range(rounds), f"Concurrency {concurrency}", unit="round"):
             batch = list(islice(endless, concurrency))
+            # This round starts the prompts, or comes round to them again.
+            if (number * concurrency + concurrency - 1) % len(prompts) < concurrency:
+                for backend in backends.values():
+                    backend.forget()
             running = names if concurrency == 1 and number % args.peer_every == 0 else engines
             for name in islice(cycle(running), number, number + len(running)):
                 own, began = timings.setdefault((concurrency, name), Timings()), time.perf_counter()
                 own.answers[number] = backends[name].answer(batch, seed=number * concurrency)
                 own.seconds[number] = time.perf_counter() - began
-        batch = list(islice(cycle(prompts), concurrency))
+        firsts = [turns[0].prompt for turns in islice(cycle(prompts), concurrency)]
         for name in engines:
-            timings[concurrency, name].step_seconds = backends[name].profile(batch)
+            timings[concurrency, name].step_seconds = backends[name].profile(firsts)
     return device, timings
 
 
-def _max_model_len(args: BenchArgs, name: str, prompts: list[list[int]]) -> int:
-    needed = max(map(len, prompts)) + args.max_tokens
+def _max_model_len(args: BenchArgs, name: str, prompts: list[list[Turn]]) -> int:
+    needed = max(len(turn.prompt) for turns in prompts for turn in turns) + args.max_tokens
     config = get_config(args.target, args.engine.get("trust_remote_code", False)).get_text_config()
     asked = max(args.engine.get("max_model_len", 0), 0)  # vLLM has -1 for auto.
     if needed > (most := asked or config.max_position_embeddings):
@@ -85,15 +92,26 @@ def _max_model_len(args: BenchArgs, name: str, prompts: list[list[int]]) -> int:
     return asked or min(needed + spare + settings.get("tree_nodes", 0), most)
 
 
-def _tokenised(args: BenchArgs) -> list[list[int]]:
-    chats = load_prompts(args.prompts)[:: args.every]
+def _tokenised(args: BenchArgs) -> list[list[Turn]]:
+    """A prompt is a conversation of one turn."""
+    if args.replay is None:
+        conversations = [[ChatRequest(chat)] for chat in load_prompts(args.prompts)]
+    else:
+        conversations = load_conversations(args.replay)
     tokenizer: Any = AutoTokenizer.from_pretrained(
         args.engine.get("tokenizer", args.target),
         trust_remote_code=args.engine.get("trust_remote_code", False),
     )
-    if not tokenizer.chat_template:
-        return [tokenizer.encode("\n".join(turn["content"] for turn in chat)) for chat in chats]
+
+    def encode(request: ChatRequest) -> list[int]:
+        if not tokenizer.chat_template:
+            return tokenizer.encode("\n".join(each["content"] for each in request.messages))
+        return tokenizer.apply_chat_template(
+            request.messages, tools=request.tools, add_generation_prompt=True, return_dict=False
+        )
+
     try:
-        return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+        return [[Turn(encode(r), r.schema) for r in each] for each in conversations[:: args.every]]
     except TemplateError as error:
-        raise ValueError(f"{args.prompts}: the chat template says: {error}") from None
+        source = args.replay or args.prompts
+        raise ValueError(f"{source}: the chat template says: {error}") from None

@@ -13,7 +13,9 @@ from hpu_specdec.devices.layers import Experts, FP8Linear, MXFP4Linear, RMSNorm,
 from hpu_specdec.ops import (
     attention,
     beams,
+    branches,
     calibration,
+    corpus,
     experts,
     finite,
     lookup,
@@ -277,7 +279,19 @@ def _(model: TinyModel, logits: Tensor, tokens: Tensor) -> Tensor:
 @_check("lookup", lambda: [_ints(3, 6, _BLOCK), _ints(3, 3), *_pass(3)])
 def _(model: TinyModel, texts: Tensor, last: Tensor, starts: Tensor, upload: Tensor) -> Any:
     input_batch, blocks = split_upload(upload, 3)
-    return lookup.continue_match(texts, blocks, input_batch.block_start_loc, starts + 1, last, 4, 3)
+    return lookup.continue_match(
+        texts, blocks, input_batch.block_start_loc, starts + 1, last, 4, 3, 6
+    )
+
+
+@_check(
+    "searching the corpus",
+    lambda: [_ints(3, corpus.num_cells(64)), _ints(3, 4, 16), _seeds(4), corpus.hash_weights()],
+)
+def _(model: TinyModel, table: Tensor, endings: Tensor, tags: Tensor, weights: Tensor) -> Any:
+    small = tags[:, 0].bitwise_and(1) + 1
+    found = corpus.find_candidates(table, endings, small, weights, 5)
+    return corpus.hashes_of(endings, tags[:, 1], weights), *corpus.vote(*found, small * 2, True)
 
 
 @_check(
@@ -288,7 +302,9 @@ def _(model: TinyModel, logits: Tensor, branch: Tensor, counts: Tensor) -> Tenso
     found = beams.start_beams(branch[:, 0], counts % 4, counts == 0, 3, 3)
     for depth in range(3):
         found = beams.extend_beams(found, depth, logits * (1 + depth / 8), None)
-    found = beams.add_branch(found, branch, lookup.match_scores(counts, 3), counts, counts == 0)
+    scores, sources = lookup.match_scores(counts, 3).unsqueeze(1), counts.unsqueeze(1) % 2
+    offer = branches.Branches(branch.unsqueeze(1), scores, sources)
+    found = branches.add_branches(found, offer, counts == 0, counts == 0)
     input_ids, parents, *_ = beams.best_nodes(found, 8)
     sampled = input_ids[:, 1:2].expand(-1, 8)
     path, num_committed = trees.accepted_path(
