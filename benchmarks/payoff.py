@@ -1,6 +1,7 @@
 """Whether the defaults pay for SmolLM2-135M-Instruct in float32, and whether the server knows it.
 
     python benchmarks/payoff.py load [REQUESTS ...]    # chat, against plain and each fixed k
+    python benchmarks/payoff.py headless [REQUESTS ...]  # the same and edits, without a head
     python benchmarks/payoff.py mixed                  # edits beside chat, with and without budgets
     python benchmarks/payoff.py traffic                # edits straight after other traffic
     python benchmarks/payoff.py rest                   # what a rest does to the head's drafts
@@ -42,13 +43,15 @@ from hpu_specdec.tools.bench.prompts import BUILT_IN
 from hpu_specdec.training.stepping import submit
 
 MAX_DRAFTS = 4  # as in the README
+LOOKUP = "ngram_gpu"
 GREEDY = SamplingParams(temperature=0, max_tokens=128)
 WEIGHTS: dict[str, torch.Tensor] = {}
 CHAT, EDITS = BUILT_IN["chat"], BUILT_IN["edit"]
 
 
 class Engine:
-    def __init__(self, head: str | None = None, k: int = MAX_DRAFTS, **settings: bool) -> None:
+    def __init__(self, head: str | None = None, k: int = MAX_DRAFTS, **settings) -> None:
+        drafter = {"method": head} if head == LOOKUP else {"method": "eagle3", "model": head}
         self.llm = LLM(
             DEMO_TARGET,
             dtype="float32",
@@ -56,8 +59,7 @@ class Engine:
             max_num_seqs=32,
             num_gpu_blocks_override=1 + 32 * 8,
             enable_prefix_caching=False,
-            speculative_config=head
-            and {"method": "eagle3", "model": head, "num_speculative_tokens": k},
+            speculative_config=head and drafter | {"num_speculative_tokens": k},
             additional_config={"hpu_specdec": settings},
             use_tqdm_on_load=False,
         )
@@ -90,6 +92,7 @@ class Engine:
         """A round's requests are sent at once, when all those of the round before have ended."""
         engine, tokenizer = self.llm.llm_engine, self.llm.get_tokenizer()
         for number, questions in enumerate(rounds):
+            self.llm.reset_prefix_cache()  # Any history would have these very answers.
             chats = [[{"role": "user", "content": question}] for question in questions]
             prompts = tokenizer.apply_chat_template(
                 chats, add_generation_prompt=True, return_dict=False
@@ -178,6 +181,16 @@ def load(folder: Path, *sizes: str) -> None:
         compare(f"{size} at once", engines, [list(islice(questions, size)) for _ in range(count)])
 
 
+def headless(_: Path, *sizes: str) -> None:
+    engines = {"Plain": Engine(), "Plain again": Engine(), "Defaults": Engine(LOOKUP, 32)}
+    engines["With an empty history"] = Engine(LOOKUP, 32, history="all")
+    for size in map(int, sizes or (1, 2, 4, 8, 16, 32)):
+        questions, count = cycle(CHAT), max(16 // size, 3) + 3 * (size in (4, 8))
+        compare(f"{size} at once", engines, [list(islice(questions, size)) for _ in range(count)])
+    compare("One edit", engines, [[edit] for edit in EDITS])
+    compare("2 edits beside 2 chats", engines, [[*EDITS[n::4], *CHAT[n::4]] for n in range(4)] * 2)
+
+
 def mixed(_: Path) -> None:
     engines = {"Plain": Engine(), "Plain again": Engine(), "Defaults": Engine(DEMO_HEAD)}
     with patch("hpu_specdec.scheduler.costs.prunes_drafts", return_value=False):
@@ -230,6 +243,6 @@ def rest(_: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        {each.__name__: each for each in (load, mixed, traffic, rest)}[sys.argv[1]](
+        {each.__name__: each for each in (load, headless, mixed, traffic, rest)}[sys.argv[1]](
             Path(name), *sys.argv[2:]
         )

@@ -48,6 +48,8 @@ OPTIONS = [
     {"min_p": 0.2},
     {"logit_bias": {"50": 2}},
     {"logprobs": 3},
+    {"cache_salt": "a"},
+    {"prediction": {"type": "content", "content": "yes, perhaps the same"}},
     {"prompt_logprobs": 1},
     {"n": 2, "temperature": 0.9},
 ]
@@ -62,6 +64,7 @@ INVALID = [
     {"temperature": 1, "top_k": 2**70},
     {"temperature": 1, "min_p": 1.5},
     {"seed": 2**70},
+    {"prediction": "text"},
     {"logit_bias": {"-5": 1}},
     {"logprobs": 10**4},
     {"repetition_penalty": 1e300},

@@ -81,7 +81,7 @@ class ModelInput(NamedTuple):
     tree: Tree | None = None  # if it has drafts
     pruning: Pruning | None = None  # if only the likeliest of them are verified
     claims: Claims | None = None  # by which those were chosen
-    sources: Tensor | None = None  # [B, W] of its drafts, as in `Beams`
+    marked_ids: Tensor | None = None  # [B, W] `input_ids` with their sources, if it has drafts
 
 
 class QueuedPass(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from itertools import accumulate
+from itertools import accumulate, chain, repeat
 from operator import or_
 
 import numpy as np
@@ -13,11 +13,12 @@ from hpu_specdec.buckets.prefill_batching import batch_chunks
 from hpu_specdec.buckets.shapes import Buckets, Shape, fit_budget, token_budgets
 from hpu_specdec.config.limits import cdiv
 from hpu_specdec.devices import Device
+from hpu_specdec.ops.beams import FROM_GRAMMAR
 from hpu_specdec.ops.input_batch import NULL_BLOCK, new_upload
 from hpu_specdec.runner.batch import Batch, ScheduledRequest
 from hpu_specdec.runner.sample.flags import SamplingFlags
 from hpu_specdec.runner.states.requests import NULL_SLOT
-from hpu_specdec.runner.states.slot_tables import PLACEHOLDER_TOKEN_ID
+from hpu_specdec.runner.states.slot_tables import PLACEHOLDER_TOKEN_ID, SOURCE_UNIT
 
 
 class Batcher:
@@ -84,13 +85,13 @@ class Batcher:
         return self._build(shape, requests, starts, budget and budget * shape.batch_size)
 
     def grammar_drafts(self, batch: Batch) -> Tensor:  # [B, W] on the device
-        """The drafts that grammars have allowed, with placeholders everywhere else."""
+        """The drafts that grammars have allowed, marked, with placeholders everywhere else."""
         size = batch.shape.batch_size, batch.shape.query_len
         if SamplingFlags.GRAMMAR not in batch.flags:  # This needs no upload.
             return self._placeholders[size]
         token_ids = _placeholders(size)
         for own, request in zip(token_ids.numpy(), batch.requests, strict=False):
-            own[1 : 1 + len(request.draft_token_ids)] = request.draft_token_ids
+            own[1 : 1 + len(request.draft_token_ids)] = _marked(request)
         return self._device.upload(token_ids)
 
     def budgets(self, shape: Shape) -> list[int]:
@@ -149,6 +150,16 @@ class Batcher:
         index, offset = divmod(request.start, self._block_size)
         follows_block = request.state.is_prefilling and index and not offset
         return request.state.block_ids[index - 1] if follows_block else NULL_BLOCK
+
+
+def _marked(request: ScheduledRequest) -> list[int]:
+    """A draft that the scheduler was not shown is one that its grammar forces."""
+    sent = request.draft_token_ids
+    made = chain(request.state.grammar_drafts, repeat(PLACEHOLDER_TOKEN_ID))
+    return [
+        shown if shown % SOURCE_UNIT == token else token + FROM_GRAMMAR * SOURCE_UNIT
+        for token, shown in zip(sent, made, strict=False)
+    ]
 
 
 def _placeholders(size: tuple[int, int]) -> Tensor:  # [B, W]

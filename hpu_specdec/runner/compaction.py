@@ -46,16 +46,16 @@ class PathCompactor:
             return take(values.unflatten(0, inputs.input_ids.shape), path).flatten(0, 1)
 
         blocks = inputs.blocks
-        assert blocks is not None and inputs.sources is not None
+        assert blocks is not None and inputs.marked_ids is not None
         firsts = arange(len(path), path) * path.shape[1]
         input_batch = inputs.input_batch.replace(query_lens=num_committed, query_start_loc=firsts)
         starts = inputs.layout.positions.view_as(inputs.input_ids)[:, 0]
         layout = lay_out_tokens(input_batch, starts, blocks, path.numel(), self._block_size)
         input_ids, previous = take(inputs.input_ids, path), inputs.previous_hidden_states
         rows = self._places(on_path(inputs.layout.slot_mapping))
-        sources = take(inputs.sources, path)
+        marked_ids = take(inputs.marked_ids, path)
         return (
-            ModelInput(input_ids, layout, blocks, input_batch, previous, sources=sources),
+            ModelInput(input_ids, layout, blocks, input_batch, previous, marked_ids=marked_ids),
             ModelOutput(on_path(output.hidden_states), on_path(output.aux_hidden_states)),
             tuple(cache.index_select(0, places) for cache, places in rows),
         )

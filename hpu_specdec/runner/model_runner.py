@@ -155,10 +155,10 @@ class HPUModelRunner:
         sampled: Tensor,  # [B, K or fewer]
         num_committed: Tensor,  # [B]
         query_len: int,
-        sources: Tensor | None,  # [B, K or fewer]
+        marked_ids: Tensor | None,  # [B, K or fewer]
     ) -> None:
         """Within a graph, move the slot tables and any recurrent state past those tokens."""
-        self.tables.advance(input_batch, num_committed, sampled, sources)
+        self.tables.advance(input_batch, num_committed, sampled, marked_ids)
         self.target.commit_state(input_batch, num_committed, query_len)
 
     def add_request(self, state: RequestState) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
-from hpu_specdec.ops.beams import FROM_GRAMMAR, SOURCES
+from hpu_specdec.ops.beams import SOURCES
 from hpu_specdec.ops.finite import NOT_FINITE
 from hpu_specdec.runner.batch import ScheduledRequest
 from hpu_specdec.runner.observers.base import Observer
@@ -43,7 +43,6 @@ class AsyncOutput(AsyncModelRunnerOutput):
         self._num_drafts = [0 if r.state.is_prefilling else r.num_tokens - 1 for r in requests]
         # A draft that a grammar has refused is in no pass, but was as wrong as any other.
         self._num_made = [len(state.grammar_drafts) for state in states]
-        self._first_forced = list(map(_first_forced, requests))
         self._prompt_logprobs = []
         for state, samples in zip(states, self._samples, strict=True):
             state.grammar_drafts = ()
@@ -75,12 +74,9 @@ class AsyncOutput(AsyncModelRunnerOutput):
             [token % SOURCE_UNIT for token in tokens if token >= 0] if samples else []
             for tokens, samples in zip(by_request, self._samples, strict=True)
         ]
-        for marked, tokens, forced in zip(
-            by_request, result.sampled_token_ids, self._first_forced, strict=True
-        ):
-            for index, token in enumerate(marked[: max(len(tokens) - 1, 0)]):
-                source = token // SOURCE_UNIT if index < forced else FROM_GRAMMAR
-                result.num_accepted[SOURCES[source]] += 1
+        for marked, tokens in zip(by_request, result.sampled_token_ids, strict=True):
+            for token in marked[: max(len(tokens) - 1, 0)]:
+                result.num_accepted[SOURCES[token // SOURCE_UNIT]] += 1
         verified = []
         counts = self._num_drafts, self._num_made
         for req_id, tokens, drafted, made in zip(result.req_ids, by_request, *counts, strict=True):
@@ -93,9 +89,3 @@ class AsyncOutput(AsyncModelRunnerOutput):
         for state, tokens in zip(self._states, result.sampled_token_ids, strict=True):
             state.num_decoded_tokens += len(tokens)
         return result
-
-
-def _first_forced(request: ScheduledRequest) -> int:
-    """From this index on, the scheduler has replaced the drafts that it was shown."""
-    pairs = enumerate(zip(request.state.grammar_drafts, request.draft_token_ids, strict=False))
-    return next((index for index, (shown, sent) in pairs if shown != sent), request.num_tokens)

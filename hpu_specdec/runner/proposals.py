@@ -9,7 +9,7 @@ from vllm.config import VllmConfig
 from hpu_specdec.config.widths import verify_widths
 from hpu_specdec.drafters.base import Drafter, DraftInputs, Noise
 from hpu_specdec.models.parallel import from_first_rank
-from hpu_specdec.ops.beams import FROM_DRAFTER, Beams, best_nodes, start_beams
+from hpu_specdec.ops.beams import FROM_GRAMMAR, Beams, best_nodes, start_beams
 from hpu_specdec.ops.calibration import NUM_BINS, Claims, calibrated, claims_of, counted
 from hpu_specdec.ops.input_batch import BlockList, InputBatch, split_upload
 from hpu_specdec.ops.layout import arange
@@ -19,7 +19,7 @@ from hpu_specdec.runner.batch import Batch, ModelInput
 from hpu_specdec.runner.inputs import InputBuilder
 from hpu_specdec.runner.sample.flags import SamplingFlags
 from hpu_specdec.runner.sample.slices import SamplerOutput
-from hpu_specdec.runner.states.slot_tables import PLACEHOLDER_TOKEN_ID, SlotTables
+from hpu_specdec.runner.states.slot_tables import PLACEHOLDER_TOKEN_ID, SOURCE_UNIT, SlotTables
 
 # A draft that a grammar has allowed or forced is taken to have a chance of 0.8 after the last.
 _ALLOWED_SCORE = -0.22
@@ -101,29 +101,38 @@ class ProposalBuilder:
     ) -> ModelInput:
         input_ids, parents, scores, sources = best_nodes(beams, grammar_drafts.shape[1])
         is_own = grammar_drafts == PLACEHOLDER_TOKEN_ID
-        # Lookup has found its drafts for a grammar again, but the drafter has not.
-        sources = torch.where(is_own | (input_ids == grammar_drafts), sources, FROM_DRAFTER)
-        input_ids = torch.where(is_own, input_ids, grammar_drafts)
+        marked_ids = torch.where(is_own, input_ids + sources * SOURCE_UNIT, grammar_drafts)
         parents = torch.where(input_batch.is_chain.unsqueeze(1), chain_parents(input_ids), parents)
         # Ranks that rounded a draft differently would accept different numbers of tokens.
         if self._has_other_ranks:
-            input_ids, parents = from_first_rank(torch.stack([input_ids, parents], 1)).unbind(1)
+            marked_ids, parents = from_first_rank(torch.stack([marked_ids, parents], 1)).unbind(1)
+            marked_ids = marked_ids.clone(memory_format=torch.contiguous_format)
+        input_ids = marked_ids.bitwise_and(SOURCE_UNIT - 1)
         pruning, claims = None, None
         if num_kept_tokens is not None:
             allowed = arange(input_ids.shape[1], input_ids).float() * _ALLOWED_SCORE
-            claims = claims_of(torch.where(is_own, scores, allowed), sources)
+            scores = torch.where(is_own, scores, allowed)
+            claims = claims_of(scores, torch.where(is_own, sources, FROM_GRAMMAR))
             chances = calibrated(claims, self.calibration.counts)
             counts = keep_best(input_batch, chances, num_kept_tokens)
             counts = from_first_rank(counts) if self._has_other_ranks else counts
             input_batch, pruning = prune(input_batch, counts, input_ids.shape[1], num_kept_tokens)
         tree = build_tree(parents.clone(memory_format=torch.contiguous_format), self._max_drafts)
-        chain = self._inputs.gather(input_batch, blocks, input_ids.contiguous())
+        chain = self._inputs.gather(input_batch, blocks, input_ids)
         layout, previous = chain.layout, chain.previous_hidden_states
         # A chain is laid out as a prefill is, and so shares the trace of the target's first region.
         if beams.token_ids.shape[2] > 1:
             layout = lay_out_tree(layout, tree, self._block_size)
         return ModelInput(
-            chain.input_ids, layout, blocks, input_batch, previous, tree, pruning, claims, sources
+            chain.input_ids,
+            layout,
+            blocks,
+            input_batch,
+            previous,
+            tree,
+            pruning,
+            claims,
+            marked_ids,
         )
 
     def _count_accepted(

@@ -1,7 +1,7 @@
 """Speculative decoding. `decode` shows the whole of it, and none of it leaves the device."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from hpu_specdec.runner.proposals import ProposalBuilder
 from hpu_specdec.runner.sample.flags import SamplingFlags
 from hpu_specdec.runner.states.backlog import Backlog
 from hpu_specdec.runner.states.hidden_states import HiddenStates
-from hpu_specdec.runner.states.slot_tables import PLACEHOLDER_TOKEN_ID
+from hpu_specdec.runner.states.slot_tables import PLACEHOLDER_TOKEN_ID, SOURCE_UNIT
 from hpu_specdec.scheduler.messages import StepPlan
 
 
@@ -109,10 +109,12 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         # A request with a grammar's masks got its drafts in `take_draft_token_ids`.
         wanted = (r.num_tokens - 1 for r in batch.requests if r.grammar_bitmask is None)
         depth = min(max(wanted, default=0), drafts.depth)
+        # A tree's later graphs expect the beams that its proposers widen.
+        names = drafts.proposers if depth or self.proposals.has_branches(batch) else ()
         with self.span("draft"):
             # The beams hold the drafts so far, and the noise is what the target will sample with.
             draft_inputs, blocks, noise = self.proposals.start(batch)
-            for name in drafts.proposers:
+            for name in names:
                 beams = self.proposers[name].propose(draft_inputs, blocks, depth, noise)
                 draft_inputs = draft_inputs._replace(beams=beams)
             grammar_drafts = self.batcher.grammar_drafts(batch)
@@ -130,7 +132,7 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
             queued.sampled,
             queued.num_committed,
             queued.batch.shape.query_len,
-            inputs.sources,
+            inputs.marked_ids,
             inputs.input_ids,
             inputs.layout,
             inputs.previous_hidden_states,
@@ -149,7 +151,7 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         sampled: Tensor,  # [B, K or fewer]
         num_committed: Tensor,  # [B]
         query_len: int,
-        sources: Tensor | None,  # [B, K or fewer]
+        marked_ids: Tensor | None,  # [B, K or fewer]
         input_ids: Tensor,  # [B, W], or [1, T] in a prefill
         layout: TokenLayout,
         previous: Any,  # [B, F]
@@ -158,7 +160,7 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         is_deferred: bool,
     ) -> Any:  # [T, F] the states before each token, unless they have gone into the backlog
         """All this is one graph, so that a step without drafts has the launches of a plain one."""
-        self.advance(input_batch, sampled, num_committed, query_len, sources)
+        self.advance(input_batch, sampled, num_committed, query_len, marked_ids)
         for proposer in self.proposers.values():
             proposer.commit(input_ids, layout)
         before = self.hidden_states.save(
@@ -212,14 +214,14 @@ class HPUSpecDecodeModelRunner(HPUModelRunner):
         batches = self.batcher.decodes([r for r in decodes if r.num_tokens > 1])
         reads = [(batch, self.read_drafts(batch, plan)) for batch in batches]
         for batch, read in reads:
-            for request, input_ids in zip(batch.requests, read().tolist(), strict=False):
-                drafts[request.state.req_id] = input_ids[1 : request.num_tokens]
-                request.state.grammar_drafts = input_ids[1 : request.num_tokens]
+            for request, marked_ids in zip(batch.requests, read().tolist(), strict=False):
+                shown = request.state.grammar_drafts = marked_ids[1 : request.num_tokens]
+                drafts[request.state.req_id] = [each % SOURCE_UNIT for each in shown]
         return DraftTokenIds(list(drafts), list(drafts.values()))
 
     def read_drafts(self, batch: Batch, drafts: DraftPlan) -> Callable[[], Tensor]:  # [B, W]
         self.span.begin_pass()
-        return self.device.read(self.propose(batch, drafts).input_ids)
+        return self.device.read(cast(Tensor, self.propose(batch, drafts).marked_ids))
 
     def _next_decode(self, request: ScheduledRequest, num_drafts: int) -> ScheduledRequest:
         room = self.room_in_cache(request.state) - request.end

@@ -28,7 +28,7 @@ def scope_of(route, **ours):
 
 def is_captured(spool_all_routes):
     params = SamplingParams()
-    opt_out_if_in_doubt(params, Settings(spool="spool", spool_all_routes=spool_all_routes))
+    opt_out_if_in_doubt(params, Settings(spool="spool", spool_all_routes=spool_all_routes), None)
     return allows_capture(params)
 
 
@@ -61,6 +61,29 @@ def test_over_http(route, body, spool_all_routes, expected):
 
     asyncio.run(RememberRequest(app)(scope_of(route, spool="spool"), receive, None))
     assert found == [expected]
+
+
+@pytest.mark.parametrize(
+    ("body", "salt", "expected"),
+    [
+        ({}, None, True),
+        ({"cache_salt": "a"}, "a", True),
+        ({"cache_salt": "a"}, None, False),
+        ({"vllm_xargs": {"hpu_specdec_capture": 0}}, None, False),
+    ],
+)
+def test_history_on_a_route_that_drops_a_salt_or_an_opt_out(body, salt, expected):
+    params = SamplingParams()
+
+    async def receive():
+        return {"type": "http.request", "body": json.dumps(body).encode()}
+
+    async def app(scope, receive, send):
+        await receive()
+        opt_out_if_in_doubt(params, Settings(history="all"), salt)
+
+    asyncio.run(RememberRequest(app)(scope_of("/a/route", history="all"), receive, None))
+    assert allows_capture(params) == expected
 
 
 def test_without_a_spool_no_body_is_read():

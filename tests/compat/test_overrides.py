@@ -37,7 +37,8 @@ OVERRIDDEN = {
         _mamba_block_aligned_split _preempt_request _update_after_schedule
         get_num_unfinished_requests
         _update_request_as_session _update_request_with_output get_grammar_bitmask
-        reset_prefix_cache schedule update_from_output
+        reset_prefix_cache schedule update_draft_token_ids update_draft_token_ids_in_output
+        update_from_output
     """,
     "StructuredOutputBackend": "allocate_token_bitmask compile_grammar destroy",
     "UnquantizedEmbeddingMethod": "apply",

@@ -86,6 +86,8 @@ def start(model, **options):
             (settings(**{name: "~no-such-user/x"}), f"for the setting '{name}': the home folder")
             for name in ("buckets", "trace", "spool", "watch")
         ),
+        (settings(history="all"), "history without a --speculative-config"),
+        (settings(history=True), "True for the setting 'history'"),
         ({"prefix_match_unit": 16}, "--prefix-match-unit other than the --block-size"),
     ],
 )
@@ -103,7 +105,7 @@ def test_engine_options(target, options, name):
         ({"prompt_lookup_min": 33}, "prompt_lookup_min above 32"),
         ({"tree-nodes": 8}, "'tree-nodes' in the speculative config; it belongs in --additional"),
         ({"hpu_specdec": {}}, "'hpu_specdec' in the speculative config; it belongs in"),
-        ({"k": 17}, "num_speculative_tokens above 16"),
+        ({"k": 65}, "num_speculative_tokens above 64"),
         ({"parallel_drafting": True}, "parallel_drafting"),
         ({"max_model_len": 64}, "max_model_len in the speculative config"),
         ({"rejection_sample_method": "block"}, "rejection_sample_method"),
@@ -112,6 +114,15 @@ def test_engine_options(target, options, name):
 def test_speculation_options(target, head_folder, options, name):
     with pytest.raises(ValueError, match=f"hpu-specdec does not support {name}"):
         start(target, speculative_config=speculation(head_folder, **options))
+
+
+@pytest.mark.parametrize(
+    ("ours", "name"),
+    [({"lookup": False}, "above 16 without lookup"), ({"tree_nodes": 32}, "a tree with num_spec")],
+)
+def test_only_lookups_chains_are_deep(target, head_folder, ours, name):
+    with pytest.raises(ValueError, match=name):
+        start(target, speculative_config=speculation(head_folder, 17), **settings(**ours))
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from vllm.model_executor.models import deepseek_mtp  # noqa: F401  # So that forked ranks need not import it.
 
+from hpu_specdec.config.settings import PREDICTION
 from hpu_specdec.config.widths import DraftPlan
 from tests.support import edges
 from tests.support.checkpoints.architectures import (
@@ -62,6 +63,22 @@ def test_text_and_acceptance(pairs, name, monkeypatch):
     assert first <= {0} and second == ({2 if "mixtral" in name else 4} if is_split else first)
     assert_equal_to(load_target(str(pair.target)), answers)
     assert [answer.bursts for answer in answers] == [pair.reference.bursts(a, 3) for a in answers]
+
+
+def test_history_and_a_prediction(target, monkeypatch):
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", worker_start())
+    config = {"method": "ngram_gpu", "num_speculative_tokens": 20}
+    with without_dynamo():
+        engine = Engine(target, config, tensor_parallel_size=2, **settings(history="all"))
+    try:
+        greedy = [engine.run([prompt(9)], 30)[0] for _ in range(2)]
+        seeded = {"temperature": 1, "seed": 5}
+        [first] = engine.run([prompt(9)], 30, salt="a", **seeded)
+        [second] = engine.run([prompt(9)], 30, extra_args={PREDICTION: first.tokens}, **seeded)
+    finally:
+        engine.core.model_executor.shutdown()
+    assert_greedy(target, greedy)
+    assert first.tokens == second.tokens and greedy[1].bursts == second.bursts == [1, 21, 8]
 
 
 def test_ranks_verify_one_tree_although_their_drafters_differ(target, head_folder, monkeypatch):

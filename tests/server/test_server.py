@@ -331,3 +331,33 @@ def test_a_stream_that_waits_in_the_queue_gets_its_headers():
 
     sent = asyncio.Queue()
     asyncio.run(StreamRefusals(app)({"type": "http", "method": "POST"}, None, sent.put))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_predictions_usage(client, stream):
+    def ask(**options):
+        messages = [{"role": "user", "content": "w7 w8 w9"}]
+        fixed = {"model": "tiny", "temperature": 0, "max_tokens": 20}
+        return client.chat.completions.create(messages=messages, **fixed | options)
+
+    words = (plain := ask()).choices[0].message.content.split()
+    parts = [" ".join(words[:10]), " w5" * 4]
+    prediction = {"type": "content", "content": [{"type": "text", "text": t} for t in parts]}
+    if stream:
+        *chunks, last = ask(prediction=prediction, stream=True, stream_options={"include_usage": 1})
+        text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    else:
+        text = (last := ask(prediction=prediction)).choices[0].message.content
+    details = last.usage.completion_tokens_details
+    assert text == plain.choices[0].message.content and "w5 w5" not in text
+    assert (details.accepted_prediction_tokens, details.rejected_prediction_tokens) == (10, 4)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "content", [None, 5, [{"type": "image_url"}], "w5 " * 40_000, "w" * 2**18], ids=list("abcde")
+)
+def test_a_bad_prediction(client, content, stream):
+    prediction = {"prediction": {"type": "content", "content": content}}
+    with pytest.raises(openai.BadRequestError, match="A prediction"):
+        client.completions.create(model="tiny", prompt=[5], stream=stream, extra_body=prediction)

@@ -151,13 +151,15 @@ class Engine:
     def busy(self):
         return self.llm.llm_engine.has_unfinished_requests()
 
-    def add(self, tokens, max_tokens=24, priority=0, lora=None, **sampling):
+    def add(self, tokens, max_tokens=24, priority=0, lora=None, salt=None, **sampling):
         answer = Answer(f"r{next(self._numbers)}", list(tokens))
         self.answers[answer.id] = answer
         sampling = {"temperature": 0, "ignore_eos": True, "detokenize": False} | sampling
         self.llm.llm_engine.add_request(
             answer.id,
-            self.llm.renderer.render_cmpl([{"prompt_token_ids": answer.prompt}])[0],
+            self.llm.renderer.render_cmpl(
+                [{"prompt_token_ids": answer.prompt, "cache_salt": salt}]
+            )[0],
             SamplingParams(max_tokens=max_tokens, **sampling),
             lora_request=lora,
             priority=priority,

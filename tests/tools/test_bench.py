@@ -6,6 +6,7 @@ import json
 import pytest
 
 from hpu_specdec.cli import main
+from hpu_specdec.tools.bench.replay import load_conversations
 from tests.support.engine import prompt
 
 
@@ -47,6 +48,28 @@ def test_a_sweep(bench, head, head_folder, engines, tmp_path, capfd):
     assert capfd.readouterr().out.count("| eagle3:3 |") == 2
 
 
+def test_replaying_conversations(bench, letters, tmp_path):
+    tool = {"function": {"name": "f", "parameters": {"type": "object", "maxProperties": 0}}}
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
+    asked, result = {"role": "user", "content": "w5 w6"}, {"role": "tool", "content": "w7"}
+    body = {"messages": [asked, call, result], "tools": [tool]}
+    (path := tmp_path / "log.jsonl").write_text("\r\n".join([json.dumps(body)] * 2), "utf-8-sig")
+    [[first, second], _] = load_conversations(str(path))
+    assert first.messages == [asked] and first.schema["anyOf"][0]["properties"]["name"] == {
+        "const": "f"
+    }
+    assert second.messages[1]["tool_calls"][0]["function"]["arguments"] == {} and not second.schema
+    assert sum(map(len, load_conversations("agent"))) == 32
+
+    names = "ngram:8", "ngram:8+history"
+    options = ["--replay", path, "--tokenizer", letters, "--concurrency", 1, "--max-tokens", 30]
+    assert bench(*options, "--temperature", 0, "--compare", *names) == 0
+    gc.collect()
+    _, own, shared = json.loads((tmp_path / "out" / "bench.json").read_text())["results"]
+    assert own["same_as_plain"] == shared["same_as_plain"] == shared["requests"] == 4
+    assert shared["acceptance_length"] > own["acceptance_length"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
@@ -55,6 +78,8 @@ def test_a_sweep(bench, head, head_folder, engines, tmp_path, capfd):
         (["--compare", "ngram:3@head"], "which ngram does not take"),
         (["--compare", "eagle3:2"], "eagle3:2 needs --head"),
         (["--prompts", "missing.txt"], "missing.txt"),
+        (["--replay", __file__], "line 1: not one whole JSON value"),
+        (["--replay", "agent", "--compare", "transformers"], "cannot --replay"),
         (["--max-tokens", 600], "of 512"),
         (["--max-model-len", 64], "of 64"),
         (["--spec-tokens", 2], "spec_tokens is set by bench itself"),

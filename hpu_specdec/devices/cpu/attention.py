@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpu_specdec.config.limits import MAX_DEPTH
+from hpu_specdec.config.limits import MAX_DEPTH, MAX_DRAFTS
 from hpu_specdec.devices.cpu.kernels import (
     FLOAT,
     FLOATS,
@@ -193,7 +193,7 @@ def _paged_attention(
 
 
 # For a longer chunk of a prompt, PyTorch's fused attention is faster.
-KERNELS = PagedKernels(_write, _paged_attention, _nan_on_overflow, max_dense_tokens=32)
+KERNELS = PagedKernels(_write, _paged_attention, _nan_on_overflow, max_dense_tokens=1 + MAX_DRAFTS)
 
 
 def sum_by_request(values: Tensor, req_indices: Tensor, one_hot: Tensor) -> Tensor:

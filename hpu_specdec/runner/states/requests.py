@@ -36,7 +36,7 @@ class RequestState:
     # This is exact during prefill. Afterwards it counts the drafts in flight as accepted.
     num_computed_tokens: int = 0
     num_decoded_tokens: int = 0  # that have reached the host since it got its slot
-    grammar_drafts: Sequence[int] = ()  # that its grammar has been shown for its next step
+    grammar_drafts: Sequence[int] = ()  # that its grammar has been shown for its next step, marked
     # While the prompt's logprobs are being computed, these are the reads that will bring them.
     prompt_logprobs: list[Callable[[], Tensor]] | None = None
 

@@ -14,7 +14,7 @@ from hpu_specdec.runner.states.requests import NULL_SLOT, RequestState
 
 PLACEHOLDER_TOKEN_ID = -1  # as in vLLM
 UNVERIFIED_TOKEN_ID = -2  # This fills a request's output beyond the drafts that were verified.
-# An accepted draft has so many times its source added in the output, which spares a second read.
+# A draft is marked by adding so many times its source to its id, which spares the host a read.
 SOURCE_UNIT = 2**21
 
 
@@ -96,7 +96,7 @@ class SlotTables(nn.Module):
         input_batch: InputBatch,
         num_committed: Tensor,  # [B]
         sampled: Tensor,  # [B, K or fewer], and [B, 1] in a prefill
-        sources: Tensor | None,  # [B, K or fewer] of the pass's inputs, if it has drafts
+        marked_ids: Tensor | None,  # [B, K or fewer] as in `ModelInput`
     ) -> None:
         """Move each request past its accepted tokens, and keep what it sampled for the host."""
         slots = input_batch.slots.long()
@@ -107,10 +107,10 @@ class SlotTables(nn.Module):
         sampled = torch.where(before < 0, before, sampled)
         self.last_token_ids.index_copy_(0, slots, pick(sampled, num_committed))
 
-        if sources is not None:
-            marks = nn.functional.pad(sources[:, 1:], (0, 1)) * SOURCE_UNIT
-            sampled = torch.where(sampled < 0, sampled, sampled + marks)
         offsets = arange(sampled.shape[1], sampled)
+        if marked_ids is not None:  # Each token but the last is the draft that came next.
+            is_draft = (offsets + 1 < num_committed.unsqueeze(1)) & (sampled >= 0)
+            sampled = torch.where(is_draft, nn.functional.pad(marked_ids[:, 1:], (0, 1)), sampled)
         output = torch.where(offsets < num_committed.unsqueeze(1), sampled, PLACEHOLDER_TOKEN_ID)
         output = torch.where(
             offsets <= input_batch.num_drafts.unsqueeze(1), output, UNVERIFIED_TOKEN_ID
