@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hpu_specdec.ops.beams import Beams
+from hpu_specdec.ops.beams import FROM_DRAFTER, Beams
 from hpu_specdec.ops.layout import arange
 
 
@@ -22,7 +22,10 @@ class Branches(NamedTuple):
 
 def is_likelier(branches: Branches, beams: Beams) -> Tensor:  # [B] bool
     """Whether more drafts should be accepted of the best branch than of the beams' chain."""
-    return branches.scores[:, 0, 1:].exp().sum(1) > beams.scores[:, 1:, 0].exp().sum(1)
+    chances = beams.scores[:, 1:, 0].exp()
+    # Where a head is unsure the text is hard, and a match then fares half as well as it claims.
+    chances = torch.where(beams.sources[:, 1:, 0] == FROM_DRAFTER, 2 * chances, chances)
+    return branches.scores[:, 0, 1:].exp().sum(1) > chances.sum(1)
 
 
 def add_branches(

@@ -25,7 +25,7 @@ WRITE_SIZE = 2**14  # cells that one launch writes
 
 _VOTED_DEPTHS = 4  # Candidates that agree so far are taken to be one.
 _POWER = 2.5  # A candidate's vote grows with this power of its match.
-_DOUBT = 6.0  # A lone match of n tokens goes on with a chance of n / (n + this).
+_DOUBT = 7.0  # A lone match of n tokens is followed by its draft at odds of n ** 1.5 to this.
 _ODD = 0x2C1B3C6D
 
 
@@ -98,8 +98,8 @@ def vote(
     depths, ranks = arange(token_ids.shape[2], matched), arange(matched.shape[1], matched).float()
     lengths = matched.clamp_min(1).float()
     strengths = lengths.pow(_POWER)
-    # The commonest token counts as a match of one token, and the next ones for ever less.
-    votes = torch.where(matched == 0, (1 + 0.3 * ranks).reciprocal(), strengths)
+    # The commonest token counts almost as a match of one token, and the next ones for ever less.
+    votes = torch.where(matched == 0, (1.1 + 0.3 * ranks).reciprocal(), strengths)
     votes = torch.where(matched >= 0, votes, 0.0)
 
     # Two candidates have the same sum at a depth if they have the same tokens up to it.
@@ -114,7 +114,8 @@ def vote(
     ayes = total(agrees * votes.view(len(votes), 1, 1, -1))
     cast = torch.cat([votes.sum(1).view(-1, 1, 1).expand(-1, len(ranks), 1), ayes[:, :, :-1]], 2)
     # The text may also go on as none of them does.
-    doubts = _DOUBT * strengths.unsqueeze(2) / (lengths.unsqueeze(2) + depths.float())
+    doubts = (_DOUBT * strengths * lengths.rsqrt()).unsqueeze(2)
+    doubts = doubts / (lengths.unsqueeze(2) + depths.float())
     shares = torch.where(token_ids >= 0, ayes / (cast + doubts), 0.0)
     chances = shares.clamp_min(1e-30).log().cumsum(2).exp()
     is_wanted = (depths < num_drafts.view(-1, 1, 1)) & (matched >= 0).unsqueeze(2)

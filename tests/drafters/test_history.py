@@ -55,7 +55,7 @@ def test_an_answer_is_drafted_the_second_time(engine, engines):
     second = ask(engine)
     assert first.tokens == second.tokens == ask(engines(0)).tokens
     assert len(first.bursts) > 40 and second.bursts == [1, 21, 21, 17]
-    assert sources(engine).keys() == {"history"}
+    assert sources(engine)["history"] >= 40
     assert engine.stats["captures_after_warmup"] == engine.stats["compilations_after_warmup"] == 0
 
 
@@ -154,8 +154,9 @@ def test_a_chain_of_64_beside_a_head(target, head, head_folder):
     engine = Engine(target, speculation(head_folder, 64), **settings(history="all"))
     first, second = (engine.run([prompt(9)], 110)[0] for _ in range(2))
     assert_greedy(target, [first, second])
-    assert first.bursts == head.bursts(first, 16) and max(second.bursts) == 65
-    assert sources(engine).keys() == {"drafter", "history"}
+    assert first.bursts == head.bursts(first, 16) and max(second.bursts) > 33
+    assert max(ask(engine, 110, extra_args={PREDICTION: ask(engine, 110).tokens}).bursts) == 65
+    assert sources(engine).keys() == {"drafter", "history", "prediction"}
 
 
 @wide_on_sim

@@ -47,7 +47,10 @@ def test_a_longer_match_wins_and_then_the_majority():
         corpus.add(text, 7)
     assert corpus.drafts([1, 2, 3], 7) == [[10, 11, 12, 13]]
     assert corpus.drafts([9, 9, 3], 7) == [[20, 21, 22, 23]]
-    assert corpus.drafts([9, 9, 3], 7, chains=2) == [[20, 21, 22, 23], [10, 11, 12, 13]]
+    assert [chain[0] for chain in corpus.drafts([9, 9, 3], 7, chains=3)] in (
+        [20, 3, 10],
+        [20, 10, 3],
+    )
     assert corpus.drafts([99], 7)[0][0] == 3  # Without a match, it is the commonest token.
 
 
