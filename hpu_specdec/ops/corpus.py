@@ -70,7 +70,7 @@ def find_candidates(
 
     # Each is read backwards from the token before it, and then forwards.
     steps = arange(LONGEST_MATCH + count, tags)
-    steps = torch.where(steps < LONGEST_MATCH, -1 - steps, steps - LONGEST_MATCH)
+    steps = torch.where(steps < LONGEST_MATCH, -1 * steps - 1, steps - LONGEST_MATCH)
     places = (places + steps).bitwise_and(size - 1) + size * WAYS // 2
     tokens, owners = table.view(-1, 2).index_select(0, places.flatten()).unbind(1)
     # Privacy rests on this comparison alone. The index may be stale, and hashes may collide.
@@ -121,7 +121,7 @@ def vote(
     is_wanted = (depths < num_drafts.view(-1, 1, 1)) & (matched >= 0).unsqueeze(2)
     worth = chances = torch.where(is_wanted, chances, 0.0)
     if is_tree:  # A node that several have is worth something only to the strongest.
-        votes = votes * (1 - 1e-4 * ranks)
+        votes = votes - 1e-4 * ranks * votes
         is_stronger = (votes.unsqueeze(1) > votes.unsqueeze(2)).float().unsqueeze(1)
         worth = torch.where(total(agrees * is_stronger) == 0, chances, 0.0)
     return Candidates(token_ids, chances, worth.sum(2))

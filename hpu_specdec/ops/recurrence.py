@@ -84,7 +84,8 @@ def chunked_delta_rule(
     """Compute a prefill. Only the work that depends on the state is done chunk by chunk."""
     width = int(tokens.keys.shape[2])
     size = min(width, CHUNK)
-    padded = (F.pad(part, (0, 0, 0, -width % size)) for part in tokens)
+    # Where there is nothing to add, `pad` keeps its input's strides, which a trace does not expect.
+    padded = (F.pad(part.contiguous(), (0, 0, 0, -width % size)) for part in tokens)
     prepared = _prepare(DeltaRuleInputs(*(part.unflatten(2, (-1, size)) for part in padded)))
     outputs = []
     for chunk in zip(*(part.unbind(2) for part in prepared), strict=True):

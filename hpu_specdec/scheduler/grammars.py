@@ -33,14 +33,16 @@ class ForcedDrafts:
             request.sampling_params.all_stop_token_ids,
         )
         is_reasoning = structured.reasoning_ended is False and not manager.enable_in_reasoning
-        if len(kept) == len(drafts) or is_reasoning or not stops.isdisjoint(kept):
+        # A stream lives on after its grammar has ended.
+        has_ended = structured.grammar.is_terminated() or not stops.isdisjoint(kept)
+        if len(kept) == len(drafts) or is_reasoning or has_ended:
             return drafts
         if self._bitmask is None:
             self._bitmask = manager.backend.allocate_token_bitmask(1)
 
         grammar, num_accepted = structured.grammar, len(kept)
         grammar.accept_tokens(request.request_id, kept)
-        while len(kept) < len(drafts):
+        while len(kept) < len(drafts) and not grammar.is_terminated():
             grammar.fill_bitmask(self._bitmask, 0)
             is_spaced = self._text_of((kept or request.all_token_ids)[-1]).endswith((":", ","))
             if (token := self._choose(self._bitmask.numpy().tobytes(), is_spaced)) is None:
@@ -56,7 +58,9 @@ class ForcedDrafts:
 
     def _forced_token(self, bitmask: bytes, is_spaced: bool) -> int | None:
         """The longest token of the text that has to come next, apart from any white space."""
-        allowed = np.unpackbits(np.frombuffer(bitmask, np.uint8), bitorder="little").nonzero()[0]
+        bits = np.unpackbits(np.frombuffer(bitmask, np.uint8), bitorder="little")
+        # A tokenizer may have tokens that the model lacks.
+        [allowed] = bits[: self._manager.vllm_config.model_config.get_vocab_size()].nonzero()
         if not 0 < len(allowed) <= _MOST_ALLOWED:
             return None
         texts = {token: self._text_of(token) for token in allowed.tolist()}

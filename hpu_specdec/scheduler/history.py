@@ -31,6 +31,12 @@ class CorpusTags(NamedTuple):
 NO_TAGS = CorpusTags()
 
 
+class _Prediction(NamedTuple):
+    token_ids: list[int]
+    salt: str
+    tag: int
+
+
 class History:
     """A group is the requests that have one salt and one adapter."""
 
@@ -40,6 +46,7 @@ class History:
         self.corpus = CorpusWriter(corpus_size(settings))
         self._groups: OrderedDict[tuple[int | None, str], int] = OrderedDict()
         self._tags: dict[str, CorpusTags] = {}  # of the requests
+        self._predictions: dict[str, _Prediction] = {}
         # No tag is given twice. They are secret, or clients could aim at each other's rows.
         secret = secrets.randbits(31) | 1
         self._new_tags = (number * secret % 2**31 for number in count(1))
@@ -47,27 +54,34 @@ class History:
     def admit(self, request: Request) -> CorpusTags:
         """A request is getting a slot, perhaps not for the first time."""
         assert request.sampling_params is not None
+        key, prediction = (
+            request.request_id,
+            (request.sampling_params.extra_args or {}).get(PREDICTION),
+        )
         tags = CorpusTags(history=self._group_tag(request))
-        prediction = (request.sampling_params.extra_args or {}).get(PREDICTION)
         if prediction and self._is_drafted:
-            tags = tags._replace(prediction=next(self._new_tags))
-            self.corpus.add(prediction, tags.prediction, _PREDICTION_STARTS)
-        self._tags[request.request_id] = tags
+            self._predictions[key] = own = self._prediction(prediction, salt_of(request))
+            tags = tags._replace(prediction=own.tag)
+        self._tags[key] = tags
         return tags
 
     def match(self, request: Request) -> int:
         """So many of its last tokens, at least, occur in a text that it may read."""
-        tags = self._tags.get(request.request_id, NO_TAGS)
+        if not any(tags := self._tags.get(request.request_id, NO_TAGS)):
+            return 0
         last_tokens = request.output_token_ids[-LONGEST_MATCH:]
         if not last_tokens:  # Its answer should begin as any prediction does.
             return LONGEST_MATCH if tags.prediction else 0
-        return max((self.corpus.match(last_tokens, tag) for tag in tags if tag), default=0)
+        return max(self.corpus.match(last_tokens, tag) for tag in tags if tag)
 
     def finish(self, request: Request) -> None:
         """An aborted answer is kept too, since that is how vLLM ends one at a stop string."""
         assert request.sampling_params is not None
         tags = self._tags.pop(request.request_id, NO_TAGS)
+        self._predictions.pop(request.request_id, None)
         is_sound = request.status != RequestStatus.FINISHED_ERROR and request.num_output_tokens
+        # vLLM drops the salt of all but the first piece of streamed input.
+        is_sound = is_sound and request.streaming_queue is None
         if tags.history and is_sound and allows_capture(request.sampling_params):
             self.corpus.add(request.output_token_ids[:], tags.history, _ANSWER_STARTS)
             self.corpus.count_tokens(tags.history)
@@ -75,6 +89,14 @@ class History:
     def reset(self) -> None:
         """No request gets the old tags again, so their texts are only waiting to be overwritten."""
         self._groups.clear()
+
+    def _prediction(self, token_ids: list[int], salt: str) -> _Prediction:
+        """The n answers to one request share a copy, and a preempted request keeps its own."""
+        for each in self._predictions.values():
+            if each.salt == salt and each.token_ids == token_ids:
+                return each
+        self.corpus.add(token_ids, tag := next(self._new_tags), _PREDICTION_STARTS)
+        return _Prediction(token_ids, salt, tag)
 
     def _group_tag(self, request: Request) -> int:
         salt = salt_of(request)

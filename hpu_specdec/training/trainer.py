@@ -34,6 +34,11 @@ class Trainer:
     engine_finished: Callable[[], bool] | None = None  # Set while the run's own engine runs.
 
     def __init__(self, config: TrainConfig, model: TrainableHead, device: Device) -> None:
+        most = model.num_drafts if config.with_decode and config.method == "dspark" else math.inf
+        if config.num_speculative_tokens > most:
+            raise ValueError(
+                f"A run cannot judge num_speculative_tokens above {most} with this head."
+            )
         self._published = model.tensors() if config.with_decode else None
         self.config, self.model, self.device = config, model.to(device.torch_device), device
         self.parameters = {n: p for n, p in model.head.named_parameters() if p.requires_grad}

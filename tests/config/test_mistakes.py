@@ -36,7 +36,7 @@ MISTAKES = {
     "a setting in the wrong place": ({}, {"adaptive": True}, {}, "it belongs in --additional"),
     "a missing head": ({}, {"model": "/no/head"}, {}, "is neither a folder with a config.json"),
     "a missing bucket file": (settings(buckets="/no/buckets.json"), {}, {}, "is not a file"),
-    "too many drafts": ({}, {"num_speculative_tokens": 17}, {}, "num_speculative_tokens above 16"),
+    "too many drafts": ({}, {"num_speculative_tokens": 65}, {}, "num_speculative_tokens above 64"),
     "float16": ({"dtype": "float16"}, {}, {}, "set --dtype bfloat16"),
     "INC's variable alone": ({}, {}, {"QUANT_CONFIG": "q.json"}, "add that flag, or unset"),
     "no Gaudi": ({}, {}, {"HPU_SPECDEC_DEVICE": "hpu"}, "set HPU_SPECDEC_DEVICE=cpu"),

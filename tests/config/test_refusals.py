@@ -263,7 +263,7 @@ def test_every_sampling_option_is_applied_or_refused():
         (True, {}, "for the setting 'tree_nodes'.*valid integer"),
         (64, {}, "a tree of 64 nodes, since a request has room in the KV cache for only 64"),
         (8, None, "tree_nodes without a --speculative-config"),
-        (8, {"method": "ngram", "model": None}, "the method ngram, which makes chains"),
+        (8, {"method": "ngram", "model": None}, "ngram but no history, which makes chains"),
         (
             8,
             {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 2},

@@ -8,6 +8,7 @@ import torch
 from vllm import EngineArgs
 from vllm.config import set_current_vllm_config
 
+from hpu_specdec.config.settings import ENTRY, FIXED_K
 from hpu_specdec.drafters.dflash.checkpoint import BlockCheckpoint, read_mask_embedding
 from hpu_specdec.drafters.dflash.config import read_config
 from tests.support.checkpoints.block_heads import HEADS, MASK, BlockHead, make_block_head
@@ -110,7 +111,7 @@ def test_refusals_come_before_any_weight_is_read(target, tmp_path):
     """The folder has no weights."""
     config = published(target, "dflash")
     with pytest.raises(ValueError, match=r"num_speculative_tokens above 5 .* block_size of 6"):
-        engine_config(target, tmp_path, config, k=6)
+        engine_config(target, tmp_path, config, k=6, additional_config={ENTRY: FIXED_K})
     with pytest.raises(ValueError, match="for another model"):
         engine_config(target, tmp_path, config | {"num_target_layers": 36})
     with pytest.raises(ValueError, match='set "method" to "dflash" or "dspark"'):

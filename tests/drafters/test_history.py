@@ -4,6 +4,7 @@ import pytest
 from vllm.exceptions import VLLMValidationError
 
 from hpu_specdec.config.settings import CAPTURE, PREDICTION
+from tests.support.checkpoints.block_heads import make_block_head
 from tests.support.checkpoints.lora import save_adapter
 from tests.support.checkpoints.reference import assert_greedy
 from tests.support.devices import also_lazy, not_on_sim, wide, wide_on_sim
@@ -50,13 +51,15 @@ def engine(sharing):
 
 @also_lazy
 def test_an_answer_is_drafted_the_second_time(engine, engines):
+    before = engine.stats["compilations_after_warmup"]
     first = ask(engine)
     sources(engine)
     second = ask(engine)
+    assert engine.stats["compilations_after_warmup"] == before
+    assert engine.stats["captures_after_warmup"] == 0
     assert first.tokens == second.tokens == ask(engines(0)).tokens
     assert len(first.bursts) > 40 and second.bursts == [1, 21, 21, 17]
     assert sources(engine)["history"] >= 40
-    assert engine.stats["captures_after_warmup"] == engine.stats["compilations_after_warmup"] == 0
 
 
 @not_on_sim
@@ -198,6 +201,23 @@ def test_it_adds_a_launch_to_a_step_and_another_to_keep_an_answer(engine, target
     assert own == (without[0] + 1, 1, 1)
     engine.scheduler.history.corpus.add(prompt(900), 1, 2)
     before = engine.stats
-    engine.runner.update_states(engine.scheduler.schedule())
+    engine.worker.execute_model(engine.scheduler.schedule())
     engine.scheduler._in_flight.pop()
     assert [engine.stats[key] - before[key] for key in keys] == [1, 0, 1]
+
+
+@not_on_sim
+def test_the_answers_to_one_request_share_a_copy_of_its_prediction(engine):
+    corpus = engine.scheduler.history.corpus
+    before = corpus._end
+    ask(engine, 8, n=2, extra_args={CAPTURE: 0, PREDICTION: prompt(100)})
+    assert 100 < corpus._end - before < 200
+
+
+@not_on_sim
+def test_lookup_goes_beyond_a_block_heads_block(target, tmp_path):
+    folder = make_block_head(target, "dspark", steps=0, block=4).save(tmp_path / "head")
+    engine = Engine(target, speculation(folder, 12, "dspark"), **settings(history="all"))
+    answers = [engine.run([prompt(9)], 40)[0] for _ in range(2)]
+    assert_greedy(target, answers)
+    assert max(answers[1].bursts) == 13

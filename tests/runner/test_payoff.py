@@ -65,7 +65,8 @@ def test_a_position_that_was_never_drafted_is_not_one_that_failed(
     assert re.fullmatch(
         r"hpu-specdec: about [\d.]+x plain decoding; acceptance length [12]\.00, "
         r"break-even [\d.]+; accepted by position: \d+%, not drafted, "
-        r"not drafted; steps: 100% k=1 in 2 nodes; time: \d+% draft, \d+% host, \d+% verify",
+        r"not drafted; from: [^;]+; "
+        r"steps: 100% k=1 in 2 nodes; time: \d+% draft, \d+% host, \d+% verify",
         [message for message in log.messages if "by position" in message][-1],
     )
 

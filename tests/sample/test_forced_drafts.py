@@ -54,3 +54,20 @@ def test_keys_and_punctuation(wordy, backend, is_async):
     assert len(answer.bursts) <= len(answer.tokens) / 2, tokenizer.decode(answer.tokens)
     samples = dict(engine.worker.hpu_specdec_take_metrics())
     assert samples["accepted_drafts_by_source", "grammar"] >= 10
+
+
+def test_a_stream_whose_grammar_has_ended(wordy):
+    engine = engine_of(wordy, 4, "xgrammar", async_scheduling=False)
+    engine.add(
+        prompt(9), 9, structured_outputs=StructuredOutputsParams(regex="a"), ignore_eos=False
+    )
+    [request] = engine.scheduler.requests.values()
+    engine.drain()
+    assert engine.scheduler.forced_drafts.extend(request, [5, 6]) == [5, 6]
+
+
+def test_a_token_that_the_model_lacks_is_not_drafted(tmp_path):
+    small = save_target(tmp_path, vocab_size=1000, num_hidden_layers=1)
+    grammar = StructuredOutputsParams(regex="a international")
+    [answer] = engine_of(small, 4, "auto").run([prompt(9)], 20, structured_outputs=grammar)
+    assert answer.finish_reason == "stop" and max(answer.tokens) < 1000

@@ -4,6 +4,7 @@ import gc
 import json
 
 import pytest
+import xgrammar
 
 from hpu_specdec.cli import main
 from hpu_specdec.tools.bench.replay import load_conversations
@@ -59,6 +60,15 @@ def test_replaying_conversations(bench, letters, tmp_path):
         "const": "f"
     }
     assert second.messages[1]["tool_calls"][0]["function"]["arguments"] == {} and not second.schema
+    tool["function"]["parameters"] = {"$defs": {"A": {"const": 1}}, "$ref": "#/$defs/A"}
+    (other := tmp_path / "other.json").write_text(json.dumps([body]))
+    assert "1" in str(
+        xgrammar.Grammar.from_json_schema(load_conversations(str(other))[0][0].schema)
+    )
+    for old, new in [('"const": 1', '"type": "nope"'), ("w7", "\\ud800")]:
+        other.write_text(json.dumps(body).replace(old, new))
+        with pytest.raises(ValueError, match=r"other\.json, line 1"):
+            load_conversations(str(other))
     assert sum(map(len, load_conversations("agent"))) == 32
 
     names = "ngram:8", "ngram:8+history"
@@ -78,7 +88,7 @@ def test_replaying_conversations(bench, letters, tmp_path):
         (["--compare", "ngram:3@head"], "which ngram does not take"),
         (["--compare", "eagle3:2"], "eagle3:2 needs --head"),
         (["--prompts", "missing.txt"], "missing.txt"),
-        (["--replay", __file__], "line 1: not one whole JSON value"),
+        (["--replay", __file__], "test_bench.py, line 1: "),
         (["--replay", "agent", "--compare", "transformers"], "cannot --replay"),
         (["--max-tokens", 600], "of 512"),
         (["--max-model-len", 64], "of 64"),

@@ -38,6 +38,9 @@ class _HTTPRequest:
     token_ids: list[int] | None = None  # once it has been validated
     tokenizer: Any = None
     answers: defaultdict[int, str] = field(default_factory=lambda: defaultdict(str))
+    # These count the prediction's tokens once for each answer that has ended.
+    num_predicted: int = 0
+    num_accepted: int = 0
 
 
 _http_request: ContextVar[_HTTPRequest] = ContextVar("predicting_request")
@@ -127,26 +130,23 @@ class Predictions:
 
 
 async def _with_usage(response: bytes, request: _HTTPRequest) -> bytes:
-    """That is a whole response, or one event of a stream, whose usage comes after its choices."""
+    """That is a whole response, or one event of a stream."""
     if not request.token_ids or "choices" not in (parsed := json.loads(response)):
         return response
+    predicted = request.token_ids
     for choice in parsed["choices"]:
         said = choice.get("message") or choice.get("delta") or {"content": choice.get("text")}
         request.answers[choice["index"]] += said.get("content") or ""
-    is_whole = all(choice.get("finish_reason") for choice in parsed["choices"])
-    if not (is_whole and (usage := parsed.get("usage"))):
+        if choice.get("finish_reason"):
+            text, encode = request.answers[choice["index"]], request.tokenizer.encode
+            answer = await asyncio.to_thread(encode, text, add_special_tokens=False)
+            request.num_accepted += await asyncio.to_thread(count_accepted, predicted, answer)
+            request.num_predicted += len(predicted)
+    if not (usage := parsed.get("usage")):
         return response
-    encode, predicted = request.tokenizer.encode, request.token_ids
-    accepted = await asyncio.to_thread(
-        sum,
-        (
-            count_accepted(predicted, encode(answer, add_special_tokens=False))
-            for answer in request.answers.values()
-        ),
-    )
     usage["completion_tokens_details"] = (usage.get("completion_tokens_details") or {}) | {
-        "accepted_prediction_tokens": accepted,
-        "rejected_prediction_tokens": len(predicted) * len(request.answers) - accepted,
+        "accepted_prediction_tokens": request.num_accepted,
+        "rejected_prediction_tokens": request.num_predicted - request.num_accepted,
     }
     return json.dumps(parsed).encode()
 

@@ -110,6 +110,8 @@ class LogitsProcessors(nn.Module):
         has_words: bool,
     ) -> tuple[Tensor, History]:  # [T, V]
         max_depth = 0 if tree is None else self.tables.sampled_token_ids.shape[1] - 1
+        if input_ids.shape[1] <= max_depth:  # With `min`, Dynamo would trace each width of a tree.
+            max_depth = input_ids.shape[1] - 1
         tree = build_tree(chain_parents(input_ids), 0) if tree is None else tree
         slots = self.tables.processor_slots.index_select(0, input_batch.slots)
         tables = list(self.buffers(recurse=False))[: None if has_words else 4]

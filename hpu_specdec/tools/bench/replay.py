@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jsonschema import Draft202012Validator, SchemaError
 from pydantic import BaseModel, Field, ValidationError
 
 import hpu_specdec
@@ -55,6 +56,7 @@ def load_conversations(source: str) -> list[list[ChatRequest]]:
 def _requests(given: Any) -> Iterator[ChatRequest]:
     """The model answers in place of each recorded answer, and after any message that has none."""
     body, messages = _Body.model_validate(given), list[dict[str, Any]]()
+    json.dumps(given, ensure_ascii=False).encode()  # No tokenizer takes half of a character.
     schema = _schema_of(body.response_format)
     for recorded in body.messages:
         message, calls = recorded | message_of(recorded), recorded.get("tool_calls")
@@ -73,7 +75,7 @@ def _schema_of(response_format: dict[str, Any] | None) -> dict[str, Any] | None:
         case {"type": "json_object"}:
             return {"type": "object"}
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return schema
+            return _checked(schema)
     raise ValueError("response_format must be text, json_object, or json_schema with a schema")
 
 
@@ -82,9 +84,23 @@ def _calling(tools: list[_Tool] | None) -> dict[str, Any]:
     if not tools:
         raise ValueError("a message has tool_calls, but there are no tools")
     shared = {"type": "object", "required": ["name", "arguments"], "additionalProperties": False}
-    functions = (tool.function for tool in tools)
-    calls = ({"name": {"const": f.name}, "arguments": f.parameters} for f in functions)
-    return {"anyOf": [shared | {"properties": call} for call in calls]}
+    calls, definitions = [], dict[str, Any]()
+    for number, tool in enumerate(tools):
+        # A reference starts from the root, so each tool's definitions move there.
+        text, prefix = json.dumps(_checked(tool.function.parameters)), f"tool{number}_"
+        own = json.loads(text.replace('"#/$defs/', f'"#/$defs/{prefix}'))
+        definitions |= {prefix + name: each for name, each in own.pop("$defs", {}).items()}
+        call = {"name": {"const": tool.function.name}, "arguments": own}
+        calls.append(shared | {"properties": call})
+    return {"anyOf": calls, "$defs": definitions}
+
+
+def _checked(schema: dict[str, Any]) -> dict[str, Any]:
+    try:
+        Draft202012Validator.check_schema(schema)
+    except SchemaError as error:
+        raise ValueError(f"a schema is not valid: {error.message}") from None
+    return schema
 
 
 def _parsed(calls: Any) -> list[Any]:
