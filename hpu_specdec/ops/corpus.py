@@ -27,6 +27,7 @@ _VOTED_DEPTHS = 4  # Candidates that agree so far are taken to be one.
 _POWER = 2.5  # A candidate's vote grows with this power of its match.
 _DOUBT = 7.0  # A lone match of n tokens is followed by its draft at odds of n ** 1.5 to this.
 _ODD = 0x2C1B3C6D
+_WEIGHTS = [pow(_ODD, 2 + n, 2**31) for n in range(LONGEST_MATCH)]
 
 
 class Candidates(NamedTuple):
@@ -41,8 +42,8 @@ def num_cells(size: int) -> int:
 
 
 def hash_weights() -> Tensor:  # [orders, L]
-    odd = [pow(_ODD, 2 + n, 2**31) for n in range(LONGEST_MATCH)]
-    return torch.tensor([odd[:n] + [0] * (LONGEST_MATCH - n) for n in ORDERS], dtype=torch.int32)
+    weights = [_WEIGHTS[:n] + [0] * (LONGEST_MATCH - n) for n in ORDERS]
+    return torch.tensor(weights, dtype=torch.int32)
 
 
 def hashes_of(
@@ -55,6 +56,18 @@ def hashes_of(
     # The shift keeps the sum from overflowing, which a device need not do as the host does.
     sums = torch.bitwise_right_shift(bits, 4).sum(2, dtype=torch.int32)
     return sums.bitwise_xor(tags.unsqueeze(1)).bitwise_and(2**31 - 1)
+
+
+def hash_of(ending: list[int], tag: int) -> int:
+    """One of those hashes, for the scheduler, to which tensors would cost 0.4 ms a step."""
+
+    def wrapped(number: int) -> int:
+        return (number + 2**31) % 2**32 - 2**31
+
+    bits = (
+        wrapped((token + tag) * weight) for token, weight in zip(ending, _WEIGHTS, strict=False)
+    )
+    return (sum(wrapped((each >> 15 ^ each) * _ODD) >> 4 for each in bits) ^ tag) % 2**31
 
 
 def find_candidates(

@@ -13,6 +13,7 @@ from hpu_specdec.ops.corpus import (
     UNREADABLE,
     WAYS,
     WRITE_SIZE,
+    hash_of,
     hash_weights,
     hashes_of,
     num_cells,
@@ -58,15 +59,18 @@ class CorpusWriter:
         is_own = (tags == tag) & (tokens >= 0)
         _, latest, counts = np.unique(tokens[is_own], return_index=True, return_counts=True)
         places = places[is_own][latest[np.argsort(-counts, kind="stable")[:WAYS]]]
-        row = self._hash(np.zeros((1, LONGEST_MATCH), np.int32), tag)[0, 0] % self._size
+        row = hash_of([], tag) % self._size
         self._waiting.append(np.stack([WAYS * row + np.arange(len(places)), places]))
 
     def match(self, last_tokens: Sequence[int], tag: int) -> int:
-        """The highest order at which the index has the end of this answer."""
-        ending = [*last_tokens[::-1], *[START] * LONGEST_MATCH][:LONGEST_MATCH]
-        hashes = self._hash(np.array([ending], np.int32), tag)[0]
-        is_known = (self._hashes[hashes % self._size] == hashes[:, None]).any(1)
-        return max(ORDERS * is_known)
+        """The length of a long match that the index has for the end of this answer, or 0."""
+        ending, found = [*last_tokens[::-1], *[START] * LONGEST_MATCH], 0
+        for order in ORDERS[-2:]:  # A shorter match says little.
+            own = hash_of(ending[:order], tag)
+            if own not in self._hashes[own % self._size].tolist():
+                break
+            found = order
+        return found
 
     def take_cells(self) -> np.ndarray | None:  # [2, WRITE_SIZE] their indices, and their values
         """What one step is to write, if anything."""

@@ -60,7 +60,10 @@ def test_the_host_knows_of_a_match_in_a_text_of_many_pieces(length):
     corpus.add(text, 7)
     answer = [150_001, *text[900 : 900 + length]]
     assert corpus.drafts(answer, 7) == [text[900 + length : 904 + length]]
-    assert [corpus.writer.match(answer[-16:], tag) for tag in (7, 8)] == [min(length, 12), 0]
+    assert [corpus.writer.match(answer[-16:], tag) for tag in (7, 8)] == [
+        min(length, 12) * (length > 2),
+        0,
+    ]
 
 
 def test_no_search_reads_another_tags_token_in_a_ring_that_is_overwritten():
