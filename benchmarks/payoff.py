@@ -169,6 +169,12 @@ def random_head(folder: Path) -> str:
     return str(path.parent)
 
 
+def compare_chat(engines: dict[str, Engine], sizes: tuple[str, ...]) -> None:
+    for size in map(int, sizes or (1, 2, 4, 8, 16, 32)):
+        questions, count = cycle(CHAT), max(16 // size, 3) + 3 * (size in (4, 8))
+        compare(f"{size} at once", engines, [list(islice(questions, size)) for _ in range(count)])
+
+
 def load(folder: Path, *sizes: str) -> None:
     random = random_head(folder)
     engines = {"Plain": Engine(), "Plain again": Engine()}
@@ -176,17 +182,13 @@ def load(folder: Path, *sizes: str) -> None:
     engines |= {f"k = {k}": fixed(DEMO_HEAD, k) for k in (1, 2)}
     engines["k = 2 with lookup"] = fixed(DEMO_HEAD, 2, lookup=True)
     engines["k = 3, with plain steps"] = fixed(DEMO_HEAD, 3, has_plain_steps=True)
-    for size in map(int, sizes or (1, 2, 4, 8, 16, 32)):
-        questions, count = cycle(CHAT), max(16 // size, 3) + 3 * (size in (4, 8))
-        compare(f"{size} at once", engines, [list(islice(questions, size)) for _ in range(count)])
+    compare_chat(engines, sizes)
 
 
 def headless(_: Path, *sizes: str) -> None:
     engines = {"Plain": Engine(), "Plain again": Engine(), "Defaults": Engine(LOOKUP, 32)}
     engines["With an empty history"] = Engine(LOOKUP, 32, history="all")
-    for size in map(int, sizes or (1, 2, 4, 8, 16, 32)):
-        questions, count = cycle(CHAT), max(16 // size, 3) + 3 * (size in (4, 8))
-        compare(f"{size} at once", engines, [list(islice(questions, size)) for _ in range(count)])
+    compare_chat(engines, sizes)
     compare("One edit", engines, [[edit] for edit in EDITS])
     compare("2 edits beside 2 chats", engines, [[*EDITS[n::4], *CHAT[n::4]] for n in range(4)] * 2)
 

@@ -90,12 +90,13 @@ def _draft_counts(config: "VllmConfig") -> list[int]:
         return [0]
     # There is always a plain step, since the speed-up is measured against it.
     if settings_of(config).adaptive:
-        # A tree cannot be padded to another width, so it has none that holds only small batches.
-        between = [most // 3] if tree_nodes(config) else [most // 4, most // 2]
-        if most > 4 * SHORT_CHAIN and not tree_nodes(
-            config
-        ):  # Only a copy gains from more than a few drafts.
+        if tree_nodes(config):
+            # A tree cannot be padded to another width, so it has none for only small batches.
+            between = [most // 3]
+        elif most > 4 * SHORT_CHAIN:  # Only a copy gains from more than a few drafts.
             between = [SHORT_CHAIN, round(math.sqrt(SHORT_CHAIN * most))]
+        else:
+            between = [most // 4, most // 2]
         return sorted({0, *(max(count, 1) for count in between), most})
     table = config.speculative_config.num_speculative_tokens_per_batch_size or ()
     counts = sorted({0, most, *(min(count, most) for _, _, count in table)})

@@ -8,15 +8,16 @@ import json
 import sys
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm import SamplingParams
 from vllm.v1.engine.llm_engine import LLMEngine
 
 from hpu_specdec import logger
 from hpu_specdec.compat.callers import nearest_caller
+from hpu_specdec.compat.server.middleware import reading_body
 from hpu_specdec.config.settings import (
     CAPTURE,
     Settings,
@@ -59,17 +60,7 @@ class RememberRequest:
             return await self.app(scope, receive, send)
         request = _HTTPRequest(scope.get("path", "").removeprefix(scope.get("root_path", "")))
         _http_request.set(request)
-        body = bytearray()
-
-        async def receive_and_read() -> Message:
-            if (message := await receive())["type"] == "http.request":
-                body.extend(message.get("body", b""))
-                if not message.get("more_body"):
-                    _read_wishes(request, body)
-                    body.clear()
-            return message
-
-        await self.app(scope, receive_and_read, send)
+        await self.app(scope, reading_body(receive, partial(_read_wishes, request)), send)
 
 
 def _read_wishes(request: _HTTPRequest, body: bytearray) -> None:

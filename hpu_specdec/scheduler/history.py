@@ -54,10 +54,8 @@ class History:
     def admit(self, request: Request) -> CorpusTags:
         """A request is getting a slot, perhaps not for the first time."""
         assert request.sampling_params is not None
-        key, prediction = (
-            request.request_id,
-            (request.sampling_params.extra_args or {}).get(PREDICTION),
-        )
+        key = request.request_id
+        prediction = (request.sampling_params.extra_args or {}).get(PREDICTION)
         tags = CorpusTags(history=self._group_tag(request))
         if prediction and self._is_drafted:
             self._predictions[key] = own = self._prediction(prediction, salt_of(request))

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -120,6 +120,21 @@ class AdapterRefusals:
         else:
             for message in held:
                 await send(message)
+
+
+def reading_body(receive: Receive, read: Callable[[bytearray], None]) -> Receive:
+    """Show `read` a request's whole body, as its last part passes on to the application."""
+    body = bytearray()
+
+    async def receive_and_read() -> Message:
+        if (message := await receive())["type"] == "http.request":
+            body.extend(message.get("body", b""))
+            if not message.get("more_body"):
+                read(body)
+                body.clear()
+        return message
+
+    return receive_and_read
 
 
 def _starts_stream(message: Message) -> bool:

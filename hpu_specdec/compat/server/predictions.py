@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 from pydantic import BaseModel, StrictStr, ValidationError
@@ -14,6 +15,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm import SamplingParams
 
+from hpu_specdec.compat.server.middleware import reading_body
 from hpu_specdec.compat.server.refusals import RequestRefused
 from hpu_specdec.config.limits import MAX_PREDICTION_BYTES, MAX_PREDICTION_TOKENS
 from hpu_specdec.config.settings import PREDICTION
@@ -99,17 +101,6 @@ class Predictions:
         _http_request.set(request := _HTTPRequest())
         body, held = bytearray(), []
 
-        async def receive_and_read() -> Message:
-            if (message := await receive())["type"] == "http.request":
-                body.extend(message.get("body", b""))
-                if not message.get("more_body"):
-                    # vLLM refuses a body that is no JSON object.
-                    with suppress(ValueError, RecursionError, AttributeError):
-                        if b'"prediction"' in body:
-                            request.given = json.loads(body).get("prediction")
-                    body.clear()
-            return message
-
         async def send_with_usage(message: Message) -> None:
             if "headers" in message and request.given is not None:
                 if MutableHeaders(scope=message).get("content-type") == "application/json":
@@ -126,7 +117,14 @@ class Predictions:
                 message = {**message, "body": b"data: %s\n\n" % event}
             return await send(message)
 
-        await self.app(scope, receive_and_read, send_with_usage)
+        await self.app(scope, reading_body(receive, partial(_read_field, request)), send_with_usage)
+
+
+def _read_field(request: _HTTPRequest, body: bytearray) -> None:
+    # vLLM refuses a body that is no JSON object.
+    with suppress(ValueError, RecursionError, AttributeError):
+        if b'"prediction"' in body:
+            request.given = json.loads(body).get("prediction")
 
 
 async def _with_usage(response: bytes, request: _HTTPRequest) -> bytes:
