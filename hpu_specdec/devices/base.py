@@ -69,9 +69,13 @@ class Device(ABC):
     def load_module(self, model: nn.Module) -> None:
         """Move a loaded model here and give it this device's kernels, where it lacks them."""
 
+    def load_head(self, head: nn.Module) -> None:
+        """Load a head as any model. Its weights may be rounded, since drafts change no text."""
+        self.load_module(head)
+
     @abstractmethod
     def stage_weights(self, loaded: nn.Module, fresh: nn.Module) -> Callable[[], None]:
-        """Prepare to give a model the weights of its twin on the host. Any thread may do this.
+        """Prepare to give a head the weights of its twin on the host. Any thread may do this.
 
         Calling the result puts them in place, where captured graphs will find them.
         """

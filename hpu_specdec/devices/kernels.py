@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hpu_specdec.ops.attention.dense import dense_attention, unfused_attention
 from hpu_specdec.ops.attention.flat import sum_by_request
+from hpu_specdec.ops.layers import add_lora
 from hpu_specdec.ops.sample.truncation import cutoff, cutoff_for_draw
 
 
@@ -31,7 +32,6 @@ class PagedKernels(NamedTuple):
     # `req_indices`, a list with any `DraftKeys`, and the sinks, the scale and the soft cap.
     attend: Callable[..., Tensor]
     nan_on_overflow: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # as in `ops.finite`
-    max_dense_tokens: int  # A lone request that has more tokens goes to `dense_attention`.
 
 
 class Kernels:
@@ -47,5 +47,6 @@ class Kernels:
         self.sum_by_request: Callable[..., Tensor] = sum_by_request
         self.cutoff: Callable[..., Tensor] = cutoff
         self.cutoff_for_draw: Callable[..., Tensor] = cutoff_for_draw
+        self.add_lora: Callable[..., Tensor] = add_lora
         self.paged: dict[torch.dtype, PagedKernels] = {}  # by the dtype of the cache
         self.has_mxfp4 = True  # whether a graph can hold experts in that format

@@ -1,6 +1,7 @@
 """The arithmetic of a Llama-style layer, in few operators."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -29,3 +30,13 @@ def rotate(
     by_head = values.unflatten(1, (-1, angles.shape[2]))
     first, second = by_head.chunk(2, dim=2)
     return (by_head * cos + torch.cat([second, first], 2) * sin).flatten(1)
+
+
+def add_lora(
+    output: Tensor,  # [T, out] of a layer, which may be overwritten
+    inputs: Tensor,  # [T, in]
+    mask: Tensor,  # [T, n] bool: the rows of the matrices that belong to each token's adapter
+    matrices: list[tuple[Tensor, Tensor]],  # [n, in] and [n, part of out], for each projection
+) -> Tensor:  # [T, out]
+    updates = [torch.where(mask, F.linear(inputs, a), 0.0) @ b for a, b in matrices]
+    return output + (torch.cat(updates, 1) if len(updates) > 1 else updates[0]).to(output.dtype)

@@ -28,6 +28,7 @@ class InputBuilder:
         inputs = self._prefill(batch.upload, batch.num_reqs, input_ids)
         # The start of a lone prompt has no context, and needs neither blocks nor a mask.
         is_lone_start = batch.num_reqs == 1 and batch.requests[0].start == 0
+        is_lone_start &= not self._device.kernels.paged  # Those kernels read only blocks.
         return inputs._replace(blocks=None) if is_lone_start else inputs
 
     # What follows runs inside graphs.

@@ -3,11 +3,12 @@
 from functools import cache
 from typing import Any
 
+import numba
 import numpy as np
 import torch
 from torch import Tensor
 
-from hpu_specdec.config.limits import MAX_DEPTH, MAX_DRAFTS
+from hpu_specdec.config.limits import MAX_DEPTH
 from hpu_specdec.devices.cpu.kernels import (
     FLOAT,
     FLOATS,
@@ -19,11 +20,19 @@ from hpu_specdec.devices.cpu.kernels import (
     empty,
     kernel,
     launch,
-    operator,
+    matrix_on_stack,
+    pointer,
     share,
     unpack,
 )
-from hpu_specdec.devices.cpu.vectors import LANES, add_products, max_rows, soften
+from hpu_specdec.devices.cpu.vectors import (
+    LANES,
+    READ_AGAIN,
+    add_products,
+    max_rows,
+    prefetch,
+    soften,
+)
 from hpu_specdec.devices.kernels import PagedKernels
 from hpu_specdec.ops import finite
 from hpu_specdec.ops.attention import dense
@@ -31,7 +40,8 @@ from hpu_specdec.ops.input_batch import NULL_BLOCK
 
 _FLOOR = np.float32(-1e30)  # as in `ops`
 _LARGEST = np.float32(finite.LARGEST)
-_KEYS = max_rows(LANES)  # that are scored together
+_KEYS = 8  # that are scored together
+_VECTORS = 4  # of queries, that go through the blocks together
 
 
 @kernel
@@ -45,9 +55,6 @@ def _store(arguments: Any, thread: int, threads: int) -> None:
                 into[i] = own[i] if abs(own[i]) < _LARGEST else np.float32(0)
 
 
-@operator(
-    "write_cache(Tensor(a!) cache, Tensor new, Tensor slot_mapping, Tensor head_rows) -> Tensor(a!)"
-)
 def _write(cache: Tensor, new: Tensor, slot_mapping: Tensor, head_rows: Tensor) -> Tensor:
     launch(_store, new.numel(), cache, as_rows(new), slot_mapping.contiguous(), head_rows)
     return cache  # as in `PagedKernels`
@@ -68,7 +75,6 @@ def _check_sizes(arguments: Any, thread: int, threads: int) -> None:
             into[:] = np.nan
 
 
-@operator("nan_on_overflow(Tensor output, Tensor queries, Tensor keys, Tensor values) -> Tensor")
 def _nan_on_overflow(output: Tensor, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     out, matrices = empty(*output.shape), map(as_rows, (output, queries, keys, values))
     launch(_check_sizes, out.numel(), out, *matrices, keys.shape[1])
@@ -77,7 +83,7 @@ def _nan_on_overflow(output: Tensor, queries: Tensor, keys: Tensor, values: Tens
 
 @cache
 def _attender(size: int) -> Any:
-    """Build the kernel for heads of that size. It reads each block where it lies, and once.
+    """Build the kernel for heads of that size. It reads each block where it lies.
 
     Each lane of a vector has one query, so that drafts add little to the cost of a row.
     """
@@ -91,73 +97,84 @@ def _attender(size: int) -> Any:
         draft_keys, draft_values, draft_mask, sinks, block_size, width, scale, soft_cap = found[8:]
         rows, kv_heads = len(out) // width, len(head_rows)
         group, num_drafts = out.shape[1] // size // kv_heads, len(draft_keys) // rows
-        count = width * group  # the queries that share a head of keys
-        vectors = (count + LANES - 1) // LANES
-        own, sums = (
-            np.zeros((vectors, size * LANES), np.float32),
-            np.empty((count, size), np.float32),
-        )
-        states = np.empty((vectors, 3, LANES), np.float32)  # as in `soften`
-        scores = np.empty((max(block_size, num_drafts), LANES), np.float32)
-        drafts = np.empty((2, num_drafts, size), np.float32)
+        queries_per_head, most = width * group, _VECTORS * LANES
+        parts = (queries_per_head + most - 1) // most
+        own, sums = matrix_on_stack(_VECTORS, size * LANES), matrix_on_stack(most, size)
+        states = matrix_on_stack(_VECTORS * 3, LANES)  # as in `soften`
+        scores = matrix_on_stack(max(block_size, num_drafts), LANES)
+        drafts = matrix_on_stack(2 * num_drafts, size)
 
-        for item in range(thread, rows * kv_heads, threads):
-            row, kv_head = divmod(item, kv_heads)
-            sums[:], states[:, 0], states[:, 1] = 0, _FLOOR, 0
+        for item in range(thread, rows * kv_heads * parts, threads):
+            rest, kv_head = divmod(item, kv_heads)
+            row, part = divmod(rest, parts)
+            start, count = part * most, min(most, queries_per_head - part * most)
+            vectors = (count + LANES - 1) // LANES
+            tokens = range(start // group, (start + count - 1) // group + 1)
+            sums[:count], own[:vectors], states[: 3 * vectors] = 0, 0, 0
+            states[: 3 * vectors : 3] = _FLOOR
             for q in range(count):
-                (vector, lane), head = divmod(q, LANES), kv_head * group + q % group
-                query = queries[row * width + q // group, head * size :]
+                (vector, lane), (token, head) = divmod(q, LANES), divmod(start + q, group)
+                head += kv_head * group
+                query = queries[row * width + token, head * size :]
                 for i in range(size):
                     own[vector, i * LANES + lane] = query[i] * scale
                 if len(sinks):
-                    states[vector, 0, lane], states[vector, 1, lane] = sinks[head], 1
+                    states[3 * vector, lane], states[3 * vector + 1, lane] = sinks[head], 1
             for s in range(num_drafts):
                 for i in range(size):
-                    drafts[0, s, i] = draft_keys[row * num_drafts + s, kv_head * size + i]
-                    drafts[1, s, i] = draft_values[row * num_drafts + s, kv_head * size + i]
+                    drafts[s, i] = draft_keys[row * num_drafts + s, kv_head * size + i]
+                    drafts[num_drafts + s, i] = draft_values[
+                        row * num_drafts + s, kv_head * size + i
+                    ]
 
             for n in range(len(block_ids) + (num_drafts > 0)):
                 if n == len(block_ids):  # The drafts are like one more block of each row.
-                    block_keys, block_values, used = drafts[0], drafts[1], num_drafts
-                    bias = draft_mask[row * width % len(draft_mask) :, 0:]
-                elif len(req_indices) and (req_indices[n] != row or block_ids[n] == NULL_BLOCK):
+                    block_keys, block_values, used = drafts, drafts[num_drafts:], num_drafts
+                    bias, ahead = draft_mask[row * width % len(draft_mask) :, 0:], 0
+                elif block_ids[n] == NULL_BLOCK or (len(req_indices) and req_indices[n] != row):
                     continue
                 else:
                     first, used = head_rows[kv_head] + block_ids[n] * block_size, block_size
                     block_keys, block_values = keys[first:], values[first:]
                     bias = mask[n * width :, 0:] if len(req_indices) else mask[0:, n * block_size :]
+                    following = block_ids[min(n + 1, len(block_ids) - 1)]
+                    ahead = (following - block_ids[n]) * block_size * size * 4
                 # Keys that no query sees, such as those of padding, are not read.
-                seen = biased = 0
-                for token in range(width):
+                seen = biased = np.int32(0)
+                for token in tokens:
+                    biases = pointer(bias[token].ctypes.data, numba.float32)
                     for s in range(used):
-                        seen = max(seen, (s + 1) * (bias[token, s] > -np.inf))
-                        biased += bias[token, s] != 0
+                        seen = max(seen, np.int32(s + 1) if biases[s] > -np.inf else np.int32(0))
+                        biased |= biases[s] != 0
 
                 for vector in range(vectors if seen else 0):
                     first, last = vector * LANES, min(count, (vector + 1) * LANES)
                     scores[:seen] = 0
                     for s in range(0, seen, _KEYS):
                         some = block_keys[s : min(s + _KEYS, seen)]
-                        add_products(scores[s:], some, own[vector], LANES, 0)
+                        for line in range(0, 0 if vector else _KEYS * size * 4, 64):
+                            prefetch(some.ctypes.data + ahead + line, READ_AGAIN)
+                        add_products(scores[s:], some, own[vector], LANES, 0, READ_AGAIN)
                     if soft_cap:
                         scores[:seen] = np.tanh(scores[:seen] / soft_cap) * soft_cap
                     for q in range(first, last if biased else first):
-                        token = q // group
+                        token = (start + q) // group
                         for s in range(seen):
                             scores[s, q - first] += bias[token, s]
-                    soften(scores, seen, states[vector])
+                    soften(scores, seen, states[3 * vector :])
                     for q in range(first, last):
-                        factor = states[vector, 2, q - first]
+                        factor = states[3 * vector + 2, q - first]
                         for i in range(size):
                             sums[q, i] *= factor
                     for q in range(first, last, tile):
                         weights = scores[:seen, q - first : min(q + tile, last) - first].T
-                        add_products(sums[q:], weights, block_values, size, 2048)
+                        add_products(sums[q:], weights, block_values, size, ahead, READ_AGAIN)
 
             for q in range(count):
-                into = out[row * width + q // group, (kv_head * group + q % group) * size :]
+                token, head = divmod(start + q, group)
+                into = out[row * width + token, (kv_head * group + head) * size :]
                 # A query's highest score has weight 1, so only one without keys has less in all.
-                total = states[q // LANES, 1, q % LANES]
+                total = states[3 * (q // LANES) + 1, q % LANES]
                 total = np.float32(1) if total < 1 else total
                 for i in range(size):
                     into[i] = sums[q, i] / total
@@ -165,11 +182,6 @@ def _attender(size: int) -> Any:
     return attend
 
 
-@operator(
-    "paged_attention(Tensor queries, Tensor keys, Tensor values, Tensor head_rows, "
-    "Tensor block_ids, Tensor mask, Tensor? req_indices, Tensor[] drafts, Tensor? sinks, "
-    "float scale, float? soft_cap) -> Tensor"
-)
 def _paged_attention(
     queries: Tensor,
     keys: Tensor,
@@ -193,8 +205,7 @@ def _paged_attention(
     return out
 
 
-# For a longer chunk of a prompt, PyTorch's fused attention is faster.
-KERNELS = PagedKernels(_write, _paged_attention, _nan_on_overflow, max_dense_tokens=1 + MAX_DRAFTS)
+KERNELS = PagedKernels(_write, _paged_attention, _nan_on_overflow)
 
 
 def sum_by_request(values: Tensor, req_indices: Tensor, one_hot: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ import ctypes
 import math
 import mmap
 import os
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,7 +20,6 @@ from hpu_specdec.config.limits import CPU
 from hpu_specdec.devices.base import Capacity, Device
 from hpu_specdec.devices.cpu import container
 from hpu_specdec.devices.cpu.heap import keep_freed_memory, return_freed_memory
-from hpu_specdec.devices.cpu.replay import TracedGraphs
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -41,48 +39,53 @@ class CPUDevice(Device):
 
     def __init__(self, card: int | None = None) -> None:
         super().__init__()
-        self.graphs = TracedGraphs(self)
         self._mappings: WeakSet[mmap.mmap] = WeakSet()
         self._checked_at = 0.0
         keep_freed_memory()
         # The kernels are imported late, because only a worker should pay for loading them.
         from hpu_specdec.devices.cpu.attention import KERNELS, dense_attention, sum_by_request
         from hpu_specdec.devices.cpu.fp8 import CASTS
+        from hpu_specdec.devices.cpu.lora import add_lora
+        from hpu_specdec.devices.cpu.replay import NativeGraphs
         from hpu_specdec.devices.cpu.truncation import cutoff
 
+        self.graphs = NativeGraphs(self)
         kernels = self.kernels
         kernels.fp8, kernels.cutoff, kernels.paged = CASTS, cutoff, {torch.float32: KERNELS}
         # A row stays in the processor's cache, where the whole search is quicker than candidates.
         kernels.cutoff_for_draw = lambda gaps, masses, needed, _: cutoff(gaps, masses, needed)
         kernels.dense_attention, kernels.sum_by_request = dense_attention, sum_by_request
+        kernels.add_lora = add_lora
 
     @classmethod
     def configure(cls, config: "VllmConfig") -> None:
         _make_forks_safe()
-        if "numba.np.ufunc.omppool" in sys.modules:  # Numba ends a fork of a process that used it.
-            os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
 
     @classmethod
     def capacities(cls, weight_bytes: int) -> list[Capacity]:
         return [Capacity("this host", container.free_memory() - weight_bytes, CPU.max_cache_tokens)]
 
     def describe(self) -> dict[str, str]:
-        return {"device": f"CPU, {torch.get_num_threads()} threads", "mode": "traced replay"}
+        return {"device": f"CPU, {torch.get_num_threads()} threads", "mode": "native replay"}
 
     def load_module(self, model: nn.Module) -> None:
         from hpu_specdec.devices.cpu.modules import tune
 
         tune(model)
 
+    def load_head(self, head: nn.Module) -> None:
+        from hpu_specdec.devices.cpu.modules import tune_head
+
+        tune_head(head)
+
     def stage_weights(self, loaded: nn.Module, fresh: nn.Module) -> Callable[[], None]:
-        self.load_module(fresh)
+        self.load_head(fresh)
         own = dict(chain(loaded.named_parameters(), loaded.named_buffers()))
         pairs = [(own[n], new) for n, new in chain(fresh.named_parameters(), fresh.named_buffers())]
 
         def commit() -> None:
-            # A trace holds the tensors and not their memory, whose packing may differ.
             for old, new in pairs:
-                old.data = new.data
+                old.data.copy_(new)
 
         return commit
 
@@ -122,7 +125,7 @@ class CPUDevice(Device):
     def peak_memory(self, work: Callable[[], None]) -> int:
         # The profiler would otherwise log an error on finding no GPU.
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-        # A trace would hold on to the caches that are measured with, and it frees no sooner.
+        # A graph would hold on to the caches that are measured with, and it frees no sooner.
         capturing, self.graphs.capturing = self.graphs.capturing, False
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
             work()

@@ -1,4 +1,4 @@
-"""Running only the chosen experts, within one operator, so that a trace fixes no choice."""
+"""Running only the chosen experts. Their inputs are sorted, so each weight is read once."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,72 +6,51 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hpu_specdec.devices.cpu.kernels import operator
-from hpu_specdec.devices.cpu.linear import PanelLinear, panel_linear
+from hpu_specdec.devices.cpu.kernels import INT, INTS, LONGS, empty, kernel, launch, unpack
+from hpu_specdec.devices.cpu.layers import FusedSiluAndMul
+from hpu_specdec.devices.cpu.linear import PanelLinear, joined_biases
 from hpu_specdec.devices.layers import Experts, FP8Linear, MXFP4Linear
 from hpu_specdec.ops.experts import activate
 
 
-@operator(
-    "chosen_experts(Tensor hidden, Tensor chosen, Tensor weights, Tensor[] panels, "
-    "Tensor[] scales, Tensor[] biases, int[] outputs, int[] group_sizes, str activation, "
-    "int first_expert) -> Tensor",
-    is_recordable=False,
-)
-def _chosen_experts(
-    hidden: Tensor,  # [T, H]
-    chosen: Tensor,  # [T, k]
-    weights: Tensor,  # [T, k]
-    panels: Sequence[Tensor],  # of each expert's first projection, and then of each one's second
-    scales: Sequence[Tensor],  # as many, if they are in FP8
-    biases: Sequence[Tensor],  # as many, or none
-    outputs: Sequence[int],  # of the two projections
-    group_sizes: Sequence[int],  # of the two projections' scales
-    activation: str,
-    first_expert: int,
-) -> Tensor:  # [T, H]
-    num_experts = len(panels) // 2
-
-    def project(inputs: Tensor, index: int) -> Tensor:
-        own = (each[index] if each else None for each in (panels, scales, biases))
-        sizes = outputs[index // num_experts], group_sizes[index // num_experts]
-        return panel_linear(inputs.float(), *own, *sizes).to(inputs.dtype)
-
-    def run(expert: int, inputs: Tensor) -> Tensor:  # [n, H] -> [n, H]
-        if not 0 <= expert < num_experts:  # Another rank has it.
-            return torch.zeros_like(inputs)
-        return project(activate(project(inputs, expert), activation), num_experts + expert)
-
-    experts, order = (chosen.flatten() - first_expert).sort(stable=True)
-    experts, counts = (each.tolist() for each in experts.unique_consecutive(return_counts=True))
-    by_expert = hidden[order // chosen.shape[1]].split(counts)
-    results = torch.cat(list(map(run, experts, by_expert)))
-    by_token = results[order.argsort()].unflatten(0, chosen.shape)
-    return (by_token * weights.unsqueeze(2)).sum(1)
+@kernel
+def _sort(arguments: Any, thread: int, threads: int) -> None:
+    """Give each choice a place among its expert's, and each place its token. The rest keep 0."""
+    experts, places, tokens, ends, top_k = unpack(arguments, (LONGS, INTS, INTS, INTS, INT))
+    places[:], tokens[:], ends[:] = 0, 0, 0
+    for expert in experts:
+        if 0 <= expert < len(ends) - 1:
+            ends[expert + 1] += 1
+    for expert in range(1, len(ends)):
+        ends[expert] += ends[expert - 1]
+    for choice, expert in enumerate(experts):
+        if 0 <= expert < len(ends):
+            places[choice], tokens[ends[expert]] = ends[expert], choice // top_k
+            ends[expert] += 1
 
 
 class ChosenExperts(nn.Module):
     def __init__(self, plain: Experts) -> None:
         super().__init__()
-        parts = [_in_panels(each) for each in (*plain.gate_ups, *plain.downs)]
-        self.first_expert = plain.first_expert
-        self.projections, self.activation = nn.ModuleList(parts), plain.activation
-        self.outputs = [parts[0].outputs, parts[-1].outputs]
-        self.group_sizes = [parts[0].group_size, parts[-1].group_size]
+        self.gate_ups, self.downs = _in_panels(plain.gate_ups), _in_panels(plain.downs)
+        self.first_expert, self.num_experts = plain.first_expert, len(plain.downs)
+        self.activation, self.silu = plain.activation, FusedSiluAndMul()
 
     def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:  # as in `Experts`
-        def of_all(name: str) -> list[Tensor]:
-            tensors = (getattr(projection, name) for projection in self.projections)
-            return [tensor for tensor in tensors if tensor is not None]
+        experts = chosen - self.first_expert
+        sizes = chosen.numel(), chosen.numel(), self.num_experts
+        places, tokens, ends = (empty(size, dtype=torch.int32) for size in sizes)
+        launch(_sort, 0, experts.flatten(), places, tokens, ends, chosen.shape[1])
+        both = self.gate_ups(hidden.index_select(0, tokens), ends=ends)
+        active = self.silu(both) if self.activation == "silu" else activate(both, self.activation)
+        results = self.downs(active, ends=ends).index_select(0, places).unflatten(0, chosen.shape)
+        is_here = (experts >= 0) & (experts < self.num_experts)  # Other ranks have the rest.
+        return torch.where(is_here.unsqueeze(2), results * weights.unsqueeze(2), 0.0).sum(1)
 
-        lists = map(of_all, ("panels", "scales", "bias"))
-        options = self.outputs, self.group_sizes, self.activation, self.first_expert
-        return _chosen_experts(hidden, chosen, weights, *lists, *options)
 
-
-def _in_panels(projection: Any) -> PanelLinear:
-    if isinstance(projection, MXFP4Linear):
-        return PanelLinear.of_fp8(projection.in_fp8())
-    if isinstance(projection, FP8Linear):
-        return PanelLinear.of_fp8(projection)
-    return PanelLinear(projection.weight.float(), projection.bias)
+def _in_panels(projections: Sequence[Any]) -> PanelLinear:
+    if isinstance(projections[0], MXFP4Linear):
+        return PanelLinear.of_fp8(*(each.in_fp8() for each in projections))
+    if isinstance(projections[0], FP8Linear):
+        return PanelLinear.of_fp8(*projections)
+    return PanelLinear([each.weight.data for each in projections], joined_biases(projections))

@@ -3,18 +3,15 @@
 import torch
 from torch import Tensor
 
-from hpu_specdec.devices.cpu.kernels import operator
 from hpu_specdec.devices.cpu.vectors import FP8_SHORTFALL
 from hpu_specdec.devices.kernels import FP8Casts
 from hpu_specdec.ops.fp8 import FP8, FP8_MAX
 
 
-@operator("to_fp8(Tensor values, Tensor scale) -> Tensor", is_recordable=False)
 def _encode(values: Tensor, scale: Tensor) -> Tensor:  # any shape, [1]
     return (values / scale).clamp_(-FP8_MAX, FP8_MAX).to(FP8).view(torch.uint8)
 
 
-@operator("from_fp8(Tensor codes, Tensor scale) -> Tensor", is_recordable=False)
 def _decode(codes: Tensor, scale: Tensor) -> Tensor:  # any shape, [1]
     """A code is a float16 with one bit less of exponent. PyTorch's own cast does not vectorise."""
     halves = codes.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000)

@@ -1,20 +1,21 @@
 """Compiling small loops with Numba, and launching them without Python in between.
 
-A launch is a row of integers: the kernel's address, whether the threads share it, and then its
-arguments. So a whole layer is a table of launches, which `programs.py` records and replays.
+A launch is a list of words: its length, the kernel's address, whether the threads share it, and
+then its arguments. A table of launches runs in one call, within one of OpenMP's parallel regions.
+Each word of a table has a value, and the number of an address that the caller adds to it.
 """
 
 import ctypes
 import os
 import struct
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numba
 import numpy as np
 import torch
+from llvmlite import binding
 from numba.core import cgutils
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
@@ -23,78 +24,68 @@ from torch import Tensor
 from hpu_specdec.config.numba_cache import compile_with_cache
 from hpu_specdec.devices.cpu import container
 
-# PyTorch's threads are OpenMP's. A second pool would spin against them.
-numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
-
 # These are the types that `unpack` takes. None arrives as an array without rows. A matrix whose
 # rows lie apart, such as the queries within a fused projection, arrives as wide as its stride.
 FLOATS, MATRIX = numba.float32[::1], numba.float32[:, ::1]
 INTS, LONGS = numba.int32[::1], numba.int64[::1]
 INT, FLOAT = numba.int64, numba.float32
 
-Argument = Tensor | int | float | None
-HEADER_WORDS, ARGUMENT_WORDS = 2, 3
-_MIN_SHARED_WORK = 2**15  # With fewer operations, waking a thread costs more than it saves.
-_KERNEL = numba.void(numba.types.CPointer(numba.int64), numba.int64, numba.int64)
+SOURCE_BITS = 16  # the low bits of a table's word, which number the address to add
+_HEADER_WORDS = 3
+_MIN_SHARED_WORK = 2**15  # With fewer operations, waiting for a thread costs more than it saves.
+_WORDS = numba.types.CPointer(numba.int64)
+_KERNEL = numba.void(_WORDS, numba.int64, numba.int64)
+
+
+class Address(NamedTuple):
+    """An argument that arrives as an `INT`: where a tensor of any shape starts."""
+
+    tensor: Tensor
+
+
+Argument = Tensor | Address | int | float | None
+Launch = list[int | Tensor]  # A tensor stands for its address.
 
 
 class Recorder(Protocol):
+    is_running: bool  # whether a launch also runs
+
     def allocated(self, tensor: Tensor) -> None: ...
 
-    def launched(self, words: list[int], arguments: Sequence[Argument]) -> None: ...
+    def launched(self, launch: Launch) -> None: ...
 
 
 recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
-recordable: set[Any] = set()  # the operators that do nothing but allocate and launch
 
-
-def _start_pool() -> None:
-    """Starting Numba's pool sets OpenMP to every core, whatever OMP_NUM_THREADS has said."""
-    threads = torch.get_num_threads()
-    if not os.environ.get("OMP_NUM_THREADS"):
-        threads = min(threads, container.num_cores())
-    numba.get_num_threads()
+# We use PyTorch's own threads, since a second pool would spin against them.
+_openmp = ctypes.CDLL(torch._C.__file__)
+if not os.environ.get("OMP_NUM_THREADS"):
     # After `torch.set_num_threads`, fused attention would be many times slower.
-    with suppress(OSError):
-        openmp = ctypes.CDLL("libgomp.so.1")
-        openmp.omp_set_num_threads(threads)
-        # MKL would start threads anew for each product within fused attention's own threads.
-        openmp.omp_set_max_active_levels(1)
+    _openmp.omp_set_num_threads(min(torch.get_num_threads(), container.num_cores()))
+# MKL would start threads anew for each product within fused attention's own threads.
+_openmp.omp_set_max_active_levels(1)
+_openmp.GOMP_parallel.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_uint] * 2
+
+_is_out_of_range = ctypes.c_int64()
+OUT_OF_RANGE = ctypes.addressof(_is_out_of_range)  # A kernel reports a bad index here.
 
 
-_start_pool()
-_library = torch.library.Library("hpu_specdec", "FRAGMENT")
-
-
-def kernel(function: Callable[[Any, int, int], None]) -> Any:
+def kernel(function: Callable[[Any, int, int], None], reorders: bool = True) -> Any:
     """Compile a function of a launch's arguments, its thread's number and the number of threads."""
     # Each variant gets a cache file of its own, since processes may write theirs at one time.
     function.__qualname__ += "".join(f"-{c.cell_contents}" for c in function.__closure__ or ())
     # Reordering sums lets them vectorise. The other fast-math flags would assume away NaN.
-    flags = {"reassoc", "contract"}
+    flags = {"reassoc", "contract"} if reorders else False
     return compile_with_cache(numba.cfunc, _KERNEL, fastmath=flags, error_model="numpy")(function)
 
 
-def operator(schema: str, *other_keys: str, is_recordable: bool = True) -> Callable[..., Any]:
-    """Make a function an operator, which a trace can hold."""
-
-    def register(function: Callable[..., Any]) -> Any:
-        name = _library.define(schema)
-        for key in ("CPU", *other_keys):
-            _library.impl(name, function, key)
-        made = getattr(torch.ops.hpu_specdec, name).default
-        if is_recordable:
-            recordable.add(made)
-        return made
-
-    return register
-
-
-def empty(*shape: int) -> Tensor:
-    """Allocate a kernel's output, in float32."""
-    tensor = torch.empty(shape, dtype=torch.float32)
-    if (recording := recorder.get()) is not None:
-        recording.allocated(tensor)
+def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Allocate a kernel's output."""
+    if (recording := recorder.get()) is None:
+        return torch.empty(shape, dtype=dtype)
+    with torch._C._DisableTorchDispatch():
+        tensor = (torch.empty if recording.is_running else torch.zeros)(shape, dtype=dtype)
+    recording.allocated(tensor)
     return tensor
 
 
@@ -103,52 +94,109 @@ def as_rows(tensor: Tensor) -> Tensor:  # [T, ...] -> [T, X] with no gap within 
     return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
 
+def float_bits(value: float) -> int:
+    return struct.unpack("i", ctypes.c_float(value))[0]  # type: ignore[arg-type]
+
+
 def launch(compiled: Any, work: int, *arguments: Argument) -> None:
-    """Run a kernel, or record it. Its tensors are contiguous vectors, or come from `as_rows`."""
-    words = [compiled.address, work >= _MIN_SHARED_WORK]
+    """Run a kernel. Its tensors are contiguous vectors, or come from `as_rows`."""
+    words: Launch = []
     for each in arguments:
         if isinstance(each, Tensor):
             shape = each.shape
-            words += each.data_ptr(), shape[0], each.stride(0) if shape[0] > 1 else shape[-1]
+            words += each, shape[0], each.stride(0) if shape[0] > 1 else shape[-1]
+        elif each is None:
+            words += 0, 0, 0
         elif isinstance(each, float):
-            words += *struct.unpack("q", struct.pack("d", each)), 0, 0
+            words.append(float_bits(each))
         else:
-            words += each or 0, 0, 0
+            words.append(each.tensor if isinstance(each, Address) else each)
+    launch_words(compiled, work >= _MIN_SHARED_WORK, words)
+
+
+def launch_words(compiled: Any, is_shared: bool, arguments: Launch) -> None:
+    words = [_HEADER_WORDS + len(arguments), compiled.address, is_shared, *arguments]
     if (recording := recorder.get()) is not None:
-        recording.launched(words, arguments)
-    else:
-        run(np.array([words], np.int64), torch.get_num_threads())
+        recording.launched(words)
+    if recording is None or recording.is_running:
+        values = [each.data_ptr() if isinstance(each, Tensor) else each for each in words]
+        table = np.array([len(words), *values, 0]) << SOURCE_BITS
+        run([table.ctypes.data], is_shared)
+
+
+def run(addresses: Sequence[int], is_shared: bool) -> None:
+    """Run the table at the first address. Its words refer to the others."""
+    packed = struct.pack(f"{len(addresses)}q", *addresses)
+    _openmp.GOMP_parallel(_enter.address, packed, torch.get_num_threads() if is_shared else 1, 0)
+    if _is_out_of_range.value:
+        _is_out_of_range.value = 0
+        raise IndexError("An index is out of range.")
+
+
+# What follows runs inside kernels.
+
+inlined = numba.njit(forceinline=True, error_model="numpy")  # for a kernel's small helpers
 
 
 @intrinsic
 def unpack(_: Any, arguments: Any, kinds: Any) -> Any:
-    """Within a kernel, give its arguments the types in the tuple `kinds`."""
+    """Give a kernel's arguments the types in the tuple `kinds`."""
     result = numba.types.Tuple([kind.instance_type for kind in kinds])
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        def argument(index: int, kind: Any) -> Any:
-            places = range(index * ARGUMENT_WORDS, (index + 1) * ARGUMENT_WORDS)
-            first, *shape = (builder.load(cgutils.gep(builder, values[0], n)) for n in places)
+        words = (builder.load(cgutils.gep(builder, values[0], n)) for n in range(3 * len(kinds)))
+
+        def argument(kind: Any) -> Any:
+            first = next(words)
             if kind == INT:
                 return first
             if kind == FLOAT:
-                double = builder.bitcast(first, context.get_value_type(numba.float64))
-                return context.cast(builder, double, numba.float64, kind)
-            array = context.make_array(kind)(context, builder)
-            size = shape[0].type(kind.dtype.bitwidth // 8)
+                bits = builder.trunc(first, cgutils.int32_t)
+                return builder.bitcast(bits, context.get_value_type(kind))
+            array, shape = context.make_array(kind)(context, builder), [next(words), next(words)]
+            size = first.type(kind.dtype.bitwidth // 8)
             strides = [builder.mul(shape[1], size), size][-kind.ndim :]
             data = builder.inttoptr(first, array.data.type)
             populate_array(array, data, shape[: kind.ndim], strides, size, meminfo=None)
             return array._getvalue()
 
-        return context.make_tuple(builder, result, [argument(*each) for each in enumerate(result)])
+        return context.make_tuple(builder, result, list(map(argument, result)))
 
     return result(arguments, kinds), generate
 
 
+@intrinsic
+def pointer(_: Any, address: Any, dtype: Any) -> Any:
+    """Turn an address, or another pointer, into one to elements of that type."""
+    result = numba.types.CPointer(dtype.instance_type)
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        cast = builder.inttoptr if isinstance(address, numba.types.Integer) else builder.bitcast
+        return cast(values[0], context.get_value_type(result))
+
+    return result(address, dtype), generate
+
+
+@intrinsic
+def on_stack(_: Any, size: Any) -> Any:
+    """Return the address of so many bytes, which last until the kernel returns."""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        memory = builder.alloca(cgutils.int8_t, values[0])
+        memory.align = 64
+        return builder.ptrtoint(memory, cgutils.intp_t)
+
+    return INT(INT), generate
+
+
 @numba.njit(inline="always")
+def matrix_on_stack(rows: int, columns: int) -> Any:
+    return numba.carray(pointer(on_stack(4 * rows * columns), FLOAT), (rows, columns))
+
+
+@inlined
 def share(size: int, thread: int, threads: int) -> Any:
-    """Within a kernel, this thread's part of `range(size)`."""
+    """This thread's part of `range(size)`."""
     return range(size * thread // threads, size * (thread + 1) // threads)
 
 
@@ -164,16 +212,42 @@ def _call(_: Any, *types: Any) -> Any:
     return numba.void(numba.types.UniTuple(numba.int64, 4)), generate
 
 
-@compile_with_cache(numba.njit, numba.void(numba.int64[:, ::1], numba.int64), parallel=True)
-def run(launches: np.ndarray, threads: int) -> None:
-    for index in range(len(launches)):
-        address, arguments = launches[index, 0], launches[index, HEADER_WORDS:].ctypes.data
-        if launches[index, 1] and threads > 1:
-            for thread in numba.prange(threads):
-                _call(address, np.int64(arguments), np.int64(thread), threads)
-        else:
-            _call(address, np.int64(arguments), np.int64(0), np.int64(1))
+def _external(name: str, signature: Any, address: Any = None) -> Any:
+    """Cached code cannot hold a function's address, so it finds the function by name."""
+    binding.add_symbol(name, address or ctypes.cast(_openmp[name], ctypes.c_void_p).value)
+    return numba.types.ExternalFunction(name, signature)
 
 
-def match_threads() -> None:
-    numba.set_num_threads(min(torch.get_num_threads(), numba.get_num_threads()))
+wait_for_threads = _external("GOMP_barrier", numba.void())
+_thread_number = _external("omp_get_thread_num", numba.int32())
+_thread_count = _external("omp_get_num_threads", numba.int32())
+
+
+@kernel
+def run_table(addresses: Any, thread: int, threads: int) -> None:
+    """A table starts with the length of its longest launch, and ends with a zero.
+
+    This is a kernel like any other, so one table can run another.
+    """
+    table, start, was_shared = pointer(addresses[0], INT), 1, False
+    resolved = on_stack(8 * (table[0] >> SOURCE_BITS))
+    words = pointer(resolved, INT)
+    while table[start]:
+        length, is_shared = table[start] >> SOURCE_BITS, table[start + 2] != 0
+        if is_shared or thread == 0:
+            for i in range(length):
+                source = table[start + i] & (2**SOURCE_BITS - 1)
+                words[i] = (table[start + i] >> SOURCE_BITS) + (addresses[source] if source else 0)
+        if threads > 1 and start > 1 and (is_shared or was_shared):
+            wait_for_threads()
+        if is_shared or thread == 0:
+            _call(words[1], resolved + 8 * _HEADER_WORDS, thread, threads if is_shared else 1)
+        start, was_shared = start + length, is_shared
+
+
+_run_table = _external("hpu_specdec_run_table", _KERNEL, run_table.address)
+
+
+@compile_with_cache(numba.cfunc, numba.void(_WORDS))
+def _enter(addresses: Any) -> None:
+    _run_table(addresses, _thread_number(), _thread_count())

@@ -15,59 +15,12 @@ from hpu_specdec.devices.cpu.kernels import (
     empty,
     kernel,
     launch,
-    operator,
     share,
     unpack,
 )
-from hpu_specdec.devices.cpu.vectors import exp
+from hpu_specdec.devices.cpu.operators.elementwise import sigmoid
 from hpu_specdec.devices.layers import RMSNorm, Rotary
 from hpu_specdec.ops.experts import activate
-
-
-@kernel
-def _add(arguments: Any, thread: int, threads: int) -> None:
-    left, right, out = unpack(arguments, (MATRIX, MATRIX, MATRIX))
-    for token in share(len(out), thread, threads):
-        first, second, into = left[token], right[token], out[token]
-        for i in range(len(into)):
-            into[i] = first[i] + second[i]
-
-
-def add(left: Tensor, right: Tensor) -> Tensor:  # [T, ...] each, in float32
-    out = empty(*left.shape)
-    launch(_add, out.numel(), as_rows(left), as_rows(right), as_rows(out))
-    return out
-
-
-@kernel
-def _select(arguments: Any, thread: int, threads: int) -> None:
-    values, indices, out = unpack(arguments, (MATRIX, INTS, MATRIX))
-    for token in share(len(out), thread, threads):
-        own, into = values[indices[token]], out[token]
-        for i in range(len(into)):
-            into[i] = own[i]
-
-
-def select_rows(values: Tensor, indices: Tensor) -> Tensor:  # [n, X] in float32, [T] -> [T, X]
-    out = empty(len(indices), values.shape[1])
-    launch(_select, out.numel(), as_rows(values), indices, out)
-    return out
-
-
-@kernel
-def _copy(arguments: Any, thread: int, threads: int) -> None:
-    values, out = unpack(arguments, (MATRIX, MATRIX))
-    for token in share(len(out), thread, threads):
-        own, into = values[token], out[token]
-        for i in range(len(own)):
-            into[i] = own[i]
-
-
-def side_by_side(parts: list[Tensor]) -> Tensor:  # [T, X] each, in float32 -> [T, n * X]
-    out = empty(len(parts[0]), len(parts) * parts[0].shape[1])
-    for part, into in zip(parts, out.chunk(len(parts), 1), strict=True):
-        launch(_copy, part.numel(), as_rows(part), into)
-    return out
 
 
 @kernel
@@ -83,7 +36,6 @@ def _normalise(arguments: Any, thread: int, threads: int) -> None:
                 into[i] = own[i] * scale * weight[i]
 
 
-@operator("rms_norm(Tensor values, Tensor weight, float eps) -> Tensor")
 def _rms_norm(values: Tensor, weight: Tensor, eps: float) -> Tensor:  # [T, ..., H], [H]
     out = empty(*values.shape)
     launch(_normalise, out.numel(), as_rows(values), weight, as_rows(out), eps)
@@ -116,7 +68,6 @@ def _turn(arguments: Any, thread: int, threads: int) -> None:
                 high[i] = second[i] * cos[i] + first[i] * sin[i]
 
 
-@operator("rotate(Tensor values, Tensor positions, Tensor table) -> Tensor")
 def _rotate(values: Tensor, positions: Tensor, table: Tensor) -> Tensor:  # as in `Rotary`
     out, positions = empty(*values.shape), positions.int().contiguous()
     launch(_turn, out.numel(), as_rows(values), positions, as_rows(table), as_rows(out))
@@ -140,12 +91,9 @@ def _gate(arguments: Any, thread: int, threads: int) -> None:
     for token in share(len(out), thread, threads):
         gates, ups, into = values[token], values[token, out.shape[1] :], out[token]
         for i in range(len(into)):
-            small = exp(-abs(gates[i]))
-            sigmoid = (small if gates[i] < 0 else np.float32(1)) / (np.float32(1) + small)
-            into[i] = gates[i] * sigmoid * ups[i]
+            into[i] = gates[i] * sigmoid(gates[i]) * ups[i]
 
 
-@operator("silu_and_mul(Tensor values) -> Tensor")
 def _silu_and_mul(values: Tensor) -> Tensor:  # [T, 2 * I] -> [T, I]
     out = empty(len(values), values.shape[1] // 2)
     launch(_gate, 4 * out.numel(), as_rows(values), out)

@@ -13,9 +13,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from hpu_specdec.devices.cpu.experts import ChosenExperts
-from hpu_specdec.devices.cpu.kernels import match_threads
 from hpu_specdec.devices.cpu.layers import FusedRMSNorm, FusedRotary, FusedSiluAndMul
-from hpu_specdec.devices.cpu.linear import PanelLinear, tuned_linear
+from hpu_specdec.devices.cpu.linear import PanelLinear
 from hpu_specdec.devices.layers import Experts, FP8Linear, RMSNorm, Rotary, our_layer, swap_modules
 
 
@@ -29,7 +28,6 @@ class _TunedHeadMethod(UnquantizedEmbeddingMethod):
 
 
 def tune(model: nn.Module) -> None:
-    match_threads()
     model.requires_grad_(False)
     # Each layer is replaced as it is reached, so that only one is ever held twice.
     for name in [name for name, each in model.named_modules() if isinstance(each, Experts)]:
@@ -46,11 +44,19 @@ def tune(model: nn.Module) -> None:
     swap_modules(model, _with_kernel)
 
 
+def tune_head(head: nn.Module) -> None:
+    def in_panels(module: nn.Module) -> nn.Module | None:
+        return PanelLinear.of_head(module) if isinstance(module, nn.Linear) else None
+
+    swap_modules(head, in_panels)
+    tune(head)
+
+
 def _tune_product(layer: Any, method: UnquantizedLinearMethod | UnquantizedEmbeddingMethod) -> None:
     # A recurrent layer keeps the weight of its convolution in a linear layer.
-    if layer.weight.dim() != 2 or (tuned := tuned_linear(layer.weight)) is None:
+    if layer.weight.dim() != 2:
         return
-    layer.tuned, layer.quant_method, dtype = tuned, method, layer.weight.dtype
+    layer.tuned, layer.quant_method, dtype = PanelLinear(layer.weight), method, layer.weight.dtype
     if isinstance(layer, LinearBase | ParallelLMHead):  # An embedding still needs its table.
         # Some of vLLM's layers ask their weight for its dtype.
         layer.weight = nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
@@ -58,7 +64,7 @@ def _tune_product(layer: Any, method: UnquantizedLinearMethod | UnquantizedEmbed
 
 def _with_kernel(module: Any) -> nn.Module | None:
     if isinstance(module, nn.Linear):
-        return tuned_linear(module.weight, module.bias)
+        return PanelLinear(module.weight, module.bias)
     if type(module) is FP8Linear:
         return PanelLinear.of_fp8(module)
     if type(module) is SiluAndMul:

@@ -1,5 +1,6 @@
 """Keeping weights in huge pages. With small ones, a pass waits for the processor's page tables."""
 
+import math
 import threading
 import weakref
 from collections.abc import Callable
@@ -33,6 +34,6 @@ class _Arena:
 _arena = _Arena()
 
 
-def in_huge_pages(tensor: Tensor) -> Tensor:  # any shape -> a contiguous copy
-    memory = torch.from_numpy(_arena.take(tensor.nbytes))
-    return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+def in_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Allocate a tensor, whose contents are undefined."""
+    return torch.from_numpy(_arena.take(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)

@@ -1,140 +1,157 @@
-"""Replaying a function that only launches our kernels, such as a region of Llama's layers.
+"""What a graph becomes: a table of launches, which native code replays.
 
-Its launches are recorded once, as a table. A replay fills in the addresses of that call's tensors
-and runs the whole table in native code.
+An operator for which we have no kernel is a `Fallback`. It cuts the table in two.
 """
 
-from collections.abc import Callable, Container, Sequence
-from typing import Any
+import ctypes
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
+from itertools import chain, groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from hpu_specdec.config.limits import cdiv
 from hpu_specdec.devices.cpu import kernels
-from hpu_specdec.devices.cpu.layers import add, select_rows, side_by_side
+from hpu_specdec.devices.cpu.kernels import SOURCE_BITS
 from hpu_specdec.devices.signatures import rebuilder, tensors_in
 
 _ALIGNMENT = 64
 
 
-class NotRecordable(Exception):
-    """The function uses an operator that is not ours. Nothing of it has run."""
+def storage_of(tensor: Tensor) -> int:
+    return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.itemsize
 
 
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+class Fallback:
+    """A call of PyTorch's own operator, on the memory at the addresses that it is given."""
+
+    def __init__(self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        self.operator, self._names = operator, list(kwargs)
+        self._rebuild = rebuilder((args, tuple(kwargs.values())))
+        self._layouts = [
+            (each.dtype, each.shape, each.stride()) for each in tensors_in((args, kwargs, result))
+        ]
+        self._number = result if isinstance(result, int | float) else None
+
+    def __call__(self, addresses: list[int]) -> None:
+        tensors = iter(list(map(_tensor_at, addresses, self._layouts)))
+        args, values = self._rebuild(tensors)
+        result = self.operator(*args, **dict(zip(self._names, values, strict=True)))
+        pairs = list(zip(tensors, tensors_in(result), strict=True))
+        is_changed = self._number is not None and result != self._number
+        if is_changed or any(into.shape != new.shape for into, new in pairs):
+            raise RuntimeError(f"A graph cannot hold {self.operator}, which depends on the data.")
+        for into, new in pairs:
+            if into.data_ptr() != new.data_ptr():
+                into.copy_(new)
 
 
-class _Recording(TorchDispatchMode):
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
-        super().__init__()
-        if any(each.is_mkldnn or not each.is_contiguous() for each in inputs):
-            raise NotRecordable
-        storages = [_storage(each) for each in inputs if each.numel()]
-        self.inputs = set(storages)
-        if len(self.inputs) < len(storages):  # A later call may pass tensors that lie apart.
-            raise NotRecordable
-        self.scratch: dict[int, Tensor] = {}  # Holding these keeps their addresses apart.
-        self.launches: list[list[int]] = []
-        self.addresses: list[tuple[int, int, int]] = []  # the launch, the word and the storage
-
-    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if operator.is_view or operator in kernels.recordable:
-            return operator(*args, **kwargs or {})
-        # Models add their residuals themselves, with no module that we could replace.
-        if operator is torch.ops.aten.add.Tensor and not kwargs and _are_alike(*args):
-            return add(*args)
-        if operator is torch.ops.aten.index_select.default and _selects_rows(*args):
-            return select_rows(args[0], args[2])
-        if operator is torch.ops.aten.cat.default and _joins_columns(*args):
-            return side_by_side(args[0])  # These are the aux hidden states.
-        raise NotRecordable
-
-    def allocated(self, tensor: Tensor) -> None:
-        self.scratch[_storage(tensor)] = tensor
-
-    def is_whole(self, tensor: Tensor) -> bool:
-        """Whether a kernel has made it, and it is not just a part of what that kernel made."""
-        made = self.scratch.get(_storage(tensor))
-        return made is not None and tensor.is_contiguous() and tensor.nbytes == made.nbytes
-
-    def launched(self, words: list[int], arguments: Sequence[kernels.Argument]) -> None:
-        for index, each in enumerate(arguments):
-            if isinstance(each, Tensor):
-                # An operator such as `reshape` may have made a copy where it could make no view.
-                if (storage := _storage(each)) not in self.inputs and storage not in self.scratch:
-                    raise NotRecordable
-                word = kernels.HEADER_WORDS + index * kernels.ARGUMENT_WORDS
-                self.addresses.append((len(self.launches), word, storage))
-        self.launches.append(words)
+def _tensor_at(address: int, layout: tuple[torch.dtype, torch.Size, tuple[int, ...]]) -> Tensor:
+    dtype, shape, strides = layout
+    if not shape.numel():
+        return torch.empty(shape, dtype=dtype)
+    count = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    memory = (ctypes.c_byte * (count * dtype.itemsize)).from_address(address)
+    return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)
 
 
-def _are_alike(left: Tensor, right: Any) -> bool:
-    is_matrix = left.dtype == torch.float32 and left.dim() > 1 and isinstance(right, Tensor)
-    return is_matrix and (left.shape, left.dtype) == (right.shape, right.dtype)
+class Step(NamedTuple):
+    values: list[Any]  # the words of a launch, or the offsets of a fallback's tensors
+    sources: list[int]  # for each of those
+    fallback: Fallback | None
 
 
-def _selects_rows(values: Tensor, dim: int, indices: Tensor) -> bool:
-    is_matrix = values.dtype == torch.float32 and values.dim() == 2
-    return is_matrix and dim == 0 and indices.dtype == torch.int32 and indices.stride() == (1,)
-
-
-def _joins_columns(parts: list[Tensor], dim: int = 0) -> bool:
-    return dim == 1 and parts[0].dim() == 2 and all(_are_alike(parts[0], each) for each in parts)
+class _Part(NamedTuple):
+    words: np.ndarray
+    address: int  # of the words
+    is_shared: bool
+    fallback: Fallback | None
 
 
 class Program:
-    def __init__(self, function: Callable[[], Any], inputs: Sequence[Tensor]) -> None:
-        """Record a function that touches no tensors but `inputs`, without running it."""
-        recording = _Recording(inputs)
-        token = kernels.recorder.set(recording)
-        try:
-            with recording:
-                result = function()
-        finally:
-            kernels.recorder.reset(token)
-        if not (outputs := list(tensors_in(result))) or not all(map(recording.is_whole, outputs)):
-            raise NotRecordable
-        self.output_shapes, self.rebuild = [each.shape for each in outputs], rebuilder(result)
+    """A replay gives it the addresses of its inputs, its outputs and its scratch memory."""
 
-        # Each address is an offset from an input, from an output or from the memory for the rest.
-        known = {_storage(each): (n, each.data_ptr()) for n, each in enumerate([*inputs, *outputs])}
-        offsets, self._scratch_bytes = _share_memory(recording, known)
-        last = len(inputs) + len(outputs)
-        known |= {storage: (last, storage - offset) for storage, offset in offsets.items()}
-        width = max(map(len, recording.launches))
-        self._table = np.array([each + [0] * (width - len(each)) for each in recording.launches])
-        launches, words, storages = zip(*recording.addresses, strict=True)
-        self._sources, starts = np.array([known[storage] for storage in storages]).T
-        self._places = np.array(launches) * width + words
-        self._offsets = self._table.take(self._places) - starts
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        num_inputs: int,
+        sizes: Sequence[int],  # the bytes of each source after the inputs
+        outputs: dict[int, Tensor],  # by their sources
+        constants: Sequence[Tensor],
+    ) -> None:
+        self.outputs = [(each.shape, each.dtype) for each in outputs.values()]
+        self._constants = constants
+        scratch = {
+            source: size
+            for source, size in enumerate(sizes, num_inputs + 1)
+            if source not in outputs
+        }
+        offsets, self._scratch_bytes = _share_memory(steps, scratch)
+        # All the scratch memory becomes one source, which follows the outputs.
+        numbers, starts = (
+            np.arange(1 + num_inputs + len(sizes)),
+            np.zeros(1 + num_inputs + len(sizes), int),
+        )
+        numbers[list(outputs)] = num_inputs + 1 + np.arange(len(outputs))
+        numbers[list(offsets)] = num_inputs + 1 + len(outputs)
+        starts[list(offsets)] = list(offsets.values())
+        self._parts = []
+        for fallback, group in groupby(steps, lambda step: step.fallback):
+            own = list(group)
+            values = np.fromiter(chain.from_iterable(step.values for step in own), int)
+            sources = np.fromiter(chain.from_iterable(step.sources for step in own), int)
+            words = (values + starts[sources]) << SOURCE_BITS | numbers[sources]
+            if fallback is None:
+                longest = max(len(step.values) for step in own)
+                words = np.concatenate([[longest << SOURCE_BITS], words, [0]])
+            is_shared = fallback is None and any(step.values[2] for step in own)
+            self._parts.append(_Part(words, words.ctypes.data, is_shared, fallback))
 
-    def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        outputs = [torch.empty(shape, dtype=torch.float32) for shape in self.output_shapes]
+    @property
+    def fallbacks(self) -> Iterator[Any]:
+        return (part.fallback.operator for part in self._parts if part.fallback)
+
+    def __call__(self, addresses: list[int]) -> list[Tensor]:
+        outputs = [torch.empty(shape, dtype=dtype) for shape, dtype in self.outputs]
         scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8)
-        tensors = [*(each.contiguous() for each in inputs), *outputs, scratch]
-        starts = np.array([each.data_ptr() for each in tensors])
-        self._table.put(self._places, starts[self._sources] + self._offsets)
-        kernels.run(self._table, torch.get_num_threads())
+        addresses = [0, *addresses, *map(Tensor.data_ptr, outputs), scratch.data_ptr()]
+        for words, address, is_shared, fallback in self._parts:
+            if fallback is None:
+                addresses[0] = address
+                kernels.run(addresses, is_shared)
+            else:
+                addresses[0], places = 0, (divmod(word, 2**SOURCE_BITS) for word in words.tolist())
+                fallback([addresses[source] + offset for offset, source in places])
         return outputs
 
+    def launch(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        """Become one launch of the program that is being recorded. It must have no fallback."""
+        scratch = kernels.empty(self._scratch_bytes, dtype=torch.uint8)
+        for part in self._parts:
+            arguments: kernels.Launch = [part.address, *inputs, *outputs, scratch]
+            kernels.launch_words(kernels.run_table, part.is_shared, arguments)
 
-def _share_memory(recording: _Recording, others: Container[int]) -> tuple[dict[int, int], int]:
+
+def _share_memory(steps: Sequence[Step], sizes: dict[int, int]) -> tuple[dict[int, int], int]:
     """Return an offset for each temporary, and the bytes of all. One that is dead makes room."""
-    uses = [
-        (launch, storage) for launch, _, storage in recording.addresses if storage not in others
-    ]
-    last_use = {storage: launch for launch, storage in uses}
+    uses = [_among(step.sources, sizes) for step in steps]
+    last_use = {source: index for index, sources in enumerate(uses) for source in sources}
     offsets: dict[int, int] = {}
-    latest: dict[tuple[int, int], int] = {}  # the last use of each place, by its size and offset
+    free: defaultdict[int, list[int]] = defaultdict(list)  # by size
     total = 0
-    for launch, storage in uses:
-        if storage not in offsets:
-            size = cdiv(recording.scratch[storage].nbytes, _ALIGNMENT) * _ALIGNMENT
-            free = (start for (own, start), end in latest.items() if own == size and end < launch)
-            offsets[storage] = start = next(free, total)
-            latest[size, start], total = last_use[storage], max(total, start + size)
+    for index, sources in enumerate(uses):
+        lines = {source: cdiv(sizes[source], _ALIGNMENT) for source in sources}
+        for source in lines.keys() - offsets.keys():
+            offsets[source] = free[lines[source]].pop() if free[lines[source]] else total
+            total = max(total, offsets[source] + lines[source] * _ALIGNMENT)
+        for source, size in lines.items():
+            if last_use[source] == index:
+                free[size].append(offsets[source])
     return offsets, total
+
+
+def _among(sources: list[int], wanted: Container[int]) -> list[int]:
+    return [source for source in set(sources) if source in wanted]

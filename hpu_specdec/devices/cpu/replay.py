@@ -1,52 +1,72 @@
-"""Graph capture on the CPU: trace once for each shape, then replay without running any Python.
+"""Graph capture on the CPU: record once for each shape, then replay without running any Python.
 
-A graph that only launches our kernels becomes a `Program`, and any other goes to TorchScript's
-interpreter. Neither generates code, so a capture takes milliseconds. Weights and caches are inputs
-of a trace, not constants in it, which lets one trace serve every layer of a kind.
+No code is generated, so a capture takes milliseconds. Weights and caches are inputs of a program,
+not constants in it, which lets one program serve every layer of a kind.
 """
 
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from contextlib import contextmanager
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from hpu_specdec import logger
 from hpu_specdec.devices import Device
 from hpu_specdec.devices.cpu.heap import return_freed_memory
-from hpu_specdec.devices.graphs import Graphs
-from hpu_specdec.devices.signatures import rebuilder, signature, tensors_in
+from hpu_specdec.devices.cpu.programs import Program, storage_of
+from hpu_specdec.devices.cpu.recording import Recording
+from hpu_specdec.devices.graphs import Function, Graphs
+from hpu_specdec.devices.signatures import kind_of, rebuilder, tensors_in
 
 
-class _Trace(NamedTuple):
-    replay: Callable[..., list[Tensor]]
-    outputs: list[tuple[torch.Size, torch.dtype]]
+class _Capture(NamedTuple):
+    program: Program
     rebuild: Callable[[Iterator[Tensor]], Any]
 
 
-class TracedGraphs(Graphs):
+class _Call(NamedTuple):
+    program: Program
+    inputs: list[Tensor]
+    state: list[Tensor]
+    outputs: list[Tensor]
+
+
+class NativeGraphs(Graphs):
     bytes_per_warm_up_pass = 2**20  # as for a Llama in float32
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         self.skips_replays = False  # This is set within `compile_only`.
+        self.calls: list[_Call] | None = None  # This is a list while a `JoinedGraph` is captured.
+        self.fallbacks: set[str] = set()  # the operators that some graph leaves to PyTorch
         self._graphs: list[Graph] = []
 
     def _wrap(self, family: str, function: Callable, state: Sequence[nn.Module]) -> Callable:
         self._graphs.append(Graph(self, family, function, state))
         return self._graphs[-1]
 
+    def join(self, family: str, function: Function) -> Function:
+        self._graphs.append(graph := JoinedGraph(self, family, function, ()))
+        # The stopwatch times the graphs within.
+        return cast(Function, lambda *args: (graph if self.stopwatch is None else function)(*args))
+
     @contextmanager
     def compile_only(self, written: Iterable[Tensor]) -> Iterator[None]:
-        """A capture runs for real, on padding, and so leaves no garbage."""
+        """A capture runs PyTorch's operators, on padding and zeros, and so leaves no garbage."""
         self.skips_replays = True
         try:
             yield
         finally:
             self.skips_replays = False
             return_freed_memory()
+
+    def on_ready(self) -> None:
+        if self.fallbacks:
+            logger.info(
+                "The CPU device has no kernel for these uses of %s, so its graphs call PyTorch.",
+                ", ".join(sorted(self.fallbacks)),
+            )
 
     def clear(self) -> None:
         for graph in self._graphs:
@@ -55,98 +75,114 @@ class TracedGraphs(Graphs):
 
 
 class Graph:
-    """The traces of one function, by signature."""
+    """The programs of one function, by signature."""
 
     def __init__(
-        self, owner: TracedGraphs, family: str, function: Callable, state: Sequence[nn.Module]
+        self, owner: NativeGraphs, family: str, function: Callable, state: Sequence[nn.Module]
     ) -> None:
         self._owner, self._family, self._function = owner, family, function
         self._state = nn.ModuleList(state)
-        self._traces: dict[Hashable, _Trace] = {}
-        self._tensors: dict[nn.Module, list[Tensor]] = {}
+        self._captures: dict[Hashable, Any] = {}
+        self._of_modules: dict[tuple[nn.Module, ...], tuple[list[Tensor], list[int]]] = {}
 
     def __call__(self, *args: Any) -> Any:
-        if not self._owner.capturing:
+        owner = self._owner
+        if not owner.capturing:
             return self._function(*args)
-        self._owner.counters.launches += 1
-        if (trace := self._traces.get(key := signature(args))) is None:
-            # The tracer tells tensors apart by identity, so one that is passed twice needs two.
-            return self._capture(key, tree_map_only(Tensor, Tensor.detach, args))
-        return self._replay(trace, args)
-
-    def _replay(self, trace: _Trace, args: Sequence[Any]) -> Any:
-        if self._owner.skips_replays:
+        owner.counters.launches += 1
+        inputs: list[Tensor] = []
+        modules: list[nn.Module] = [self._state]
+        key = _flatten(args, inputs, modules)
+        state, addresses = self._state_of(tuple(modules))
+        if (capture := self._captures.get(key)) is None:
+            return self._capture(key, args, inputs, state)
+        if owner.skips_replays:
             # Zero is the null slot and the null block, so these are safe even as indices.
-            return trace.rebuild(torch.zeros(size, dtype=dtype) for size, dtype in trace.outputs)
-        # The optimising executor would profile and recompile while serving.
-        before = torch._C._get_graph_executor_optimize(False)
-        try:
-            return trace.rebuild(iter(trace.replay(*self._inputs(args))))
-        finally:
-            torch._C._set_graph_executor_optimize(before)
+            outputs = [torch.zeros(size, dtype=dtype) for size, dtype in capture.program.outputs]
+        else:
+            outputs = capture.program([*map(Tensor.data_ptr, inputs), *addresses])
+        if owner.calls is not None:
+            owner.calls.append(_Call(capture.program, inputs, state, outputs))
+        return capture.rebuild(iter(outputs))
 
     def clear(self) -> None:
-        self._traces.clear()
-        self._tensors.clear()
+        self._captures.clear()
+        self._of_modules.clear()
 
-    def _inputs(self, args: Sequence[Any]) -> list[Tensor]:
-        inputs = list(tensors_in(args))
-        for module in (*args, self._state):
-            if isinstance(module, nn.Module):
-                # These are collected at the first capture, when the caches have their final size.
-                if module not in self._tensors:
-                    self._tensors[module] = [*module.parameters(), *module.buffers()]
-                inputs += self._tensors[module]
-        return inputs
+    def _state_of(self, modules: tuple[nn.Module, ...]) -> tuple[list[Tensor], list[int]]:
+        """These are collected at the first capture, when the caches have their final size."""
+        if modules not in self._of_modules:
+            state = [each.data for own in modules for each in (*own.parameters(), *own.buffers())]
+            self._of_modules[modules] = state, [each.data_ptr() for each in state]
+        return self._of_modules[modules]
 
-    def _capture(self, key: Hashable, args: Sequence[Any]) -> Any:
-        inputs = self._inputs(args)
-        self._owner.counters.graphs[self._family] += 1
-        if program := self._record(args, inputs):
-            outputs = [(shape, torch.float32) for shape in program.output_shapes]
-            self._traces[key] = _Trace(program, outputs, program.rebuild)
-            return self._replay(self._traces[key], args)
-        result = None
-
-        def run(*_: Tensor) -> tuple[Tensor, ...]:
-            nonlocal result
+    def _capture(self, key: Hashable, args: Any, inputs: list[Tensor], state: list[Tensor]) -> Any:
+        owner, apart = self._owner, _apart(inputs, state)
+        recording = Recording([*apart, *state], is_running=not owner.skips_replays)
+        args = rebuilder(args)(iter(apart))
+        with recording.of_operators():
             result = self._function(*args)
-            return tuple(tensors_in(result)) or (inputs[0],)  # A trace must return something.
+        outputs = list(tensors_in(result))
+        self._captures[key] = capture = _Capture(recording.finish(outputs), rebuilder(result))
+        owner.counters.graphs[self._family] += 1
+        owner.fallbacks |= {each.overloadpacket.__name__ for each in capture.program.fallbacks}
+        # A replay gives whole tensors of their own.
+        outputs = [each.clone(memory_format=torch.contiguous_format) for each in outputs]
+        if owner.calls is not None:
+            owner.calls.append(_Call(capture.program, inputs, state, outputs))
+        return capture.rebuild(iter(outputs))
 
-        with warnings.catch_warnings():
-            # The tracer warns that shapes become constants, which is what we want.
-            warnings.simplefilter("ignore")
-            # `torch.jit.trace` would keep every graph in a registry until the process ends.
-            graph, _ = torch._C._create_graph_by_tracing(
-                run, tuple(inputs), lambda _: "", True, False
-            )
-        _refuse_hidden_tensors(graph)
-        torch._C._jit_pass_peephole(graph, False)  # Folds the shape arithmetic.
-        torch._C._jit_pass_constant_propagation(graph)
 
-        self._traces[key] = _Trace(
-            torch._C._create_function_from_graph("replay", graph),
-            [(tensor.shape, tensor.dtype) for tensor in tensors_in(result)],
-            rebuilder(result),
-        )
+class JoinedGraph(Graph):
+    """Its program has one launch for each graph that the function calls."""
+
+    def _capture(self, key: Hashable, args: Any, inputs: list[Tensor], state: list[Tensor]) -> Any:
+        owner = self._owner
+        owner.counters.launches -= 1  # The graphs within count themselves.
+        if key in self._captures:  # They call PyTorch, which only Python can do.
+            return self._function(*args)
+        inputs = _apart(inputs, state)
+        owner.calls = calls = []
+        try:
+            result = self._function(*rebuilder(args)(iter(inputs)))
+        finally:
+            owner.calls = None
+        self._captures[key] = None
+        if not any(any(call.program.fallbacks) for call in calls):
+            recording = Recording(inputs, is_running=False)
+            with recording.of_launches():
+                for call in calls:
+                    for each in call.state:
+                        recording.keep(each)
+                    for each in call.outputs:
+                        recording.allocated(each)
+                    call.program.launch([*call.inputs, *call.state], call.outputs)
+            program = recording.finish(list(tensors_in(result)))
+            self._captures[key] = _Capture(program, rebuilder(result))
         return result
 
-    def _record(self, args: Sequence[Any], inputs: Sequence[Tensor]) -> Any:
-        from hpu_specdec.devices.cpu.programs import NotRecordable, Program
 
-        # A hot swap may change the dtype of the state's weights, and with it the kernels.
-        if not self._state:
-            with suppress(NotRecordable):
-                return Program(lambda: self._function(*args), inputs)
-        return None
+def _flatten(values: Sequence[Any], tensors: list[Tensor], modules: list[nn.Module]) -> Hashable:
+    """Return the `signature` of the values, and collect their parts, in one quick walk."""
+    key: list[Hashable] = []
+    for value in values:
+        if type(value) is Tensor:
+            tensors.append(value if value.is_contiguous() else value.contiguous())
+            key.append(value.shape)
+        elif isinstance(value, (tuple, list)):
+            key.append(_flatten(value, tensors, modules))
+        elif isinstance(value, nn.Module):
+            modules.append(value)
+            key.append(kind_of(value))
+        else:
+            key.append(value)
+    return tuple(key)
 
 
-def _refuse_hidden_tensors(graph: Any) -> None:
-    """A tensor that is no input would be frozen into the trace and silently go stale."""
-    for node in graph.findAllNodes("prim::Constant"):
-        value = node.output().toIValue()
-        if isinstance(value, Tensor) and value.dim() > 0:
-            raise RuntimeError(
-                f"A graph reads a tensor of shape {list(value.shape)} that is neither an "
-                "argument nor part of its state."
-            )
+def _apart(inputs: list[Tensor], state: list[Tensor]) -> list[Tensor]:
+    """A recording tells tensors apart by their memory, which a later call's may not share."""
+    taken, found = set(map(storage_of, state)), []
+    for each in inputs:
+        found.append(each.clone() if storage_of(each) in taken else each)
+        taken.add(storage_of(each))
+    return found

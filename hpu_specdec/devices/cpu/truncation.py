@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from hpu_specdec.devices.cpu.kernels import MATRIX, empty, kernel, launch, operator, share, unpack
+from hpu_specdec.devices.cpu.kernels import MATRIX, empty, kernel, launch, share, unpack
 
 # The bits of positive floats are ordered as the floats are.
 _SMALLEST = int(np.float32(2.0**-32).view(np.int32))
@@ -27,7 +27,6 @@ def _search(arguments: Any, thread: int, threads: int) -> None:
         out[row, 0] = np.int32(edge).view(np.float32)
 
 
-@operator("cutoff(Tensor gaps, Tensor masses, Tensor needed) -> Tensor")
 def cutoff(gaps: Tensor, masses: Tensor, needed: Tensor) -> Tensor:  # [T, V] twice, [T, 1]
     out, inputs = empty(*needed.shape), (each.contiguous() for each in (gaps, masses, needed))
     launch(_search, _BITS * gaps.numel(), *inputs, out)

@@ -3,13 +3,18 @@
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import binding, ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from hpu_specdec.devices.cpu.kernels import inlined
+
 _FEATURES = numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
 # The floats in a register, and the registers that may hold sums, with AVX-512 and with AVX2.
-LANES, _SUM_REGISTERS = (16, 16) if "+avx512bw" in _FEATURES else (8, 12)
+LANES, _SUM_REGISTERS = (16, 24) if "+avx512bw" in _FEATURES else (8, 12)
+# What is read once is asked for in a way that leaves the caches to other work.
+READ_ONCE, READ_AGAIN = 0, 2
 FP8_SHORTFALL = 256  # `add_products` reads an FP8 code as its value divided by this.
 
 _FLOAT, _BYTE, _SHORT, _INT, _LONG = ir.FloatType(), *map(ir.IntType, (8, 16, 32, 64))
@@ -17,16 +22,18 @@ _FLOAT, _BYTE, _SHORT, _INT, _LONG = ir.FloatType(), *map(ir.IntType, (8, 16, 32
 
 def max_rows(width: int) -> int:
     """The rows of sums of that width which fit in the registers."""
-    return max(min(_SUM_REGISTERS * LANES // width, 8), 1)
+    return max(min(_SUM_REGISTERS * LANES // width, 12), 1)
 
 
 @intrinsic(prefer_literal=True)
-def add_products(_: Any, sums: Any, x: Any, weights: Any, width: Any, ahead: Any) -> Any:
+def add_products(
+    _: Any, sums: Any, x: Any, weights: Any, width: Any, ahead: Any, cache: Any
+) -> Any:
     """Add x [R, K] times weights [K, width] to sums [R, width], for R up to `max_rows(width)`.
 
-    The weights are float32, bfloat16 as uint16, or FP8 as uint8. In bfloat16, the two halves of a
-    row alternate. Each sum is made in the order of K, whatever R is. With each row of the weights,
-    the bytes that lie `ahead` of it are asked for.
+    The weights are float32, int8, bfloat16 as uint16, or FP8 as uint8. In bfloat16, the two halves
+    of a row alternate. Each sum is made in the order of K, whatever R is. With each row of the
+    weights, the bytes that lie `ahead` of it are asked for, as in `prefetch`.
     """
     floats = ir.VectorType(_FLOAT, width.literal_value)
 
@@ -47,7 +54,9 @@ def add_products(_: Any, sums: Any, x: Any, weights: Any, width: Any, ahead: Any
             ]
             with cgutils.for_range(builder, depth) as loop:
                 row = builder.gep(right.data, [builder.mul(loop.index, _LONG(floats.count))])
-                _prefetch(builder, row, values[4], floats.count * weights.dtype.bitwidth // 8)
+                later = builder.add(builder.ptrtoint(row, _LONG), values[4])
+                for line in range(0, floats.count * weights.dtype.bitwidth // 8, 64):
+                    _prefetch(builder, builder.add(later, _LONG(line)), cache.literal_value)
                 widened = _load_weights(builder, row, weights.dtype, floats)
                 for start, total in zip(starts, held, strict=True):
                     place = cgutils.pointer_add(builder, start, builder.mul(step, loop.index))
@@ -63,7 +72,7 @@ def add_products(_: Any, sums: Any, x: Any, weights: Any, width: Any, ahead: Any
             with builder.if_then(builder.icmp_signed("==", rows, _LONG(count))):
                 multiply(count)
 
-    return numba.void(sums, x, weights, width, numba.int64), generate
+    return numba.void(sums, x, weights, width, numba.int64, cache), generate
 
 
 @intrinsic
@@ -102,8 +111,34 @@ def soften(_: Any, scores: Any, count: Any, state: Any) -> Any:
 
 @intrinsic
 def exp(_: Any, x: Any) -> Any:
-    """For x up to 0, within two units of the last place. The C library's would not vectorise."""
+    """This is within two units of the last place. The C library's would not vectorise."""
     return numba.float32(numba.float32), lambda _, builder, __, values: _exp(builder, values[0])
+
+
+@inlined
+def log(x: Any) -> Any:
+    """This is as exact as `exp`. A number too small for float32's exponent counts as 0."""
+    # The number is split into a power of 2, and a factor between the roots of 1/2 and of 2.
+    bits = np.float32(x).view(np.int32)
+    power = np.int32(bits - 0x3F3504F3) >> 23
+    rest = np.int32(bits - (power << 23)).view(np.float32) - np.float32(1)
+    ratio = rest / (rest + np.float32(2))
+    square, series = ratio * ratio, np.float32(2 / 9)
+    for term in (np.float32(2 / 7), np.float32(2 / 5), np.float32(2 / 3)):
+        series = series * square + term
+    found = rest - ratio * (rest - series * square) + np.float32(power) * np.float32(np.log(2))
+    unusual = np.float32(np.nan) if x < 0 else np.float32(-np.inf) if x < 1 else x
+    return found if 0x800000 <= bits < 0x7F800000 else unusual
+
+
+@intrinsic(prefer_literal=True)
+def prefetch(_: Any, address: Any, cache: Any) -> Any:
+    """Ask for a line of memory. The processor's own prefetching stops at each page."""
+
+    def generate(_: Any, builder: Any, __: Any, values: Any) -> None:
+        _prefetch(builder, values[0], cache.literal_value)
+
+    return numba.void(numba.int64, cache), generate
 
 
 def _exp(builder: Any, x: Any) -> Any:
@@ -118,14 +153,19 @@ def _exp(builder: Any, x: Any) -> Any:
     # A NaN goes through `rest`, and has no part in the power.
     is_usual = builder.fcmp_ordered(">=", x, number(-87.0))
     bounded = builder.select(is_usual, x, number(-87.0))
-    power = builder.fptosi(times_plus(bounded, number(1.442695041), number(-0.5)), whole)
+    is_huge = builder.fcmp_ordered(">", x, number(88.8))
+    bounded = builder.select(is_huge, number(88.0), bounded)
+    # The power is rounded to the nearest by way of a number that is never negative.
+    rounded = builder.fptosi(times_plus(bounded, number(1.442695041), number(127.5)), whole)
+    biased = builder.select(builder.icmp_signed(">", rounded, whole(254)), whole(254), rounded)
+    power = builder.sub(biased, whole(127))
     # The logarithm of 2 comes in two parts, of which the first multiplies exactly.
     rest = times_plus(builder.sitofp(power, number), number(-0.693359375), x)
     rest = times_plus(builder.sitofp(power, number), number(2.12194440e-4), rest)
     series = number(1 / 5040)
     for divisor in (720, 120, 24, 6, 2, 1, 1):
         series = times_plus(series, rest, number(1 / divisor))
-    scale = builder.bitcast(builder.shl(builder.add(power, whole(127)), whole(23)), number)
+    scale = builder.bitcast(builder.shl(biased, whole(23)), number)
     is_tiny = builder.fcmp_ordered("<", x, number(-87.0))
     return builder.select(is_tiny, number(0.0), builder.fmul(series, scale))
 
@@ -140,18 +180,13 @@ def _spread(builder: Any, value: Any, vector: ir.VectorType) -> Any:
     return builder.shuffle_vector(first, first, ir.VectorType(_INT, vector.count)(None))
 
 
-def _prefetch(builder: Any, row: Any, ahead: Any, size: int) -> None:
-    """The processor's own prefetching stops at each page, and leaves the memory idle.
-
-    Weights are read once, so they are asked for in a way that leaves the caches to other work.
-    """
+def _prefetch(builder: Any, address: Any, cache: int) -> None:
     kind = ir.FunctionType(ir.VoidType(), [_BYTE.as_pointer(), _INT, _INT, _INT])
-    prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    for line in range(0, size, 64):
-        address = cgutils.pointer_add(builder, row, builder.add(ahead, _LONG(line)), kind.args[0])
-        builder.call(
-            prefetch, [address, _INT(0), _INT(0), _INT(1)]
-        )  # a read, non-temporal, of data
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    is_write, is_data = _INT(0), _INT(1)
+    builder.call(
+        function, [builder.inttoptr(address, kind.args[0]), is_write, _INT(cache), is_data]
+    )
 
 
 def _load_weights(builder: Any, row: Any, dtype: Any, floats: ir.VectorType) -> Any:
@@ -161,6 +196,8 @@ def _load_weights(builder: Any, row: Any, dtype: Any, floats: ir.VectorType) -> 
 
     if dtype == numba.float32:
         return load(_FLOAT, floats.count)
+    if dtype == numba.int8:
+        return builder.sitofp(load(_BYTE, floats.count), floats)
     if dtype == numba.uint16:  # A bfloat16 is the high half of a float32.
         pairs = load(_INT, floats.count // 2)
         halves = builder.shl(pairs, pairs.type(16)), builder.and_(pairs, pairs.type(-(2**16)))

@@ -129,7 +129,7 @@ class HeadLoader:
             logger.info("The head reads the inputs of the layers %s.", ids)
         self._head = head = self._build(checkpoint)
         self._form = fp8_form(head)
-        self._device.load_module(head)
+        self._device.load_head(head)
         if "embed_tokens" in self._shared:
             head.embed_tokens = input_embedding(target)
         if "lm_head" in self._shared:

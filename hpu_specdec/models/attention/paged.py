@@ -248,8 +248,6 @@ class FusedPagedAttention(PagedAttention):
         block_ids, mask = attn_metadata.block_ids, attn_metadata.mask
         req_indices = attn_metadata.req_indices
         kernels = self.device.kernels.paged[self.cache_dtype]
-        if req_indices is None and len(queries) > kernels.max_dense_tokens:
-            return super().attend_drafts(queries, drafts, attn_metadata)
         blocks = self.keys, self.caches[-1], self.head_rows, block_ids, mask, req_indices
         return kernels.attend(
             queries, *blocks, list(drafts or ()), self.sinks, self.scale, self.soft_cap

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
@@ -33,21 +32,18 @@ class _Stack(nn.Module):
     lora_a: Tensor  # [L * R, in]
     lora_b: Tensor  # [L * R, out]
 
-    def forward(self, inputs: Tensor, mask: Tensor) -> Tensor:  # [T, in], [T, L * R] -> [T, out]
-        return torch.where(mask, F.linear(inputs, self.lora_a), 0.0) @ self.lora_b
-
 
 class _LoRAMethod(UnquantizedLinearMethod):
     """It adds to a layer's own product, and so comes before any all-reduce."""
 
-    def __init__(self, base: Any, current: CurrentPass) -> None:
-        self.base, self.current = base, current
+    def __init__(self, base: Any, current: CurrentPass, device: Device) -> None:
+        self.base, self.current, self.device = base, current, device
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:  # x: [T, in]
         inputs = x.to(layer.lora_stacks[0].lora_a.dtype)  # Some routers are in float32.
-        updates = [stack(inputs, self.current.lora_mask) for stack in layer.lora_stacks]
-        update = torch.cat(updates, 1) if len(updates) > 1 else updates[0]
-        return self.base.apply(layer, x, bias) + update.to(x.dtype)
+        matrices = [(stack.lora_a, stack.lora_b) for stack in layer.lora_stacks]
+        output = self.base.apply(layer, x, bias)
+        return self.device.kernels.add_lora(output, inputs, self.current.lora_mask, matrices)
 
 
 class LoRA(nn.Module):
@@ -71,7 +67,7 @@ class LoRA(nn.Module):
         for target in self.targets:
             layer: Any = target.layer
             if not isinstance(layer.quant_method, _LoRAMethod):
-                layer.quant_method = _LoRAMethod(layer.quant_method, current)
+                layer.quant_method = _LoRAMethod(layer.quant_method, current, device)
                 layer.lora_stacks = nn.ModuleList()
             layer.lora_stacks.append(stack := _Stack())
             for name, part in {"lora_a": target.inputs, "lora_b": target.outputs}.items():
