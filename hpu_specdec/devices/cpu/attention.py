@@ -3,7 +3,6 @@
 from functools import cache
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -21,17 +20,19 @@ from hpu_specdec.devices.cpu.kernels import (
     kernel,
     launch,
     matrix_on_stack,
+    on_stack,
     pointer,
     share,
     unpack,
 )
+from hpu_specdec.devices.cpu.softmax import count_seen, into_panel, soften
 from hpu_specdec.devices.cpu.vectors import (
-    LANES,
+    PANEL,
     READ_AGAIN,
-    add_products,
+    at,
     max_rows,
-    prefetch,
-    soften,
+    multiply,
+    scale_and_add,
 )
 from hpu_specdec.devices.kernels import PagedKernels
 from hpu_specdec.ops import finite
@@ -40,8 +41,9 @@ from hpu_specdec.ops.input_batch import NULL_BLOCK
 
 _FLOOR = np.float32(-1e30)  # as in `ops`
 _LARGEST = np.float32(finite.LARGEST)
-_KEYS = 8  # that are scored together
-_VECTORS = 4  # of queries, that go through the blocks together
+_ZERO, _ONE = np.float32(0), np.float32(1)
+_KEYS, _SCORED = PANEL, max_rows(PANEL)  # keys and queries that are scored together
+_QUERIES = 96  # that go through the blocks together
 
 
 @kernel
@@ -85,7 +87,8 @@ def _nan_on_overflow(output: Tensor, queries: Tensor, keys: Tensor, values: Tens
 def _attender(size: int) -> Any:
     """Build the kernel for heads of that size. It reads each block where it lies.
 
-    Each lane of a vector has one query, so that drafts add little to the cost of a row.
+    It turns a few keys into a panel, as a linear layer's weight is, and all the queries that
+    share those keys then meet it. So drafts add little to the cost of a request.
     """
     tile = max_rows(size)
 
@@ -97,87 +100,69 @@ def _attender(size: int) -> Any:
         draft_keys, draft_values, draft_mask, sinks, block_size, width, scale, soft_cap = found[8:]
         rows, kv_heads = len(out) // width, len(head_rows)
         group, num_drafts = out.shape[1] // size // kv_heads, len(draft_keys) // rows
-        queries_per_head, most = width * group, _VECTORS * LANES
-        parts = (queries_per_head + most - 1) // most
-        own, sums = matrix_on_stack(_VECTORS, size * LANES), matrix_on_stack(most, size)
-        states = matrix_on_stack(_VECTORS * 3, LANES)  # as in `soften`
-        scores = matrix_on_stack(max(block_size, num_drafts), LANES)
-        drafts = matrix_on_stack(2 * num_drafts, size)
+        parts = (width * group + _QUERIES - 1) // _QUERIES
+        own, sums = matrix_on_stack(_QUERIES, size), matrix_on_stack(_QUERIES, size)
+        scores, states = matrix_on_stack(_QUERIES, _KEYS), matrix_on_stack(_QUERIES, 3)
+        panel, added = matrix_on_stack(size, _KEYS), matrix_on_stack(tile, size)
+        own_values = matrix_on_stack(num_drafts, size)
+        tokens = pointer(on_stack(8 * _QUERIES), INT)
 
         for item in range(thread, rows * kv_heads * parts, threads):
             rest, kv_head = divmod(item, kv_heads)
             row, part = divmod(rest, parts)
-            start, count = part * most, min(most, queries_per_head - part * most)
-            vectors = (count + LANES - 1) // LANES
-            tokens = range(start // group, (start + count - 1) // group + 1)
-            sums[:count], own[:vectors], states[: 3 * vectors] = 0, 0, 0
-            states[: 3 * vectors : 3] = _FLOOR
+            start, count = part * _QUERIES, min(_QUERIES, width * group - part * _QUERIES)
             for q in range(count):
-                (vector, lane), (token, head) = divmod(q, LANES), divmod(start + q, group)
-                head += kv_head * group
-                query = queries[row * width + token, head * size :]
-                for i in range(size):
-                    own[vector, i * LANES + lane] = query[i] * scale
-                if len(sinks):
-                    states[3 * vector, lane], states[3 * vector + 1, lane] = sinks[head], 1
+                tokens[q], head = (start + q) // group, kv_head * group + (start + q) % group
+                query = at(queries, row * width + tokens[q], head * size)
+                scale_and_add(at(own, q, 0), query, scale, 0, size)
+                sums[q] = 0
+                states[q, 0], states[q, 1] = (sinks[head], _ONE) if len(sinks) else (_FLOOR, _ZERO)
             for s in range(num_drafts):
-                for i in range(size):
-                    drafts[s, i] = draft_keys[row * num_drafts + s, kv_head * size + i]
-                    drafts[num_drafts + s, i] = draft_values[
-                        row * num_drafts + s, kv_head * size + i
-                    ]
+                value = at(draft_values, row * num_drafts + s, kv_head * size)
+                scale_and_add(at(own_values, s, 0), value, 0, 0, size)
 
             for n in range(len(block_ids) + (num_drafts > 0)):
                 if n == len(block_ids):  # The drafts are like one more block of each row.
-                    block_keys, block_values, used = drafts, drafts[num_drafts:], num_drafts
-                    bias, ahead = draft_mask[row * width % len(draft_mask) :, 0:], 0
+                    block_keys = draft_keys[row * num_drafts :, kv_head * size :]
+                    bias = draft_mask[row * width % len(draft_mask) :, 0:]
+                    block_values, used, ahead = own_values, num_drafts, 0
                 elif block_ids[n] == NULL_BLOCK or (len(req_indices) and req_indices[n] != row):
                     continue
                 else:
                     first, used = head_rows[kv_head] + block_ids[n] * block_size, block_size
-                    block_keys, block_values = keys[first:], values[first:]
+                    block_keys, block_values = keys[first:, 0:], values[first:]
                     bias = mask[n * width :, 0:] if len(req_indices) else mask[0:, n * block_size :]
                     following = block_ids[min(n + 1, len(block_ids) - 1)]
                     ahead = (following - block_ids[n]) * block_size * size * 4
-                # Keys that no query sees, such as those of padding, are not read.
-                seen = biased = np.int32(0)
-                for token in tokens:
-                    biases = pointer(bias[token].ctypes.data, numba.float32)
-                    for s in range(used):
-                        seen = max(seen, np.int32(s + 1) if biases[s] > -np.inf else np.int32(0))
-                        biased |= biases[s] != 0
 
-                for vector in range(vectors if seen else 0):
-                    first, last = vector * LANES, min(count, (vector + 1) * LANES)
-                    scores[:seen] = 0
-                    for s in range(0, seen, _KEYS):
-                        some = block_keys[s : min(s + _KEYS, seen)]
-                        for line in range(0, 0 if vector else _KEYS * size * 4, 64):
-                            prefetch(some.ctypes.data + ahead + line, READ_AGAIN)
-                        add_products(scores[s:], some, own[vector], LANES, 0, READ_AGAIN)
-                    if soft_cap:
-                        scores[:seen] = np.tanh(scores[:seen] / soft_cap) * soft_cap
-                    for q in range(first, last if biased else first):
-                        token = (start + q) // group
-                        for s in range(seen):
-                            scores[s, q - first] += bias[token, s]
-                    soften(scores, seen, states[3 * vector :])
-                    for q in range(first, last):
-                        factor = states[3 * vector + 2, q - first]
-                        for i in range(size):
-                            sums[q, i] *= factor
-                    for q in range(first, last, tile):
-                        weights = scores[:seen, q - first : min(q + tile, last) - first].T
-                        add_products(sums[q:], weights, block_values, size, ahead, READ_AGAIN)
+                for s in range(0, used, _KEYS):
+                    # Keys that no query sees, such as those of later tokens, are not read.
+                    seen = 0
+                    for token in range(tokens[0], tokens[count - 1] + 1):
+                        seen = max(seen, count_seen(at(bias, token, s), used - s))
+                    if not seen:
+                        continue
+                    into_panel(panel, block_keys[s : s + seen], size, ahead)
+                    for q in range(0, count, _SCORED):
+                        some = own[q : min(q + _SCORED, count)]
+                        multiply(scores[q:], some, panel, _KEYS, 0, READ_AGAIN)
+                    for q in range(count):
+                        for i in range(seen if soft_cap else 0):
+                            scores[q, i] = np.tanh(scores[q, i] / soft_cap) * soft_cap
+                        soften(at(scores, q, 0), at(bias, tokens[q], s), seen, at(states, q, 0))
+                    for q in range(0, count, tile):
+                        weights = scores[q : min(q + tile, count), :seen]
+                        multiply(added, weights, block_values[s:], size, ahead, READ_AGAIN)
+                        for i in range(len(weights)):
+                            kept = at(sums, q + i, 0)
+                            scale_and_add(kept, kept, states[q + i, 2], at(added, i, 0), size)
 
             for q in range(count):
-                token, head = divmod(start + q, group)
-                into = out[row * width + token, (kv_head * group + head) * size :]
+                head = kv_head * group + (start + q) % group
                 # A query's highest score has weight 1, so only one without keys has less in all.
-                total = states[3 * (q // LANES) + 1, q % LANES]
-                total = np.float32(1) if total < 1 else total
-                for i in range(size):
-                    into[i] = sums[q, i] / total
+                factor = _ONE if states[q, 1] < 1 else _ONE / states[q, 1]
+                into = at(out, row * width + tokens[q], head * size)
+                scale_and_add(into, at(sums, q, 0), factor, 0, size)
 
     return attend
 

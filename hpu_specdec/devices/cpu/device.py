@@ -24,7 +24,7 @@ from hpu_specdec.devices.cpu.heap import keep_freed_memory, return_freed_memory
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-_MEMORY_CHECK_SECONDS, _LOW_MEMORY_BYTES = 0.1, 2**29
+_MEMORY_CHECK_SECONDS, _LOW_MEMORY_BYTES = 0.5, 2**29
 
 
 class CPUDevice(Device):

@@ -33,6 +33,8 @@ INT, FLOAT = numba.int64, numba.float32
 SOURCE_BITS = 16  # the low bits of a table's word, which number the address to add
 _HEADER_WORDS = 3
 _MIN_SHARED_WORK = 2**15  # With fewer operations, waiting for a thread costs more than it saves.
+# A kernel raises nothing and allocates nothing, so it need not count references either.
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
 _WORDS = numba.types.CPointer(numba.int64)
 _KERNEL = numba.void(_WORDS, numba.int64, numba.int64)
 
@@ -76,7 +78,7 @@ def kernel(function: Callable[[Any, int, int], None], reorders: bool = True) -> 
     function.__qualname__ += "".join(f"-{c.cell_contents}" for c in function.__closure__ or ())
     # Reordering sums lets them vectorise. The other fast-math flags would assume away NaN.
     flags = {"reassoc", "contract"} if reorders else False
-    return compile_with_cache(numba.cfunc, _KERNEL, fastmath=flags, error_model="numpy")(function)
+    return compile_with_cache(numba.cfunc, _KERNEL, fastmath=flags, **_OPTIONS)(function)
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -135,7 +137,7 @@ def run(addresses: Sequence[int], is_shared: bool) -> None:
 
 # What follows runs inside kernels.
 
-inlined = numba.njit(forceinline=True, error_model="numpy")  # for a kernel's small helpers
+inlined = numba.njit(forceinline=True, **_OPTIONS)  # for a kernel's small helpers
 
 
 @intrinsic
@@ -153,12 +155,8 @@ def unpack(_: Any, arguments: Any, kinds: Any) -> Any:
             if kind == FLOAT:
                 bits = builder.trunc(first, cgutils.int32_t)
                 return builder.bitcast(bits, context.get_value_type(kind))
-            array, shape = context.make_array(kind)(context, builder), [next(words), next(words)]
-            size = first.type(kind.dtype.bitwidth // 8)
-            strides = [builder.mul(shape[1], size), size][-kind.ndim :]
-            data = builder.inttoptr(first, array.data.type)
-            populate_array(array, data, shape[: kind.ndim], strides, size, meminfo=None)
-            return array._getvalue()
+            data = builder.inttoptr(first, context.get_data_type(kind.dtype).as_pointer())
+            return _array(context, builder, kind, data, [next(words), next(words)])
 
         return context.make_tuple(builder, result, list(map(argument, result)))
 
@@ -189,9 +187,21 @@ def on_stack(_: Any, size: Any) -> Any:
     return INT(INT), generate
 
 
-@numba.njit(inline="always")
-def matrix_on_stack(rows: int, columns: int) -> Any:
-    return numba.carray(pointer(on_stack(4 * rows * columns), FLOAT), (rows, columns))
+@intrinsic
+def matrix_on_stack(_: Any, rows: Any, columns: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, shape: Any) -> Any:
+        memory = builder.alloca(context.get_value_type(FLOAT), builder.mul(*shape))
+        memory.align = 64
+        return _array(context, builder, MATRIX, memory, shape)
+
+    return MATRIX(INT, INT), generate
+
+
+def _array(context: Any, builder: Any, kind: Any, data: Any, shape: Sequence[Any]) -> Any:
+    array, size = context.make_array(kind)(context, builder), shape[0].type(kind.dtype.bitwidth // 8)
+    strides = [builder.mul(shape[1], size), size][-kind.ndim :]
+    populate_array(array, data, shape[: kind.ndim], strides, size, meminfo=None)
+    return array._getvalue()
 
 
 @inlined

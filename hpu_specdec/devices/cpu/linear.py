@@ -15,7 +15,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpu_specdec.devices.cpu.kernels import (
-    FLOATS,
     INT,
     INTS,
     MATRIX,
@@ -31,15 +30,16 @@ from hpu_specdec.devices.cpu.pages import in_huge_pages
 from hpu_specdec.devices.cpu.vectors import (
     FP8_SHORTFALL,
     LANES,
+    PANEL,
     READ_AGAIN,
     READ_ONCE,
-    add_products,
+    at,
     max_rows,
+    multiply,
+    scale_and_add,
 )
 from hpu_specdec.devices.layers import FP8Linear
 
-_PANEL = 2 * LANES  # outputs
-_TILE = max_rows(_PANEL)  # rows of the input that are multiplied together
 _CACHED_INPUTS = 2**17  # So many floats of the input stay in the L2 cache as the panels go by.
 _PREFETCH_BYTES = 4096
 _MIN_ROUNDED_WEIGHTS = 2**17  # A head's smaller matrices stay in the L2 cache as they are.
@@ -51,60 +51,59 @@ _ELEMENTS = {
 }
 
 
+def _panel_width(dtype: torch.dtype) -> int:
+    """In outputs. With fewer, one row's sums would wait for each other and not for the memory."""
+    return 2 * PANEL if dtype == torch.int8 else PANEL
+
+
 @cache
 def _multiplier(dtype: torch.dtype, cache: int) -> Any:
-    weights = _ELEMENTS[dtype][:, ::1]
+    weights, width = _ELEMENTS[dtype][:, ::1], _panel_width(dtype)
+    max_tile = max_rows(width)  # rows of the input that are multiplied together
 
     @kernel
-    def multiply(arguments: Any, thread: int, threads: int) -> None:
-        kinds = MATRIX, weights, MATRIX, FLOATS, INTS, MATRIX, INT
-        x, panels, scales, bias, ends, out, group_size = unpack(arguments, kinds)
-        depth, width, num_weights = panels.shape[1] // _PANEL, out.shape[1], max(len(ends), 1)
-        num_panels, num_groups = len(panels) // num_weights, len(scales) // num_weights
-        stretch = max(_CACHED_INPUTS // depth // _TILE, 4) * _TILE
-        sums, weight, first = matrix_on_stack(_TILE, _PANEL), 0, 0
-        while weight < num_weights:
+    def linear(arguments: Any, thread: int, threads: int) -> None:
+        kinds = MATRIX, weights, MATRIX, MATRIX, INTS, MATRIX, INT
+        x, panels, scales, biases, ends, out, group_size = unpack(arguments, kinds)
+        depth, num_panels = panels.shape[1] // width, out.shape[1] // width
+        num_groups = (depth + group_size - 1) // group_size
+        stretch = max(_CACHED_INPUTS // depth // max_tile, 4) * max_tile
+        sums, weight, first = matrix_on_stack(max_tile, width), 0, 0
+        while weight < max(len(ends), 1):
             count = min(stretch, (ends[weight] if len(ends) else len(x)) - first)
-            tiles = (count + _TILE - 1) // _TILE
+            tiles = (count + max_tile - 1) // max_tile
             ahead = _PREFETCH_BYTES if tiles == 1 else panels.strides[0]
             for panel in share(num_panels if count else 0, thread, threads):
-                column, stored = panel * _PANEL, panels[weight * num_panels + panel]
-                columns = min(_PANEL, width - column)
+                column, stored = panel * width, panels[weight * num_panels + panel]
                 for tile in range(tiles):
                     top, bottom = first + count * tile // tiles, first + count * (tile + 1) // tiles
-                    for group, start in enumerate(range(0, depth, group_size)):
-                        sums[: bottom - top] = 0
-                        inputs = x[top:bottom, start : min(start + group_size, depth)]
-                        add_products(sums, inputs, stored[start * _PANEL :], _PANEL, ahead, cache)
+                    for group in range(num_groups):
+                        start = group * group_size
+                        inputs = x[top:bottom, start : start + group_size]
+                        inputs = inputs[:, : depth - start]
+                        multiply(sums, inputs, stored[start * width :], width, ahead, cache)
+                        factors = at(scales, weight * num_groups + group, column)
                         for row in range(top, bottom):
-                            own, into = sums[row - top], out[row, column:]
-                            if len(scales):
-                                factors = scales[weight * num_groups + group, column:]
-                                for i in range(_PANEL):
-                                    own[i] *= factors[i] if i < columns else 0
-                            if start or len(bias):
-                                before = into if start else bias[weight * width + column :]
-                                for i in range(columns):
-                                    own[i] += before[i]
-                            for i in range(_PANEL):
-                                if i < columns:
-                                    into[i] = own[i]
+                            into = at(out, row, column)
+                            before = into if group else at(biases, weight, column)
+                            scale_and_add(into, at(sums, row - top, 0), factors, before, width)
             weight, first = weight + (count < stretch), first + count
 
-    return multiply
+    return linear
 
 
 class PanelLinear(nn.Module):
     """It has one weight, or those of E experts one after another."""
 
+    # In these three, the outputs are padded to whole panels.
     panels: Tensor  # [E * out / panel, in * panel] in float32, bfloat16, int8, or FP8 as bytes
     scales: Tensor | None  # [E * G, out] for each `group_size` inputs
-    bias: Tensor | None  # [E * out]
+    bias: Tensor | None  # [E, out]
 
     def __init__(
         self,
         weights: Tensor | Sequence[Tensor],  # [out, in] each
-        bias: Tensor | None = None,  # [E * out]
+        bias: Tensor | None = None,  # [E, out] or [out]
         scales: Tensor | None = None,  # as above
         group_size: int = 0,
         may_halve: bool = True,
@@ -116,8 +115,13 @@ class PanelLinear(nn.Module):
         if may_halve and all(map(_fits_bfloat16, weights)):
             weights = [each.bfloat16() for each in weights]
         self.register_buffer("panels", _cut_into_panels(weights))
-        self.register_buffer("bias", None if bias is None else bias.data.float())
-        self.register_buffer("scales", None if scales is None else scales.float().contiguous())
+        for name, values in ("bias", bias), ("scales", scales):
+            if values is not None:
+                values = values.data.float().reshape(-1, self.outputs)
+                values = F.pad(
+                    values, (0, -self.outputs % _panel_width(self.panels.dtype))
+                ).contiguous()
+            self.register_buffer(name, values)
 
     @classmethod
     def of_fp8(cls, *plain: FP8Linear) -> "PanelLinear":
@@ -141,20 +145,26 @@ class PanelLinear(nn.Module):
         bias: Tensor | None = None,  # [out] for vLLM's layers, which hold their own
         ends: Tensor | None = None,  # [E] where each expert's rows end. Later ones are not written.
     ) -> Tensor:  # [..., out]
-        rows, size = as_rows(x.float().flatten(0, -2)), self.panels.shape[1] // _PANEL
+        is_matrix = x.dim() == 2 and x.dtype == torch.float32
+        rows = as_rows(x if is_matrix else x.float().flatten(0, -2))
+        size = self.panels.shape[1] // (width := _panel_width(self.panels.dtype))
         if rows.shape[1] != size:
             raise ValueError(f"A layer for {size} inputs was given {rows.shape[1]}.")
         # A head's weights are read again for the next draft.
-        is_read_again = self.panels.dtype == torch.int8 or len(rows) > _TILE
-        multiply = _multiplier(self.panels.dtype, READ_AGAIN if is_read_again else READ_ONCE)
-        out, bias = empty(len(rows), self.outputs), self.bias if bias is None else bias.float()
-        own = self.panels, self.scales, bias, ends, out, self.group_size
-        launch(multiply, out.numel() * size, rows, *own)
-        return out.to(x.dtype) if x.dim() == 2 else out.to(x.dtype).unflatten(0, x.shape[:-1])
+        is_read_again = self.panels.dtype == torch.int8 or len(rows) > max_rows(width)
+        linear = _multiplier(self.panels.dtype, READ_AGAIN if is_read_again else READ_ONCE)
+        out = empty(len(rows), self.outputs + -self.outputs % width)
+        own = self.panels, self.scales, self.bias, ends, out, self.group_size
+        launch(linear, out.numel() * size, rows, *own)
+        if self.outputs % width:
+            out = out[:, : self.outputs].contiguous()
+        if bias is not None:
+            out += bias
+        return out if is_matrix else out.to(x.dtype).unflatten(0, x.shape[:-1])
 
 
-def joined_biases(layers: Sequence[Any]) -> Tensor | None:  # [E * out]
-    return None if layers[0].bias is None else torch.cat([each.bias for each in layers])
+def joined_biases(layers: Sequence[Any]) -> Tensor | None:  # [E, out]
+    return None if layers[0].bias is None else torch.stack([each.bias for each in layers])
 
 
 def _fits_bfloat16(weight: Tensor) -> bool:  # [out, in]
@@ -163,11 +173,11 @@ def _fits_bfloat16(weight: Tensor) -> bool:  # [out, in]
 
 def _cut_into_panels(weights: Sequence[Tensor]) -> Tensor:  # [out, in] each -> as above
     (outputs, inputs), dtype = weights[0].shape, weights[0].dtype
-    padding = -outputs % _PANEL
-    panels = in_huge_pages((len(weights), (outputs + padding) // _PANEL, inputs, _PANEL), dtype)
+    padding = -outputs % (width := _panel_width(dtype))
+    panels = in_huge_pages((len(weights), (outputs + padding) // width, inputs, width), dtype)
     for into, weight in zip(panels, weights, strict=True):
         by_panel = (F.pad(weight, (0, 0, 0, padding)) if padding else weight).unflatten(
-            0, (-1, _PANEL)
+            0, (-1, width)
         )
         if dtype == torch.bfloat16:  # The two halves of a panel alternate.
             into.unflatten(2, (LANES, 2)).copy_(
@@ -175,4 +185,4 @@ def _cut_into_panels(weights: Sequence[Tensor]) -> Tensor:  # [out, in] each -> 
             )
         else:
             into.copy_(by_panel.transpose(1, 2))
-    return panels.view(-1, inputs * _PANEL)
+    return panels.view(-1, inputs * width)

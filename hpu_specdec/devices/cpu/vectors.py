@@ -13,9 +13,10 @@ from hpu_specdec.devices.cpu.kernels import inlined
 _FEATURES = numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
 # The floats in a register, and the registers that may hold sums, with AVX-512 and with AVX2.
 LANES, _SUM_REGISTERS = (16, 24) if "+avx512bw" in _FEATURES else (8, 12)
+PANEL = 2 * LANES  # floats
 # What is read once is asked for in a way that leaves the caches to other work.
 READ_ONCE, READ_AGAIN = 0, 2
-FP8_SHORTFALL = 256  # `add_products` reads an FP8 code as its value divided by this.
+FP8_SHORTFALL = 256  # `multiply` reads an FP8 code as its value divided by this.
 
 _FLOAT, _BYTE, _SHORT, _INT, _LONG = ir.FloatType(), *map(ir.IntType, (8, 16, 32, 64))
 
@@ -26,10 +27,8 @@ def max_rows(width: int) -> int:
 
 
 @intrinsic(prefer_literal=True)
-def add_products(
-    _: Any, sums: Any, x: Any, weights: Any, width: Any, ahead: Any, cache: Any
-) -> Any:
-    """Add x [R, K] times weights [K, width] to sums [R, width], for R up to `max_rows(width)`.
+def multiply(_: Any, sums: Any, x: Any, weights: Any, width: Any, ahead: Any, cache: Any) -> Any:
+    """Put x [R, K] times weights [K, width] into sums [R, width], for R up to `max_rows(width)`.
 
     The weights are float32, int8, bfloat16 as uint16, or FP8 as uint8. In bfloat16, the two halves
     of a row alternate. Each sum is made in the order of K, whatever R is. With each row of the
@@ -45,9 +44,9 @@ def add_products(
         rows, depth = cgutils.unpack_tuple(builder, left.shape)
         stride, step = cgutils.unpack_tuple(builder, left.strides)
 
-        def multiply(count: int) -> None:
+        def of_rows(count: int) -> None:
             places = [_vector_at(builder, totals.data, _LONG(r), floats) for r in range(count)]
-            held = [cgutils.alloca_once_value(builder, builder.load(p, align=4)) for p in places]
+            held = [cgutils.alloca_once_value(builder, floats(None)) for _ in places]
             starts = [
                 cgutils.pointer_add(builder, left.data, builder.mul(stride, _LONG(r)))
                 for r in range(count)
@@ -56,11 +55,11 @@ def add_products(
                 row = builder.gep(right.data, [builder.mul(loop.index, _LONG(floats.count))])
                 later = builder.add(builder.ptrtoint(row, _LONG), values[4])
                 for line in range(0, floats.count * weights.dtype.bitwidth // 8, 64):
-                    _prefetch(builder, builder.add(later, _LONG(line)), cache.literal_value)
+                    emit_prefetch(builder, builder.add(later, _LONG(line)), cache.literal_value)
                 widened = _load_weights(builder, row, weights.dtype, floats)
                 for start, total in zip(starts, held, strict=True):
                     place = cgutils.pointer_add(builder, start, builder.mul(step, loop.index))
-                    factor = _spread(builder, builder.load(place), floats)
+                    factor = spread(builder, builder.load(place), floats)
                     product = builder.fmul(factor, widened, flags=["contract"])
                     builder.store(
                         builder.fadd(builder.load(total), product, flags=["contract"]), total
@@ -70,49 +69,49 @@ def add_products(
 
         for count in range(1, 1 + max_rows(floats.count)):
             with builder.if_then(builder.icmp_signed("==", rows, _LONG(count))):
-                multiply(count)
+                of_rows(count)
 
     return numba.void(sums, x, weights, width, numba.int64, cache), generate
 
 
-@intrinsic
-def soften(_: Any, scores: Any, count: Any, state: Any) -> Any:
-    """One block's part of a running softmax, for a query in each lane.
+@intrinsic(prefer_literal=True)
+def scale_and_add(_: Any, out: Any, values: Any, factors: Any, addends: Any, width: Any) -> Any:
+    """Write so many floats. Each argument is an address, or 0 for no factors or no addends.
 
-    The first `count` rows of the scores [S, LANES] become weights. The state [3, LANES] has the
-    highest score so far and the weights' total, and gets the factor for all earlier weights.
+    A factor may be one number too.
     """
-    floats = ir.VectorType(_FLOAT, LANES)
+    floats = ir.VectorType(_FLOAT, width.literal_value)
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        rows, kept = (
-            context.make_array(signature.args[n])(context, builder, values[n]).data for n in (0, 2)
-        )
-        places = [_vector_at(builder, kept, _LONG(n), floats) for n in range(3)]
-        before = builder.load(places[0], align=4)
-        running = cgutils.alloca_once_value(builder, before)
-        with cgutils.for_range(builder, values[1]) as loop:
-            row = builder.load(_vector_at(builder, rows, loop.index, floats), align=4)
-            is_higher = builder.fcmp_ordered(">", row, builder.load(running))
-            builder.store(builder.select(is_higher, row, builder.load(running)), running)
-        peak = builder.load(running)
-        factor = _exp(builder, builder.fsub(before, peak))
-        builder.store(builder.fmul(builder.load(places[1], align=4), factor), running)
-        with cgutils.for_range(builder, values[1]) as loop:
-            place = _vector_at(builder, rows, loop.index, floats)
-            weights = _exp(builder, builder.fsub(builder.load(place, align=4), peak))
-            builder.store(weights, place, align=4)
-            builder.store(builder.fadd(builder.load(running), weights), running)
-        for value, place in zip((peak, builder.load(running), factor), places, strict=True):
-            builder.store(value, place, align=4)
+    def generate(_: Any, builder: Any, __: Any, arguments: Any) -> None:
+        def load(address: Any) -> Any:
+            return builder.load(builder.inttoptr(address, floats.as_pointer()), align=4)
 
-    return numba.void(scores, numba.int64, state), generate
+        result = cgutils.alloca_once_value(builder, load(arguments[1]))
+        for operate, operand in (builder.fmul, arguments[2]), (builder.fadd, arguments[3]):
+            if operand.type == _FLOAT:
+                builder.store(
+                    operate(builder.load(result), spread(builder, operand, floats)), result
+                )
+            else:
+                with builder.if_then(cgutils.is_not_null(builder, operand)):
+                    builder.store(operate(builder.load(result), load(operand)), result)
+        builder.store(builder.load(result), builder.inttoptr(arguments[0], floats.as_pointer()), 4)
+
+    address = numba.int64
+    factor = factors if factors == numba.float32 else address
+    return numba.void(address, address, factor, address, width), generate
+
+
+@inlined
+def at(matrix: Any, row: int, column: int) -> int:
+    """The address of an element of float32, or 0 if the matrix has no rows."""
+    return np.int64(matrix.ctypes.data) + row * matrix.strides[0] + 4 * column if len(matrix) else 0
 
 
 @intrinsic
 def exp(_: Any, x: Any) -> Any:
     """This is within two units of the last place. The C library's would not vectorise."""
-    return numba.float32(numba.float32), lambda _, builder, __, values: _exp(builder, values[0])
+    return numba.float32(numba.float32), lambda _, builder, __, values: emit_exp(builder, values[0])
 
 
 @inlined
@@ -136,12 +135,12 @@ def prefetch(_: Any, address: Any, cache: Any) -> Any:
     """Ask for a line of memory. The processor's own prefetching stops at each page."""
 
     def generate(_: Any, builder: Any, __: Any, values: Any) -> None:
-        _prefetch(builder, values[0], cache.literal_value)
+        emit_prefetch(builder, values[0], cache.literal_value)
 
     return numba.void(numba.int64, cache), generate
 
 
-def _exp(builder: Any, x: Any) -> Any:
+def emit_exp(builder: Any, x: Any) -> Any:
     number, is_vector = x.type, isinstance(x.type, ir.VectorType)
     whole = ir.VectorType(_INT, number.count) if is_vector else _INT
 
@@ -175,12 +174,12 @@ def _vector_at(builder: Any, data: Any, index: Any, vector: ir.VectorType) -> An
     return builder.bitcast(first, vector.as_pointer())
 
 
-def _spread(builder: Any, value: Any, vector: ir.VectorType) -> Any:
+def spread(builder: Any, value: Any, vector: ir.VectorType) -> Any:
     first = builder.insert_element(vector(None), value, _INT(0))
     return builder.shuffle_vector(first, first, ir.VectorType(_INT, vector.count)(None))
 
 
-def _prefetch(builder: Any, address: Any, cache: int) -> None:
+def emit_prefetch(builder: Any, address: Any, cache: int) -> None:
     kind = ir.FunctionType(ir.VoidType(), [_BYTE.as_pointer(), _INT, _INT, _INT])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     is_write, is_data = _INT(0), _INT(1)

@@ -112,9 +112,13 @@ def _nan_to_num(out: Tensor, values: Tensor, nan: Any = None, *limits: Any) -> N
 
 
 def _pow(out: Tensor, values: Any, exponent: Any) -> None:
-    if isinstance(exponent, Tensor) or exponent != 2:
+    if isinstance(exponent, Tensor) or (exponent != 2 and exponent % 1 == 0):
         raise NoKernel
-    elementwise("mul", out, values, values)
+    if exponent == 2:
+        elementwise("mul", out, values, values)
+    else:
+        logarithm = elementwise("log", _temporary(out, torch.float32), values)
+        elementwise("exp", out, elementwise("mul", logarithm, logarithm, exponent))
 
 
 def _invert(out: Tensor, values: Tensor) -> None:
