@@ -55,6 +55,7 @@ class HPUPlatform(Platform):
         if (args := nearest_caller(EngineArgs)) is not None:  # It is about to make a config.
             _refuse(validation.unsupported_in_arguments(args))
             _warn_of(ignored_arguments(args))
+            _choose_dtype(args)
         prepare_vllm()
         if parser is not None:
             prepare_server(parser, _MIDDLEWARE)
@@ -202,6 +203,15 @@ def _choose_classes(config: "VllmConfig") -> None:
     parallel.distributed_executor_backend = validation.EXECUTORS.get(executor, executor)
     name = "AsyncHPUScheduler" if scheduling.async_scheduling else "HPUScheduler"
     scheduling.scheduler_cls = f"hpu_specdec.scheduler.scheduler.{name}"
+
+
+def _choose_dtype(args: Any) -> None:
+    """`supported_dtypes` would have vLLM warn that the device lacks the checkpoint's dtype."""
+    # These options go only with a model in bfloat16.
+    is_bound = "bfloat16" in (args.kv_cache_dtype, str(args.lora_dtype).removeprefix("torch."))
+    is_bound |= args.quantization in ("fp8_per_channel", "online")
+    if args.dtype == "auto" and not is_bound and device_class().widens_weights:
+        args.dtype = "float32"
 
 
 def _choose_block_size(config: "VllmConfig", default: int) -> None:

@@ -85,23 +85,26 @@ def buckets_for(config: VllmConfig, limits: Limits) -> tuple[Buckets, Buckets]:
         is_deep = config.num_speculative_tokens > MAX_DEPTH
         widths = [*widths[: 1 + is_deep], widths[-1]]
 
+    is_float32 = config.model_config.dtype == torch.float32
+    is_float32 &= config.cache_config.cache_dtype not in FP8_CACHES
+    sparse_blocks = limits.skips_padded_blocks and is_float32
+    # Latent attention expands the blocks of a long chunk, padding and all.
+    sparse_prefills = sparse_blocks and not config.model_config.use_mla
+
     file, per_request = read_bucket_file(config), cdiv(max_len, block_size)
     if file and file.prefill:
         prefill = listed_buckets(file.prefill, min(max_tokens, max_len), per_request, None)
     else:
         prefill = prefill_buckets(
-            limits, max_prefills, max_tokens, max_len, block_size, Ranges.read()
+            limits, max_prefills, max_tokens, max_len, block_size, Ranges.read(), sparse_prefills
         )
     if file and file.decode:
         return prefill, listed_buckets(file.decode, max_num_reqs, per_request, widths)
     limits = replace(limits, max_decode_context=_max_decode_context(config, limits))
     sizes = max_num_reqs, widths, max_len, block_size, Ranges.read()
     if config.speculative_config is None:
-        return prefill, decode_buckets(limits, *sizes)
+        return prefill, decode_buckets(limits, *sizes, sparse_blocks=sparse_blocks)
     # Under a fixed k, plain steps are rare.
     sparse_widths = widths if is_adaptive else [1]
-    is_float32 = config.model_config.dtype == torch.float32
-    is_float32 &= config.cache_config.cache_dtype not in FP8_CACHES
-    sparse_blocks = limits.skips_padded_blocks and is_float32
     small_widths = widths[2:-1] if is_adaptive else []
     return prefill, decode_buckets(limits, *sizes, sparse_widths, sparse_blocks, small_widths)

@@ -74,6 +74,7 @@ def prefill_buckets(
     max_len: int,
     block_size: int,
     ranges: Ranges,
+    sparse_blocks: bool = False,  # as in `decode_buckets`
 ) -> Buckets:
     """A pass flattens the chunks of up to `max_num_reqs` requests into one list of tokens.
 
@@ -95,6 +96,7 @@ def prefill_buckets(
             if query_len == widest:  # All but the last chunk of a long prompt have this length.
                 sliced = limits.max_masked_context // block_size
                 sizes += [n for n in contexts.sizes(least, most, fine=True) if n > sliced]
+            sizes = sorted(sizes[::-3]) if sparse_blocks else sizes
         # Only attention depends on the blocks, so the longest list can serve them all.
         listed = max(sizes) if limits.min_trimmed_context and not contexts.given else 0
         shapes += [Shape(1, query_len, n, listed) for n in sizes]
@@ -116,8 +118,8 @@ def decode_buckets(
     """A pass has many requests, all of one query length.
 
     Each further width would multiply the graphs. So `sparse_widths` get about half of the batch
-    sizes, and under `sparse_blocks` a third of the sizes in blocks, unless a range was given.
-    Those among `small_widths` get only the batches whose tokens are all but free.
+    sizes, and those among `small_widths` only the batches whose tokens are all but free. Under
+    `sparse_blocks`, all get a third of the sizes in blocks. A range that was given is kept whole.
     """
     batches, blocks = ranges.batches, ranges.blocks
     per_request, least = cdiv(max_len, block_size), cdiv(limits.min_context, block_size)
@@ -132,7 +134,7 @@ def decode_buckets(
             batch_sizes = _sparse(batch_sizes, query_len, limits)
         if query_len in small_widths:
             batch_sizes = [n for n in batch_sizes if n * query_len <= max(free, query_len)]
-        is_sparse = query_len in sparse_widths and sparse_blocks and not blocks.given
+        is_sparse = sparse_blocks and not blocks.given
         for batch_size in batch_sizes:
             sizes = blocks.sizes(least, min(batch_size * per_request, most))
             *sizes, top = sorted(sizes[::-3]) if is_sparse else sizes

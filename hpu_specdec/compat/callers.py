@@ -1,7 +1,7 @@
 """Finding the object on whose behalf vLLM has called the platform.
 
 The fault: the platform is one object for the whole process, and its hooks are not told which
-engine they are called for, nor what the user asked of it. The caller is only ever read.
+engine they are called for, nor what the user asked of it.
 """
 
 import inspect

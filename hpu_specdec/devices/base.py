@@ -36,6 +36,8 @@ class Device(ABC):
     profiler_activities: ClassVar[tuple[Any, ...]] = ()  # beside the host's
     # Whether its memory is the host's: ranks then share it, and a cache takes it only when written.
     has_host_memory = False
+    # Whether it computes fastest in float32, with the matrices held in the checkpoint's dtype.
+    widens_weights = False
     has_choices = False  # whether it reads the variables that choose between forms of a kernel
 
     def __init__(self, card: int | None = None) -> None:

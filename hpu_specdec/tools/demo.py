@@ -41,7 +41,7 @@ def demo(prompts: Sequence[str] | None, max_tokens: int) -> None:
 def _server(title: str, arguments: Sequence[str]) -> Iterator[Client]:
     print(f"{title}: starting vllm serve ...", end=" ", flush=True)
     began = time.perf_counter()
-    sizes = ["--dtype", "float32", "--max-model-len", "2048", "--max-num-seqs", "4"]
+    sizes = ["--max-model-len", "2048", "--max-num-seqs", "4"]
     # Without the prefix cache, a question that is asked again takes as long as it did at first.
     with serve(DEMO_TARGET, [*sizes, "--no-enable-prefix-caching", *arguments]) as url:
         print(f"ready in {time.perf_counter() - began:.0f} s")

@@ -35,7 +35,7 @@ class CPUDevice(Device):
     )
     opaque_collectives = True
     limits = CPU
-    has_host_memory = True
+    has_host_memory = widens_weights = True
 
     def __init__(self, card: int | None = None) -> None:
         super().__init__()
@@ -123,11 +123,13 @@ class CPUDevice(Device):
         return container.free_memory()
 
     def peak_memory(self, work: Callable[[], None]) -> int:
+        from hpu_specdec.devices.cpu.kernels import without_launches
+
         # The profiler would otherwise log an error on finding no GPU.
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
         # A graph would hold on to the caches that are measured with, and it frees no sooner.
         capturing, self.graphs.capturing = self.graphs.capturing, False
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        with torch.autograd.profiler.profile(profile_memory=True) as profile, without_launches():
             work()
         self.graphs.capturing = capturing
         return_freed_memory()

@@ -8,8 +8,10 @@ Each word of a table has a value, and the number of an address that the caller a
 import ctypes
 import os
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 import numba
@@ -57,7 +59,7 @@ class Recorder(Protocol):
     def launched(self, launch: Launch) -> None: ...
 
 
-recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+_recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 
 # We use PyTorch's own threads, since a second pool would spin against them.
 _openmp = ctypes.CDLL(torch._C.__file__)
@@ -83,7 +85,7 @@ def kernel(function: Callable[[Any, int, int], None], reorders: bool = True) -> 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """Allocate a kernel's output."""
-    if (recording := recorder.get()) is None:
+    if (recording := _recorder.get()) is None:
         return torch.empty(shape, dtype=dtype)
     with torch._C._DisableTorchDispatch():
         tensor = (torch.empty if recording.is_running else torch.zeros)(shape, dtype=dtype)
@@ -116,9 +118,23 @@ def launch(compiled: Any, work: int, *arguments: Argument) -> None:
     launch_words(compiled, work >= _MIN_SHARED_WORK, words)
 
 
+@contextmanager
+def recorded_by(recording: Recorder) -> Iterator[None]:
+    token = _recorder.set(recording)
+    try:
+        yield
+    finally:
+        _recorder.reset(token)
+
+
+def without_launches() -> AbstractContextManager[None]:
+    """Within this, no kernel runs, and the outputs of each are zeros."""
+    return recorded_by(SimpleNamespace(is_running=False, allocated=id, launched=id))
+
+
 def launch_words(compiled: Any, is_shared: bool, arguments: Launch) -> None:
     words = [_HEADER_WORDS + len(arguments), compiled.address, is_shared, *arguments]
-    if (recording := recorder.get()) is not None:
+    if (recording := _recorder.get()) is not None:
         recording.launched(words)
     if recording is None or recording.is_running:
         values = [each.data_ptr() if isinstance(each, Tensor) else each for each in words]
@@ -198,7 +214,10 @@ def matrix_on_stack(_: Any, rows: Any, columns: Any) -> Any:
 
 
 def _array(context: Any, builder: Any, kind: Any, data: Any, shape: Sequence[Any]) -> Any:
-    array, size = context.make_array(kind)(context, builder), shape[0].type(kind.dtype.bitwidth // 8)
+    array, size = (
+        context.make_array(kind)(context, builder),
+        shape[0].type(kind.dtype.bitwidth // 8),
+    )
     strides = [builder.mul(shape[1], size), size][-kind.ndim :]
     populate_array(array, data, shape[: kind.ndim], strides, size, meminfo=None)
     return array._getvalue()

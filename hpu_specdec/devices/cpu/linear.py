@@ -46,6 +46,7 @@ _MIN_ROUNDED_WEIGHTS = 2**17  # A head's smaller matrices stay in the L2 cache a
 _ELEMENTS = {
     torch.float32: numba.float32,
     torch.bfloat16: numba.uint16,
+    torch.float16: numba.int16,
     torch.uint8: numba.uint8,
     torch.int8: numba.int8,
 }
@@ -96,7 +97,7 @@ class PanelLinear(nn.Module):
     """It has one weight, or those of E experts one after another."""
 
     # In these three, the outputs are padded to whole panels.
-    panels: Tensor  # [E * out / panel, in * panel] in float32, bfloat16, int8, or FP8 as bytes
+    panels: Tensor  # [E * out / panel, in * panel] in a dtype of `_ELEMENTS`, FP8 as bytes
     scales: Tensor | None  # [E * G, out] for each `group_size` inputs
     bias: Tensor | None  # [E, out]
 
@@ -111,9 +112,10 @@ class PanelLinear(nn.Module):
         super().__init__()
         weights = [weights.data] if isinstance(weights, Tensor) else weights
         self.outputs, self.group_size = len(weights[0]), group_size or weights[0].shape[1]
-        # Most checkpoints are stored in bfloat16, and then half the bytes lose nothing.
-        if may_halve and all(map(_fits_bfloat16, weights)):
-            weights = [each.bfloat16() for each in weights]
+        # Most checkpoints are stored in 16 bits, and then half the bytes lose nothing.
+        for dtype in (torch.bfloat16, torch.float16) if may_halve else ():
+            if all(_fits(each, dtype) for each in weights):
+                weights = [each.to(dtype) for each in weights]
         self.register_buffer("panels", _cut_into_panels(weights))
         for name, values in ("bias", bias), ("scales", scales):
             if values is not None:
@@ -167,8 +169,10 @@ def joined_biases(layers: Sequence[Any]) -> Tensor | None:  # [E, out]
     return None if layers[0].bias is None else torch.stack([each.bias for each in layers])
 
 
-def _fits_bfloat16(weight: Tensor) -> bool:  # [out, in]
-    return weight.dtype == torch.float32 and not weight.contiguous().view(torch.int16)[:, ::2].any()
+def _fits(weight: Tensor, dtype: torch.dtype) -> bool:  # [out, in]
+    """It takes a few rows at a time, which stay in the cache."""
+    is_exact = (torch.equal(rows, rows.to(dtype).float()) for rows in weight.split(256))
+    return weight.dtype == torch.float32 and all(is_exact)
 
 
 def _cut_into_panels(weights: Sequence[Tensor]) -> Tensor:  # [out, in] each -> as above

@@ -32,16 +32,8 @@ class Recording:
         self._constants: list[Tensor] = []
 
     @contextmanager
-    def of_launches(self) -> Iterator[None]:
-        token = kernels.recorder.set(self)
-        try:
-            yield
-        finally:
-            kernels.recorder.reset(token)
-
-    @contextmanager
     def of_operators(self) -> Iterator[None]:
-        with self.of_launches(), _Operators(self):
+        with kernels.recorded_by(self), _Operators(self):
             yield
 
     @contextmanager
@@ -72,7 +64,7 @@ class Recording:
 
     def finish(self, outputs: Sequence[Tensor]) -> Program:
         sources: list[int] = []
-        with self.of_launches(), self.without_running():
+        with kernels.recorded_by(self), self.without_running():
             for output in outputs:
                 source = self._place(output)[0]
                 is_own = source > self._num_inputs and source not in sources

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from hpu_specdec import logger
 from hpu_specdec.devices import Device
 from hpu_specdec.devices.cpu.heap import return_freed_memory
+from hpu_specdec.devices.cpu.kernels import recorded_by
 from hpu_specdec.devices.cpu.programs import Program, storage_of
 from hpu_specdec.devices.cpu.recording import Recording
 from hpu_specdec.devices.graphs import Function, Graphs
@@ -150,7 +151,7 @@ class JoinedGraph(Graph):
         self._captures[key] = None
         if not any(any(call.program.fallbacks) for call in calls):
             recording = Recording(inputs, is_running=False)
-            with recording.of_launches():
+            with recorded_by(recording):
                 for call in calls:
                     for each in call.state:
                         recording.keep(each)

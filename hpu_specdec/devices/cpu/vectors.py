@@ -30,9 +30,9 @@ def max_rows(width: int) -> int:
 def multiply(_: Any, sums: Any, x: Any, weights: Any, width: Any, ahead: Any, cache: Any) -> Any:
     """Put x [R, K] times weights [K, width] into sums [R, width], for R up to `max_rows(width)`.
 
-    The weights are float32, int8, bfloat16 as uint16, or FP8 as uint8. In bfloat16, the two halves
-    of a row alternate. Each sum is made in the order of K, whatever R is. With each row of the
-    weights, the bytes that lie `ahead` of it are asked for, as in `prefetch`.
+    The weights are float32, int8, bfloat16 as uint16, float16 as int16, or FP8 as uint8. In
+    bfloat16, the two halves of a row alternate. Each sum is made in the order of K, whatever R is.
+    With each row of the weights, the bytes that lie `ahead` of it are asked for, as in `prefetch`.
     """
     floats = ir.VectorType(_FLOAT, width.literal_value)
 
@@ -195,6 +195,8 @@ def _load_weights(builder: Any, row: Any, dtype: Any, floats: ir.VectorType) -> 
 
     if dtype == numba.float32:
         return load(_FLOAT, floats.count)
+    if dtype == numba.int16:
+        return builder.fpext(load(ir.HalfType(), floats.count), floats)
     if dtype == numba.int8:
         return builder.sitofp(load(_BYTE, floats.count), floats)
     if dtype == numba.uint16:  # A bfloat16 is the high half of a float32.

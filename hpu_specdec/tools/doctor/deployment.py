@@ -58,10 +58,12 @@ def _memory(config: VllmConfig, model: nn.Module) -> Iterator[Line]:
     ranks, dtype = config.parallel_config.tensor_parallel_size, config.model_config.dtype
     assert isinstance(dtype, torch.dtype)
     drafter = drafter_class(config).estimate_size(config) if speculation else DrafterSize()
-    mxfp4_bits = device_class().mxfp4_bits(dtype)
+    mxfp4_bits, matrix_bytes = device_class().mxfp4_bits(dtype), dtype.itemsize
+    if device_class().widens_weights and (stored := config.model_config.hf_config.dtype):
+        matrix_bytes = min(matrix_bytes, stored.itemsize)
     target_bytes, draft_bytes = (
-        _weight_bytes(model, mxfp4_bits),
-        drafter.parameters * dtype.itemsize,
+        _weight_bytes(model, mxfp4_bits, matrix_bytes),
+        drafter.parameters * matrix_bytes,
     )
     draft_bytes //= speculation.draft_tensor_parallel_size or 1 if speculation else 1
     states = config.scheduler_config.max_num_seqs + 1 + num_snapshots(config)
@@ -101,16 +103,19 @@ def _memory(config: VllmConfig, model: nn.Module) -> Iterator[Line]:
     yield from (line._replace(ok=any(each.ok for each in lines)) for line in lines)
 
 
-def _weight_bytes(model: nn.Module, mxfp4_bits: int) -> int:
+def _weight_bytes(model: nn.Module, mxfp4_bits: int, matrix_bytes: int) -> int:
     """A layer that is quantised as it loads still has the checkpoint's dtype here."""
     sizes: dict[Any, int] = {}  # Tied weights count once.
     for module in model.modules():
         method = getattr(module, "quant_method", None)
-        is_fp8 = isinstance(module, LinearBase | RoutedExperts) and not (
+        has_matrices = isinstance(module, LinearBase | RoutedExperts)
+        is_fp8 = not (
             isinstance(method, UnquantizedLinearMethod) or "Unquantized" in type(method).__name__
         )
         for name, each in module.named_parameters(recurse=False):
-            sizes[each] = each.numel() if is_fp8 and name.endswith("weight") else each.nbytes
+            sizes[each] = each.nbytes
+            if has_matrices and name.endswith("weight"):
+                sizes[each] = each.numel() * (1 if is_fp8 else matrix_bytes)
             if each.dtype == torch.uint8 and name.endswith("weight"):  # A byte has two of MXFP4.
                 sizes[each] = each.numel() * mxfp4_bits // 4
     return sum(sizes.values())
