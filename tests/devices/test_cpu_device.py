@@ -24,7 +24,6 @@ from tests.support.operators import Operators
 
 @pytest.fixture
 def kernels():
-    """They start Numba's threads, after which the tests of two ranks could no longer fork."""
     return import_module("hpu_specdec.devices.cpu.linear")
 
 
@@ -35,7 +34,7 @@ def device():
     return device
 
 
-@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("shape", [(1, 3), (37, 19), (64, 2500)])
 def test_linear(kernels, shape, stored):
     weight, bias = torch.randn(shape).to(stored).float(), torch.randn(shape[0])

@@ -33,8 +33,8 @@ def written(x, y, n, i):
 EXACT = {
     "arithmetic": lambda x, y, n, i: (x + y, x - y[:, :1], x * y[0, 0], x / y, -y, y.abs(), 2 - x),
     "strides": lambda x, y, n, i: (x.mT * y.mT, x[::2, :, ::7] + y[3:, :1, :100], x.mT.reshape(-1)),
-    "integers": lambda x, y, n, i: (n + n, n * -77, n // 7, n % 7, n // -3, n % -3, n.abs(), i * 3 - 1),
-    "bits": lambda x, y, n, i: (n & 255, n | n[0], n ^ n[1], ~n, ~(x > 0), n.bitwise_right_shift(13)),
+    "integers": lambda x, y, n, i: (n + n, n * -77, n // 7, n % 7, n // -3, n % -3, n.abs(), i - 1),
+    "bits": lambda x, y, n, i: (n & 85, n | n[0], n ^ n[1], ~n, ~(x > 0), n.bitwise_right_shift(9)),
     "comparisons": lambda x, y, n, i: (x < y, x <= y, y > 0, y >= 0, y == y, y != 0, n < x, i == 2),
     "choices": lambda x, y, n, i: (
         *(torch.where(x > 0, y, -torch.inf), torch.where(x > 0, n, 3), y.masked_fill(x > 0, 1)),
@@ -49,7 +49,9 @@ EXACT = {
         *(torch.arange(700, dtype=torch.int32), torch.arange(9, -4, -3).float(), x.new_ones(2)),
         *(n.new_full((2, 3), -4), torch.full_like(x, -torch.inf), torch.tensor([1.5, 2]).add_(1)),
     ),
-    "joins": lambda x, y, n, i: (torch.cat([x, y[:, :2]], 1), torch.stack([n, n], -1), F.pad(n, (1, 2, 0, 1), value=7)),
+    "joins": lambda x, y, n, i: (
+        torch.cat([x, y[:, :2]], 1), torch.stack([n, n], -1), F.pad(n, (1, 2, 0, 1), value=7)
+    ),
     "writes": written,
     "views": lambda x, y, n, i: (x, x[1:], *[x + 1] * 2, (x + 1)[0], (x + 1).mT, x[:0]),
     "indices": lambda x, y, n, i: (
@@ -65,13 +67,15 @@ EXACT = {
 }  # fmt: skip
 ROUNDED = {
     "functions": lambda x, y, n, i: (
-        *(y.exp(), y.log(), y.log1p(), (x / 1e6).log1p(), y.rsqrt(), y.sqrt(), y.tanh()),
+        *(y.exp(), y.log(), y.log1p(), (x / 1e6).log1p(), y.rsqrt(), y.sqrt(), y.tanh(), x**2.5),
         *(y.sigmoid(), F.silu(x), F.gelu(x, approximate="tanh"), F.softplus(y), y.reciprocal()),
     ),
     "sums": lambda x, y, n, i: (y.sum(2), y.sum(1), x.abs().sum(), x.mean(-1, True), x.cumsum(1)),
     "softmax": lambda x, y, n, i: (y.softmax(2), y.log_softmax(2), x.softmax(1)),
     "layer norm": lambda x, y, n, i: F.layer_norm(x, (700,), y[0, 0], y[0, 1]),
-    "products": lambda x, y, n, i: (x @ x.mT / 99, x[..., :5] @ x, F.linear(x[0], x[1], x[2, 0, :5]) / 99),
+    "products": lambda x, y, n, i: (
+        x @ x.mT / 99, x[..., :5] @ x, F.linear(x[0], x[1], x[2, 0, :5]) / 99
+    ),
     "updates": lambda x, y, n, i: (
         x.float().index_add(0, i // 2, y[:4].float()),
         x.float().index_reduce(0, i // 2, y[:4].float(), "amax"),

@@ -1,7 +1,6 @@
 """Which device the tests run on, and the marks that choose its tests. A process has one mode."""
 
 import os
-import sys
 
 import pytest
 import torch
@@ -38,5 +37,4 @@ def marked(mark, *values):
 def worker_start():
     """Forking spares each rank its imports, but only this process's first engines can do it."""
     clean = torch.get_num_threads() == 1 and not torch.distributed.is_initialized()
-    clean &= "hpu_specdec.devices.cpu.kernels" not in sys.modules
     return "fork" if clean and DEVICE != "hpu" else "spawn"

@@ -1,7 +1,7 @@
 """Watching what a step costs: its operators, and its transfers."""
 
 from contextlib import contextmanager
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -11,7 +11,7 @@ from tests.support.engine import prompt
 
 
 class Operators(TorchDispatchMode):
-    """Records every operator that runs on the CPU device, in replays too."""
+    """Records every operator that runs on the CPU device, outside its native replays."""
 
     def __init__(self):
         super().__init__()
@@ -38,14 +38,22 @@ def _gathers(device, block_size):
             yield found
         return
     # A recorded program would show no operator.
-    with Operators() as operators, patch.object(device.graphs, "capturing", False):
+    from hpu_specdec.devices.cpu import attention
+
+    attend = Mock(wraps=attention.KERNELS.attend)
+    with (
+        Operators() as operators,
+        patch.object(device.graphs, "capturing", False),
+        patch.dict(
+            device.kernels.paged, {torch.float32: attention.KERNELS._replace(attend=attend)}
+        ),
+    ):
         yield found
     for operator, args in operators.calls:
         if operator is torch.ops.aten.index_select:
             found.append((args[0], args[2]))
-        elif operator is torch.ops.hpu_specdec.paged_attention:
-            _, keys, _, head_rows, block_ids, *_ = args
-            found.append((keys, head_rows.unsqueeze(1) // block_size + block_ids))
+    for (_, keys, _, head_rows, block_ids, *_), _ in attend.call_args_list:
+        found.append((keys, head_rows.unsqueeze(1) // block_size + block_ids))
 
 
 def per_steady_step(engine, batch, keys=("host_reads", "uploads"), steps=6, **sampling):

@@ -171,8 +171,8 @@ def joined_biases(layers: Sequence[Any]) -> Tensor | None:  # [E, out]
 
 def _fits(weight: Tensor, dtype: torch.dtype) -> bool:  # [out, in]
     """It takes a few rows at a time, which stay in the cache."""
-    is_exact = (torch.equal(rows, rows.to(dtype).float()) for rows in weight.split(256))
-    return weight.dtype == torch.float32 and all(is_exact)
+    errors = (rows.to(dtype).float().sub_(rows).abs_().amax() for rows in weight.split(256))
+    return weight.dtype == torch.float32 and not any(errors)
 
 
 def _cut_into_panels(weights: Sequence[Tensor]) -> Tensor:  # [out, in] each -> as above

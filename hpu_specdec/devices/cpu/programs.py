@@ -116,7 +116,7 @@ class Program:
 
     def __call__(self, addresses: list[int]) -> list[Tensor]:
         outputs = [torch.empty(shape, dtype=dtype) for shape, dtype in self.outputs]
-        scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8)
+        scratch = self.new_scratch()
         addresses = [0, *addresses, *map(Tensor.data_ptr, outputs), scratch.data_ptr()]
         for words, address, is_shared, fallback in self._parts:
             if fallback is None:
@@ -127,12 +127,13 @@ class Program:
                 fallback([addresses[source] + offset for offset, source in places])
         return outputs
 
-    def launch(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    def launch(self, tensors: Sequence[Tensor]) -> None:
         """Become one launch of the program that is being recorded. It must have no fallback."""
-        scratch = kernels.empty(self._scratch_bytes, dtype=torch.uint8)
         for part in self._parts:
-            arguments: kernels.Launch = [part.address, *inputs, *outputs, scratch]
-            kernels.launch_words(kernels.run_table, part.is_shared, arguments)
+            kernels.launch_words(kernels.run_table, part.is_shared, [part.address, *tensors])
+
+    def new_scratch(self) -> Tensor:
+        return torch.empty(self._scratch_bytes, dtype=torch.uint8)
 
 
 def _share_memory(steps: Sequence[Step], sizes: dict[int, int]) -> tuple[dict[int, int], int]:

@@ -34,7 +34,7 @@ class _Call(NamedTuple):
 
 
 class NativeGraphs(Graphs):
-    bytes_per_warm_up_pass = 2**20  # as for a Llama in float32
+    bytes_per_warm_up_pass = 2**17  # as for a Llama in float32
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
@@ -155,9 +155,9 @@ class JoinedGraph(Graph):
                 for call in calls:
                     for each in call.state:
                         recording.keep(each)
-                    for each in call.outputs:
+                    for each in (made := [*call.outputs, call.program.new_scratch()]):
                         recording.allocated(each)
-                    call.program.launch([*call.inputs, *call.state], call.outputs)
+                    call.program.launch([*call.inputs, *call.state, *made])
             program = recording.finish(list(tensors_in(result)))
             self._captures[key] = _Capture(program, rebuilder(result))
         return result
