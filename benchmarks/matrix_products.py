@@ -9,7 +9,7 @@ from statistics import median
 
 import torch
 
-from hpu_specdec.devices.cpu.linear import OneDNNLinear, PanelLinear
+from hpu_specdec.devices.cpu.linear import PanelLinear
 from hpu_specdec.devices.layers import FP8Linear, linear_of
 from hpu_specdec.ops.fp8 import quantise
 
@@ -17,13 +17,20 @@ SHAPES = [(960, 576), (576, 576), (3072, 576), (576, 1536)] * 30 + [(49152, 576)
 ROWS = (1, 2, 4, 8, 16, 32, 256)
 REPEATS = 5
 
+
+def onednn(weight: torch.Tensor) -> Callable:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, 64)
+    return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], "")
+
+
 # Each makes a layer of a weight [out, in].
 LAYERS: dict[str, Callable] = {
     "`F.linear`": linear_of,
-    "packed oneDNN": OneDNNLinear,
+    "packed oneDNN": onednn,
     "ours": PanelLinear,
     "ours, stored in bfloat16": lambda weight: PanelLinear(weight.bfloat16().float()),
     "ours, stored in FP8": lambda weight: PanelLinear.of_fp8(FP8Linear(*quantise(weight))),
+    "ours, a head's in int8": lambda weight: PanelLinear.of_head(linear_of(weight)),
 }
 
 

@@ -2,14 +2,15 @@
 
     python benchmarks/steps.py
 
-The two sides of a ratio take turns, and each is the median of its times.
+The two sides of a ratio take turns, and each is the median of its times. A ratio is the median
+of the rounds' own, with their quartiles.
 """
 
 import os
 import time
 from collections.abc import Callable
 from functools import partial
-from statistics import median
+from statistics import median, quantiles
 from unittest.mock import patch
 
 os.environ.setdefault("HPU_SPECDEC_DEVICE", "cpu")
@@ -19,6 +20,7 @@ os.environ["VLLM_SKIP_WARMUP"] = "true"  # Few of the shapes are used, and a med
 
 import torch
 from vllm import LLM, SamplingParams
+from vllm.lora.request import LoRARequest
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
 from hpu_specdec import DEMO_HEAD, DEMO_TARGET
@@ -32,6 +34,7 @@ from hpu_specdec.ops.layout import TokenLayout
 from hpu_specdec.ops.sample.truncation import SMALL_TOP_K, cutoff, truncate, truncate_small
 from hpu_specdec.runner.batch import Batch, ModelInput, ScheduledRequest
 from hpu_specdec.runner.states.requests import RequestState
+from hpu_specdec.training.stepping import flush_ends
 
 BLOCKS = 1400
 
@@ -41,10 +44,12 @@ def compare(title: str, *sides: Callable[[], object], rounds: int = 15) -> None:
     for _ in range(rounds):
         for side, own in zip(sides, times, strict=True):
             began = time.perf_counter()
-            side()
-            own.append(1000 * (time.perf_counter() - began))
+            seconds = side()  # It may have timed a part of its own work.
+            own.append(1000 * (seconds if type(seconds) is float else time.perf_counter() - began))
     first, second = map(median, times)
-    print(f"| {title} | {first:.1f} | {second:.1f} | {first / second:.2f}x |", flush=True)
+    low, ratio, high = quantiles((a / b for a, b in zip(*times, strict=True)), n=4)
+    spread = f"{ratio:.2f}x ({low:.2f} to {high:.2f})"
+    print(f"| {title} | {first:.1f} | {second:.1f} | {spread} |", flush=True)
 
 
 class Engine:
@@ -52,7 +57,6 @@ class Engine:
         head = {"method": "eagle3", "model": DEMO_HEAD, "num_speculative_tokens": drafts}
         self.llm = LLM(
             DEMO_TARGET,
-            dtype="float32",
             max_model_len=4096,
             max_num_seqs=128,
             num_gpu_blocks_override=blocks,
@@ -69,6 +73,23 @@ class Engine:
             cache
         ) in self.runner.written_tensors():  # Untouched pages would all be one page of zeros.
             cache.zero_()
+
+    def serve(self, *adapters: LoRARequest | None) -> float:
+        """The seconds of a whole step of the engine, with a new request for each adapter."""
+        engine, params = self.llm.llm_engine, SamplingParams(temperature=0, ignore_eos=True)
+        params.max_tokens, started, times = None, set(), []
+        for number, adapter in enumerate(adapters):
+            [prompt] = self.llm.renderer.render_cmpl([{"prompt_token_ids": [*range(100, 230)]}])
+            engine.add_request(str(number), prompt, params, lora_request=adapter)
+        while len(started) < len(adapters):
+            started |= {output.request_id for output in engine.step()}
+        for _ in range(20):
+            began = time.perf_counter()
+            engine.step()
+            times.append(time.perf_counter() - began)
+        engine.abort_request(list(started))
+        flush_ends(self.llm)
+        return median(times)
 
     def rows(self, count: int, context: int, width: int) -> list[ScheduledRequest]:
         """Each with blocks of its own, all in the null slot, which is put at `context`."""
@@ -94,7 +115,7 @@ class Engine:
         runner = self.runner
         [batch] = runner.batcher.decodes(self.rows(1, context, runner.widths[-1].num_nodes))
         inputs = self.inputs(batch)
-        runner.sampler(batch, inputs, runner.forward(inputs))
+        runner.sampler(batch, inputs, runner.forward(batch, inputs))
 
     def inputs(self, batch: Batch) -> ModelInput:
         """With no drafts made, so that every token of a request is its last one."""
@@ -192,6 +213,8 @@ def main() -> None:
     weights = [each.view(torch.float32) for name, each in stored if name.endswith("panels")]
     print("| Figure | ms | Yardstick, ms | Ratio |\n|---|---|---|---|")
 
+    whole = partial(fast.serve, None), partial(plain.serve, None)
+    compare("A whole step with 3 drafts at 150 tokens, against a plain one", *whole, rounds=41)
     compare(
         "Plain step at 200 tokens, against reading the weights",
         partial(plain.step, 1, 200),

@@ -99,7 +99,7 @@ def as_rows(tensor: Tensor) -> Tensor:  # [T, ...] -> [T, X] with no gap within 
 
 
 def float_bits(value: float) -> int:
-    return struct.unpack("i", ctypes.c_float(value))[0]  # type: ignore[arg-type]
+    return struct.unpack("i", ctypes.c_float(value))[0]
 
 
 def launch(compiled: Any, work: int, *arguments: Argument) -> None:

@@ -111,7 +111,7 @@ class _Operators(TorchDispatchMode):
                 return operator._op_dk(_COMPOSITE, *args, **kwargs)
         result = operator(*args, **kwargs)
         outputs = list(tensors_in(result))
-        known = {storage_of(each) for each in tensors_in(args[:1] if outputs else ())}
+        known = {storage_of(each) for each in tensors_in((args, kwargs))}
         new = [each for each in outputs if storage_of(each) not in known]
         if outputs and not (new or _writes(operator)):  # These are views.
             return result
@@ -128,6 +128,8 @@ class _Operators(TorchDispatchMode):
 
 @cache
 def _writes(operator: Any) -> bool:
+    if operator.namespace != "aten":  # vLLM's all-reduce writes its input, and does not say so.
+        return True
     return operator._schema.is_mutable and torch.Tag.inplace_view not in operator.tags
 
 

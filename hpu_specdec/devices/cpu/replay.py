@@ -143,7 +143,8 @@ class JoinedGraph(Graph):
         if key in self._captures:  # They call PyTorch, which only Python can do.
             return self._function(*args)
         inputs = _apart(inputs, state)
-        owner.calls = calls = []
+        calls: list[_Call] = []
+        owner.calls = calls
         try:
             result = self._function(*rebuilder(args)(iter(inputs)))
         finally:

@@ -59,7 +59,8 @@ def _memory(config: VllmConfig, model: nn.Module) -> Iterator[Line]:
     assert isinstance(dtype, torch.dtype)
     drafter = drafter_class(config).estimate_size(config) if speculation else DrafterSize()
     mxfp4_bits, matrix_bytes = device_class().mxfp4_bits(dtype), dtype.itemsize
-    if device_class().widens_weights and (stored := config.model_config.hf_config.dtype):
+    stored = config.model_config.hf_config.dtype
+    if device_class().widens_weights and isinstance(stored, torch.dtype):
         matrix_bytes = min(matrix_bytes, stored.itemsize)
     target_bytes, draft_bytes = (
         _weight_bytes(model, mxfp4_bits, matrix_bytes),
