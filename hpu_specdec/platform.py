@@ -208,7 +208,10 @@ def _choose_classes(config: "VllmConfig") -> None:
 def _choose_dtype(args: Any) -> None:
     """`supported_dtypes` would have vLLM warn that the device lacks the checkpoint's dtype."""
     # These options go only with a model in bfloat16.
-    is_bound = "bfloat16" in (args.kv_cache_dtype, str(args.lora_dtype).removeprefix("torch."))
+    overrides = args.hf_overrides if isinstance(args.hf_overrides, dict) else {}
+    drafters = (args.speculative_config or {}).get("kv_cache_dtype")
+    named = args.kv_cache_dtype, drafters, args.lora_dtype, overrides.get("head_dtype")
+    is_bound = any("bfloat16" in str(each) for each in named)
     is_bound |= args.quantization in ("fp8_per_channel", "online")
     if args.dtype == "auto" and not is_bound and device_class().widens_weights:
         args.dtype = "float32"

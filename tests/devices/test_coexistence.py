@@ -78,9 +78,8 @@ def test_our_requirements_leave_intels_builds_in_place():
 
 def test_the_recipe_cache(target, tmp_path, monkeypatch):
     def cache(lazy=False, **options):
-        return environment.recipe_cache(
-            EngineArgs(str(target), **options).create_engine_config(), lazy
-        )
+        config = EngineArgs(str(target), **{"dtype": "bfloat16"} | options).create_engine_config()
+        return environment.recipe_cache(config, lazy)
 
     assert cache() is None
     monkeypatch.setitem(vars(envs), "VLLM_DISABLE_COMPILE_CACHE", False)

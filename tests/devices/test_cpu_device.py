@@ -11,15 +11,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from vllm import EngineArgs
 
 from hpu_specdec.devices.cpu import CPUDevice, container
-from hpu_specdec.devices.layers import FP8Linear, RMSNorm, Rotary
+from hpu_specdec.devices.layers import Experts, FP8Linear, RMSNorm, Rotary
 from hpu_specdec.ops.attention.flat import FlatKernels, flat_attention
 from hpu_specdec.ops.attention.metadata import AttentionMetadata
 from hpu_specdec.ops.finite import LARGEST
 from hpu_specdec.ops.fp8 import FP8
-from tests.support.devices import wide
-from tests.support.operators import Operators
+from hpu_specdec.ops.layers import add_lora
+from tests.support.devices import DEVICE, wide
 
 
 @pytest.fixture
@@ -76,25 +77,94 @@ def test_small_layers(device):
     torch.testing.assert_close(found, expected, atol=0, rtol=5e-7, equal_nan=True)
 
 
-@pytest.mark.parametrize("is_ours", [True, False])
-def test_a_graph_of_our_kernels_alone_replays_no_operator(device, is_ours):
-    def block(layers, x):
-        for layer in layers:
-            first, second = layer(x).chunk(2, 1)
-            x = x + first + (second if is_ours else second.clone())
-        return x, x + x
+@pytest.mark.parametrize("is_native", [True, False])
+def test_one_program_serves_layers_that_are_alike_and_several_join(device, is_native):
+    def block(layer, x):
+        first, second = layer(x).chunk(2, 1)
+        return x + first + (second.relu() if is_native else second.sin())
 
-    graph = device.graphs.wrap("test", block)
-    for _ in range(2):  # Other weights and inputs, at other addresses.
-        layers, x = nn.ModuleList(nn.Linear(8, 16) for _ in range(4)), torch.randn(3, 8)
-        expected = block(layers, x)
-        device.load_module(layers)
-        torch.testing.assert_close(graph(layers, x), expected)
-    with Operators() as operators:
-        graph(layers, x)
-    assert ({op for op, _ in operators.calls} <= {torch.ops.aten.empty}) == is_ours
-    torch.testing.assert_close(graph(layers, x.T.contiguous().T), expected)
+    def both(run, layers, x):
+        return x, run(layers[1], run(layers[0], x))
+
+    layers = nn.ModuleList(nn.Linear(8, 16) for _ in range(2))
+    plain, graph = deepcopy(layers), device.graphs.wrap("test", block)
+    device.load_module(layers)
+    joined = device.graphs.join("test", lambda x: both(graph, layers, x))
+    for x in torch.randn(3, 8), torch.randn(3, 8), torch.randn(8, 3).T:
+        launches = device.counters.launches
+        torch.testing.assert_close(joined(x), both(block, plain, x))
+    assert device.counters.launches - launches == (1 if is_native else 2)
     assert device.counters.graphs == {"test": 1}
+
+
+def test_a_large_head_is_rounded_and_takes_new_weights_in_place(device):
+    def new_head(stored):
+        return nn.Sequential(nn.Linear(40, 500), nn.Linear(500, 330)).to(stored).float()
+
+    head, x = new_head(torch.bfloat16), torch.randn(7, 40)
+    device.load_head(head)
+    assert [layer.panels.dtype for layer in head] == [torch.float32, torch.int8]
+    graph = device.graphs.wrap("test", head.forward, head)
+    graph(x)
+    expected = (fresh := new_head(torch.float32))(x)
+    device.stage_weights(head, fresh)()
+    assert 0 < (graph(x) - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_lora_reads_only_each_tokens_own_adapter(device, tokens):
+    matrices = [(torch.randn(12, 300), torch.randn(12, size)) for size in (200, 37)]
+    mask = torch.arange(tokens).remainder(3).unsqueeze(1) == torch.arange(12) // 4
+    mask[:, 8:] = False  # So a third of the tokens have no adapter.
+    output, inputs = torch.randn(tokens, 237), torch.randn(tokens, 300)
+    expected = add_lora(output, inputs, mask, matrices)
+    for a, b in matrices:
+        a[8:] = b[8:] = torch.nan
+    found = device.kernels.add_lora(output, inputs, mask, matrices)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("first_expert", [0, 2])
+def test_experts(device, first_expert):
+    """One expert has more tokens than the cache holds at once, and one has none."""
+    parts = ([nn.Linear(*sizes) for _ in range(4)] for sizes in [(3000, 10), (5, 3000)])
+    plain = nn.ModuleList([Experts(*parts, first_expert=first_expert)])
+    device.load_module(tuned := deepcopy(plain))
+    chosen = torch.stack([torch.full((110,), 2), torch.tensor([0, 1, 4, 5, 7] * 22)], 1)
+    inputs = torch.randn(110, 3000), chosen, torch.rand(110, 2)
+    torch.testing.assert_close(tuned[0](*inputs), plain[0](*inputs))
+
+
+@pytest.mark.parametrize(("size", "block_size"), [(64, 32), (72, 128)])
+def test_a_long_chunk_attends_as_pytorch_does(device, size, block_size):
+    queries, (keys, values) = torch.randn(100, 6, size), torch.randn(2, 2, 8, block_size, size)
+    block_ids = torch.tensor([3, 1, 7, 4, 0])
+    places, end = torch.arange(5 * block_size), 4 * block_size - 3
+    mask = torch.where(places <= torch.arange(end - 100, end).unsqueeze(1), 0, -torch.inf)
+    caches = keys.view(-1, size), values.view(-1, size), torch.tensor([0, 8 * block_size])
+    rest = block_ids, mask, None, [], None, size**-0.5, None
+    listed = (cache[:, block_ids].flatten(1, 2) for cache in (keys, values))
+    expected = nn.functional.scaled_dot_product_attention(
+        queries.transpose(0, 1), *listed, mask, enable_gqa=True
+    )
+    # The buckets are coarse because a block of padding is not read, whatever the mask says.
+    keys[:, 0], mask[:, -block_size:] = torch.nan, 0
+    found = device.kernels.paged[torch.float32].attend(queries.flatten(1), *caches, *rest)
+    torch.testing.assert_close(found, expected.transpose(0, 1).flatten(1))
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype"),
+    [
+        ({}, torch.float32),
+        ({"dtype": "bfloat16"}, torch.bfloat16),
+        ({"kv_cache_dtype": "bfloat16"}, torch.bfloat16),
+        ({"quantization": "fp8_per_channel"}, torch.bfloat16),
+    ],
+)
+def test_the_default_dtype_is_the_fast_one(target, options, dtype):
+    config = EngineArgs(str(target), **options).create_engine_config()
+    assert config.model_config.dtype == (dtype if DEVICE == "cpu" else torch.bfloat16)
 
 
 def test_a_replay_runs_no_python_and_sees_its_state(device):

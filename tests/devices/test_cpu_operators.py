@@ -54,6 +54,7 @@ EXACT = {
     ),
     "writes": written,
     "views": lambda x, y, n, i: (x, x[1:], *[x + 1] * 2, (x + 1)[0], (x + 1).mT, x[:0]),
+    "wide integers": lambda x, y, n, i: torch.cat([torch.tensor([2**40]), i]).split([5, 0]),
     "indices": lambda x, y, n, i: (
         *(y.index_select(1, i), n.index_select(2, i.int()), y.mT.index_select(0, i[::2])),
         *(F.embedding(i.view(2, 2), y[0]), y.gather(2, (n % 700).long()[..., :9])),

@@ -60,7 +60,7 @@ def test_the_cpu_equals_the_dequantised_model(source, tmp_path, name):
     engine = small_engine(checkpoint)
     assert_equal_to(load_target(str(twin)), answer_prompts(engine))
     layers = fp8_layers(engine.runner.target.model).values()
-    assert len(layers) == 2 * 2 + 2 + 2 * EXPERTS["num_experts"]
+    assert len(layers) == 2 * 2 + 2 + 2, "the experts' weights lie in two stacks"
     assert {layer.panels.itemsize for layer in layers} == {1}
 
 

@@ -47,7 +47,9 @@ def test_block_fp8_equals_its_dequantised_twin_and_so_does_its_head(pairs, tmp_p
     found, expected = (engine.run([prompt(30), prompt(5)], 20, logprobs=3) for engine in engines)
     assert_equal_to(load_target(str(twin)), found)
     assert [answer.verifies for answer in found] == [answer.verifies for answer in expected]
-    assert len(fp8_layers(engines[0].runner.drafter.head)) == 3 + 2 + 2 * 8
+    assert len(fp8_layers(engines[0].runner.drafter.head)) == 3 + 2 + (
+        2 if DEVICE == "cpu" else 2 * 8
+    )
     assert max(found[0].bursts) > 1
 
 

@@ -3,7 +3,6 @@
 import gc
 
 import pytest
-import torch
 
 from tests.support.devices import DEVICE, also_lazy, wide
 from tests.support.dynamo import always_dynamo
@@ -17,8 +16,7 @@ from tests.support.engine import Engine, prompt
 def test_an_engine_that_is_shut_down_frees_its_graphs(target):
     def live_graphs():
         gc.collect()
-        ours = sum(type(found).__name__ in ("Tape", "_Trace") for found in gc.get_objects())
-        return ours + len(torch.jit._state._python_cu.get_functions())
+        return sum(type(found).__name__ in ("Tape", "Program") for found in gc.get_objects())
 
     before = live_graphs()
     with always_dynamo():

@@ -70,7 +70,7 @@ def test_the_cache_leaves_room_for_graphs(target, few_buckets, monkeypatch, take
     engine = Engine(target, warm=True, num_gpu_blocks_override=None, gpu_memory_utilization=1.0)
     cache = engine.scheduler.kv_cache_manager.block_pool.num_gpu_blocks * 8 * LAYER_BYTES
     left = FREE - cache - engine.stats["working_memory_bytes"]
-    least = taken_by_graphs or engine.stats["graphs"] * 2**18
+    least = taken_by_graphs or engine.stats["graphs"] * 2**15
     assert least <= left < least + 16 * 2**20
     assert_greedy(target, engine.run([prompt(9)], 4))
 

@@ -62,7 +62,9 @@ def test_a_wheel_runs_the_demo_from_another_folder(tmp_path):
 
 @pytest.fixture(scope="module")
 def engine():
-    return Engine(SMOLLM, speculation(DEMO_HEAD), **edges.TIGHT)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HPU_SPECDEC_EXACT_HEAD", "1")
+        return Engine(SMOLLM, speculation(DEMO_HEAD), **edges.TIGHT)
 
 
 @wide

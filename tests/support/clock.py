@@ -20,6 +20,8 @@ def clock_of_graphs(monkeypatch, **seconds):
         return run
 
     monkeypatch.setattr(Graphs, "wrap", timed)
+    # The graphs within one that is joined would not be called.
+    monkeypatch.setattr("hpu_specdec.devices.cpu.replay.NativeGraphs.join", Graphs.join)
     monkeypatch.setattr(device_class(), "timestamp", lambda _: clock.now)
     monkeypatch.setattr(device_class(), "seconds_between", lambda _, start, end: end - start)
     return clock

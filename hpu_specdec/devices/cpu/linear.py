@@ -133,10 +133,10 @@ class PanelLinear(nn.Module):
         return cls(codes, joined_biases(plain), scales, plain[0].group_size)
 
     @classmethod
-    def of_head(cls, plain: nn.Linear) -> "PanelLinear":
+    def of_head(cls, plain: nn.Linear, is_exact: bool = False) -> "PanelLinear":
         """Its form depends on its shape alone, so a hot swap can put any weight in its place."""
         weight = plain.weight.data
-        if weight.numel() < _MIN_ROUNDED_WEIGHTS:
+        if is_exact or weight.numel() < _MIN_ROUNDED_WEIGHTS:
             return cls(weight, plain.bias, may_halve=False)
         scales = weight.abs().amax(1, keepdim=True).float().clamp_min(1e-30) / 127
         return cls((weight / scales).round_().to(torch.int8), plain.bias, scales.T)

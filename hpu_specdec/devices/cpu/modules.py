@@ -12,6 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
+from hpu_specdec.config.environment import flag
 from hpu_specdec.devices.cpu.experts import ChosenExperts
 from hpu_specdec.devices.cpu.layers import FusedRMSNorm, FusedRotary, FusedSiluAndMul
 from hpu_specdec.devices.cpu.linear import PanelLinear
@@ -45,8 +46,10 @@ def tune(model: nn.Module) -> None:
 
 
 def tune_head(head: nn.Module) -> None:
+    is_exact = flag("HPU_SPECDEC_EXACT_HEAD")
+
     def in_panels(module: nn.Module) -> nn.Module | None:
-        return PanelLinear.of_head(module) if isinstance(module, nn.Linear) else None
+        return PanelLinear.of_head(module, is_exact) if isinstance(module, nn.Linear) else None
 
     swap_modules(head, in_panels)
     tune(head)

@@ -22,7 +22,7 @@ _ALIGNMENT = 64
 
 
 def storage_of(tensor: Tensor) -> int:
-    return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.itemsize
+    return tensor.untyped_storage().data_ptr()
 
 
 class Fallback:

@@ -109,9 +109,9 @@ class _Operators(TorchDispatchMode):
         elif _is_made_of_others(operator):
             with self:
                 return operator._op_dk(_COMPOSITE, *args, **kwargs)
+        known = {storage_of(each) for each in tensors_in((args, kwargs))}
         result = operator(*args, **kwargs)
         outputs = list(tensors_in(result))
-        known = {storage_of(each) for each in tensors_in((args, kwargs))}
         new = [each for each in outputs if storage_of(each) not in known]
         if outputs and not (new or _writes(operator)):  # These are views.
             return result
@@ -135,5 +135,6 @@ def _writes(operator: Any) -> bool:
 
 @cache
 def _is_made_of_others(operator: Any) -> bool:
-    """One that may be a view, such as `reshape`, is at most a copy."""
-    return not operator.is_view and operator.has_kernel_for_dispatch_key(_COMPOSITE)
+    """One that may be a view, such as `reshape`, is at most a copy. `one_hot` reads its data."""
+    is_whole = operator.is_view or operator is torch.ops.aten.one_hot.default
+    return not is_whole and operator.has_kernel_for_dispatch_key(_COMPOSITE)

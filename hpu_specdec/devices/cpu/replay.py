@@ -168,9 +168,9 @@ def _flatten(values: Sequence[Any], tensors: list[Tensor], modules: list[nn.Modu
     """Return the `signature` of the values, and collect their parts, in one quick walk."""
     key: list[Hashable] = []
     for value in values:
-        if type(value) is Tensor:
+        if isinstance(value, Tensor):
             tensors.append(value if value.is_contiguous() else value.contiguous())
-            key.append(value.shape)
+            key.append((value.shape, value.dtype))
         elif isinstance(value, (tuple, list)):
             key.append(_flatten(value, tensors, modules))
         elif isinstance(value, nn.Module):

@@ -103,6 +103,8 @@ def _clamp(out: Tensor, values: Tensor, low: Any = None, high: Any = None) -> No
 
 
 def _nan_to_num(out: Tensor, values: Tensor, nan: Any = None, *limits: Any) -> None:
+    if not out.is_floating_point():
+        raise NoKernel
     largest, (high, low) = torch.finfo(out.dtype).max, (*limits, None, None)[:2]
     kept, is_hit = values, _temporary(out, torch.bool)
     for old, new, default in (torch.inf, high, largest), (-torch.inf, low, -largest):

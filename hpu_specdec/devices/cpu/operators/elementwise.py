@@ -99,6 +99,7 @@ _COPY = -1  # in place of an index into `NAMES`
 _DTYPES = torch.float32, torch.bfloat16, torch.int32, torch.int64, torch.bool, torch.uint8
 _FLOAT32, _BFLOAT16, _INT32, _INT64, _BOOL, _BYTE, _COUNTED = range(7)
 _KINDS = {dtype: kind for kind, dtype in enumerate(_DTYPES)}
+_EXACT = _KINDS.keys() - {torch.int64}
 _DIMS, _STRETCH = 4, 512
 _FIRST_OPERAND, _OPERAND_WORDS = 3 + _DIMS, 2 + _DIMS
 _MIN_SHARED_ELEMENTS = 2**14
@@ -230,6 +231,8 @@ def elementwise(name: str | None, out: Tensor, *operands: Tensor | float) -> Ten
     is_float = name not in (None, *_OF_INTEGERS) or any(map(_is_float, operands))
     if name and name not in (_OF_FLOATS if is_float else _OF_INTEGERS):
         raise NoKernel
+    if out.dtype == torch.int64 and name in ("mul", "bitwise_left_shift"):  # It may be a hash.
+        raise NoKernel
     heads = [_operand(each, is_float) for each in (out, *operands)]
     layouts = ((x.shape, x.stride()) if isinstance(x, Tensor) else ((), ()) for x in operands)
     sizes, *strides = _merged(out.shape, ((out.shape, out.stride()), *layouts))
@@ -242,9 +245,10 @@ def elementwise(name: str | None, out: Tensor, *operands: Tensor | float) -> Ten
 
 
 def copy_elements(out: Tensor, values: Tensor | float) -> Tensor:  # any shape, as they broadcast
-    if isinstance(values, Tensor) and out.dtype == values.dtype and out.dtype not in _KINDS:
-        bits = out.unsqueeze(-1).view(torch.uint8), values.unsqueeze(-1).view(torch.uint8)
-        return elementwise(None, *bits).view(out.dtype).squeeze(-1)
+    if isinstance(values, Tensor) and out.dtype == values.dtype and out.dtype not in _EXACT:
+        unit = torch.uint8 if out.itemsize < 4 else torch.int32
+        elementwise(None, out.unsqueeze(-1).view(unit), values.unsqueeze(-1).view(unit))
+        return out
     return elementwise(None, out, values)
 
 

@@ -46,6 +46,9 @@ def _index(arguments: Any, thread: int, threads: int) -> None:
         row, own = table + (group * length + index) * size, listed + item * size
         if not 0 <= index < length:
             pointer(fault, INT)[0] = 1
+            # The graph runs on to its end, and may use these as indices.
+            for i in range(size if action == READ else 0):
+                pointer(own, numba.uint8)[i] = 0
         elif action == READ and size == 4:
             pointer(own, numba.int32)[0] = pointer(row, numba.int32)[0]
         elif action == READ:
