@@ -1,4 +1,4 @@
-"""Whether the defaults pay for SmolLM2-135M-Instruct in float32, and whether the server knows it.
+"""Whether the defaults pay for SmolLM2-135M-Instruct, and whether the server knows it.
 
     python benchmarks/payoff.py load [REQUESTS ...]    # chat, against plain and each fixed k
     python benchmarks/payoff.py headless [REQUESTS ...]  # the same and edits, without a head
@@ -38,6 +38,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from hpu_specdec import DEMO_HEAD, DEMO_TARGET
 from hpu_specdec.config.widths import DraftPlan
 from hpu_specdec.runner.metrics import speed_up
+from hpu_specdec.runner.worker import HPUWorker
 from hpu_specdec.scheduler import policy
 from hpu_specdec.tools.bench.prompts import BUILT_IN
 from hpu_specdec.training.stepping import submit
@@ -49,12 +50,22 @@ WEIGHTS: dict[str, torch.Tensor] = {}
 CHAT, EDITS = BUILT_IN["chat"], BUILT_IN["edit"]
 
 
+def share_weights(worker: HPUWorker, warm_up=HPUWorker.compile_or_warm_up_model):
+    """Where its weights happen to lie can make an engine 3% quicker, so all have the same ones."""
+    for name, weight in worker.get_model().named_buffers():
+        if name.endswith("panels"):
+            weight.data = WEIGHTS.setdefault(name, weight.data)
+    return warm_up(worker)
+
+
+HPUWorker.compile_or_warm_up_model = share_weights
+
+
 class Engine:
     def __init__(self, head: str | None = None, k: int = MAX_DRAFTS, **settings) -> None:
         drafter = {"method": head} if head == LOOKUP else {"method": "eagle3", "model": head}
         self.llm = LLM(
             DEMO_TARGET,
-            dtype="float32",
             max_model_len=512,
             max_num_seqs=32,
             num_gpu_blocks_override=1 + 32 * 8,
@@ -68,10 +79,6 @@ class Engine:
         [self.worker] = self.llm.collective_rpc(lambda worker: worker)
         self.worker.device.timestamp = lambda: self._clock + time.perf_counter() - self._began
         self._clock, self._began, self.has_plain_steps = 0.0, 0.0, True
-        # Where its weights happen to lie can make an engine 3% quicker, so all have the same ones.
-        for name, weight in self.worker.get_model().named_buffers():
-            if name.endswith("panels"):
-                weight.data = WEIGHTS.setdefault(name, weight.data)
         # First-use costs are not timed: new pages, and a collection that walks all the engines.
         with torch.inference_mode():
             for tensor in self.worker.runner.written_tensors():
