@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
 from torch import Tensor
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
@@ -65,11 +64,12 @@ class AsyncOutput(AsyncModelRunnerOutput):
                 [read() for read in reads], most
             )
 
-        token_ids = by_slot.numpy()[self._slots]
-        for index, column in reversed(np.argwhere(token_ids <= NOT_FINITE).tolist()):
-            result.not_finite[result.req_ids[index]] = NOT_FINITE - int(token_ids[index, column])
-            token_ids[index, column:] = PLACEHOLDER_TOKEN_ID
-        by_request = token_ids.tolist()
+        by_request = by_slot.numpy()[self._slots].tolist()
+        for req_id, tokens in zip(result.req_ids, by_request, strict=True):
+            if min(tokens) <= NOT_FINITE:
+                column = next(n for n, token in enumerate(tokens) if token <= NOT_FINITE)
+                result.not_finite[req_id] = NOT_FINITE - tokens[column]
+                tokens[column:] = [PLACEHOLDER_TOKEN_ID] * (len(tokens) - column)
         result.sampled_token_ids = [
             [token % SOURCE_UNIT for token in tokens if token >= 0] if samples else []
             for tokens, samples in zip(by_request, self._samples, strict=True)

@@ -20,11 +20,13 @@ from hpu_specdec.config.limits import CPU
 from hpu_specdec.devices.base import Capacity, Device
 from hpu_specdec.devices.cpu import container
 from hpu_specdec.devices.cpu.heap import keep_freed_memory, return_freed_memory
+from hpu_specdec.devices.cpu.pages import in_huge_pages
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 _MEMORY_CHECK_SECONDS, _LOW_MEMORY_BYTES = 0.5, 2**29
+_SMALL_BYTES = 2**20
 
 
 class CPUDevice(Device):
@@ -90,9 +92,10 @@ class CPUDevice(Device):
         return commit
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if (size := math.prod(shape) * dtype.itemsize) <= _SMALL_BYTES:  # such as LoRA's matrices
+            return in_huge_pages(shape, dtype).zero_()
         # New pages are zero already, so cache that is never used costs no memory. NumPy would ask
         # for huge pages, of which the null block alone would take one for each head of each cache.
-        size = math.prod(shape) * dtype.itemsize
         self._mappings.add(mapping := mmap.mmap(-1, size + mmap.PAGESIZE, mmap.MAP_PRIVATE))
         # Attention over a long context is a tenth slower if the cache starts on a page's edge.
         memory = np.frombuffer(mapping, np.uint8, size, offset=16)

@@ -8,6 +8,7 @@ Each word of a table has a value, and the number of an address that the caller a
 import ctypes
 import os
 import struct
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -34,6 +35,8 @@ INT, FLOAT = numba.int64, numba.float32
 
 SOURCE_BITS = 16  # the low bits of a table's word, which number the address to add
 _HEADER_WORDS = 3
+_ALL_THREADS = 0  # as OpenMP takes it
+_MOST_SPINS = 1000  # After so many, the other threads may be waiting for this one's core.
 _MIN_SHARED_WORK = 2**15  # With fewer operations, waiting for a thread costs more than it saves.
 # A kernel raises nothing and allocates nothing, so it need not count references either.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
@@ -70,6 +73,7 @@ if not os.environ.get("OMP_NUM_THREADS"):
 _openmp.omp_set_max_active_levels(1)
 _openmp.GOMP_parallel.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_uint] * 2
 
+_arrivals, _running = ctypes.c_int64(), threading.Lock()  # as in `_wait_for_threads`
 _is_out_of_range = ctypes.c_int64()
 OUT_OF_RANGE = ctypes.addressof(_is_out_of_range)  # A kernel reports a bad index here.
 
@@ -145,7 +149,9 @@ def launch_words(compiled: Any, is_shared: bool, arguments: Launch) -> None:
 def run(addresses: Sequence[int], is_shared: bool) -> None:
     """Run the table at the first address. Its words refer to the others."""
     packed = struct.pack(f"{len(addresses)}q", *addresses)
-    _openmp.GOMP_parallel(_enter.address, packed, torch.get_num_threads() if is_shared else 1, 0)
+    with _running:
+        _arrivals.value = 0
+        _openmp.GOMP_parallel(_enter.address, packed, _ALL_THREADS if is_shared else 1, 0)
     if _is_out_of_range.value:
         _is_out_of_range.value = 0
         raise IndexError("An index is out of range.")
@@ -247,9 +253,38 @@ def _external(name: str, signature: Any, address: Any = None) -> Any:
     return numba.types.ExternalFunction(name, signature)
 
 
-wait_for_threads = _external("GOMP_barrier", numba.void())
+_give_way = _external("sched_yield", numba.int32())
 _thread_number = _external("omp_get_thread_num", numba.int32())
 _thread_count = _external("omp_get_num_threads", numba.int32())
+binding.add_symbol("hpu_specdec_arrivals", ctypes.addressof(_arrivals))
+
+
+@intrinsic(prefer_literal=True)
+def _count_arrivals(_: Any, is_arriving: Any) -> Any:
+    """Add this thread and return the count before it, or else pause and return the count."""
+
+    def generate(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        module, name = builder.module, "hpu_specdec_arrivals"
+        count = module.globals.get(name) or cgutils.add_global_variable(
+            module, cgutils.intp_t, name
+        )
+        if is_arriving.literal_value:
+            return builder.atomic_rmw("add", count, cgutils.intp_t(1), "acq_rel")
+        kind = cgutils.ir.FunctionType(cgutils.ir.VoidType(), [])
+        builder.call(cgutils.get_or_insert_function(module, kind, "llvm.x86.sse2.pause"), [])
+        return builder.load_atomic(count, "acquire", 8)
+
+    return INT(is_arriving), generate
+
+
+@inlined
+def _wait_for_threads(threads: int) -> None:
+    """OpenMP's own barrier makes a system call each time, and a pass has hundreds."""
+    wanted, spins = (_count_arrivals(True) // threads + 1) * threads, 0
+    while _count_arrivals(False) < wanted:
+        spins += 1
+        if spins > _MOST_SPINS:
+            _give_way()
 
 
 @kernel
@@ -268,7 +303,7 @@ def run_table(addresses: Any, thread: int, threads: int) -> None:
                 source = table[start + i] & (2**SOURCE_BITS - 1)
                 words[i] = (table[start + i] >> SOURCE_BITS) + (addresses[source] if source else 0)
         if threads > 1 and start > 1 and (is_shared or was_shared):
-            wait_for_threads()
+            _wait_for_threads(threads)
         if is_shared or thread == 0:
             _call(words[1], resolved + 8 * _HEADER_WORDS, thread, threads if is_shared else 1)
         start, was_shared = start + length, is_shared

@@ -17,16 +17,17 @@ from hpu_specdec.devices.cpu.kernels import (
     share,
     unpack,
 )
-from hpu_specdec.devices.cpu.vectors import READ_AGAIN, prefetch
+from hpu_specdec.devices.cpu.vectors import READ_ONCE, prefetch
 from hpu_specdec.ops import layers
 
 _MASK = numba.uint8[:, ::1]
+_ROWS_AHEAD = 2
 
 
 @inlined
 def _ask_for(row: Any) -> None:
     for offset in range(0, 4 * len(row), 64):
-        prefetch(row.ctypes.data + offset, READ_AGAIN)
+        prefetch(row.ctypes.data + offset, READ_ONCE)
 
 
 @kernel
@@ -36,16 +37,22 @@ def _add_update(arguments: Any, thread: int, threads: int) -> None:
     for token in share(len(out), thread, threads):
         own, into = inputs[token], out[token]
         update[:] = 0
+        # Each matrix is too short for the processor to learn to read ahead in it.
+        asked, waiting = 0, 0
         for row in range(len(first)):
+            while waiting < _ROWS_AHEAD and asked < len(first):
+                if mask[token, asked]:
+                    _ask_for(first[asked])
+                    _ask_for(second[asked])
+                    waiting += 1
+                asked += 1
             if mask[token, row]:
-                if row + 1 < len(first) and mask[token, row + 1]:
-                    _ask_for(first[row + 1])
-                    _ask_for(second[row + 1])
                 down, up, factor = first[row], second[row], np.float32(0)
                 for i in range(len(down)):
                     factor += own[i] * down[i]
                 for i in range(len(up)):
                     update[i] += factor * up[i]
+                waiting -= 1
         for i in range(len(update)):
             into[i] += update[i]
 

@@ -4,6 +4,7 @@ An operator for which we have no kernel is a `Fallback`. It cuts the table in tw
 """
 
 import ctypes
+import threading
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 from itertools import chain, groupby
@@ -19,6 +20,17 @@ from hpu_specdec.devices.cpu.kernels import SOURCE_BITS
 from hpu_specdec.devices.signatures import rebuilder, tensors_in
 
 _ALIGNMENT = 64
+_HOT_BYTES = 2**20
+
+
+class _Hot(threading.local):
+    """Small programs share their scratch memory, which spares each replay an allocation."""
+
+    def __init__(self) -> None:
+        self.scratch = torch.empty(_HOT_BYTES, dtype=torch.uint8)
+
+
+_hot = _Hot()
 
 
 def storage_of(tensor: Tensor) -> int:
@@ -116,7 +128,7 @@ class Program:
 
     def __call__(self, addresses: list[int]) -> list[Tensor]:
         outputs = [torch.empty(shape, dtype=dtype) for shape, dtype in self.outputs]
-        scratch = self.new_scratch()
+        scratch = _hot.scratch if self._scratch_bytes <= _HOT_BYTES else self.new_scratch()
         addresses = [0, *addresses, *map(Tensor.data_ptr, outputs), scratch.data_ptr()]
         for words, address, is_shared, fallback in self._parts:
             if fallback is None:
