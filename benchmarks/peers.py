@@ -167,7 +167,7 @@ def start_sides(options: argparse.Namespace, stack: ExitStack) -> dict[str, Side
     folder, sides = Path(stack.enter_context(tempfile.TemporaryDirectory())), {}
     for kind in options.kinds:
         write_gguf(options.target, folder / kind, kind)
-        variants = {"": {}} | (LOOKUPS if kind == "BF16" and not options.draft_model else {})
+        variants = {"": {}} | (LOOKUPS if kind == "F16" and not options.draft_model else {})
         if options.draft_model and kind in EXACT_KINDS:
             write_gguf(options.draft_model, draft := folder / f"draft-{kind}", kind)
             variants["draft model"] = {"spec-type": "draft-simple", "spec-draft-model": draft}

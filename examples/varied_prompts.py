@@ -42,7 +42,7 @@ TASKS = (
 
 
 def main(target, count, output):
-    llm = LLM(target, dtype="float32", max_model_len=256, max_num_seqs=128, enforce_eager=True)
+    llm = LLM(target, max_model_len=256, max_num_seqs=128, enforce_eager=True)
     mark, choose = "<the user's words>", random.Random(0).choice
     turn = llm.get_tokenizer().apply_chat_template(
         [{"role": "user", "content": mark}], tokenize=False
