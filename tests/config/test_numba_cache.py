@@ -12,7 +12,9 @@ from hpu_specdec.tools.tuning.args import TuningArgs
 from tests.support.devices import wide
 
 KERNEL = """
-from hpu_specdec.devices.cpu.kernels import FLOATS, kernel, unpack
+from hpu_specdec.devices.cpu.loops.compiling import FLOATS
+from hpu_specdec.devices.cpu.loops.compiling import kernel
+from hpu_specdec.devices.cpu.loops.compiling import unpack
 from loops.derived import VALUE
 
 @kernel
@@ -35,7 +37,7 @@ def package(tmp_path, monkeypatch):
 
 def start():
     """Import the kernel as a new process would. Return its result, and its hits in the cache."""
-    from hpu_specdec.devices.cpu.kernels import launch  # It starts threads, so no fork may follow.
+    from hpu_specdec.devices.cpu.kernels import launch
 
     for name in [name for name in sys.modules if name.partition(".")[0] == "loops"]:
         del sys.modules[name]

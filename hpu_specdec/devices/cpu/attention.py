@@ -8,25 +8,23 @@ import torch
 from torch import Tensor
 
 from hpu_specdec.config.limits import MAX_DEPTH
-from hpu_specdec.devices.cpu.kernels import (
+from hpu_specdec.devices.cpu.kernels import as_rows, empty, launch
+from hpu_specdec.devices.cpu.loops.compiling import (
     FLOAT,
     FLOATS,
     INT,
     INTS,
     LONGS,
     MATRIX,
-    as_rows,
-    empty,
     kernel,
-    launch,
     matrix_on_stack,
     on_stack,
     pointer,
     share,
     unpack,
 )
-from hpu_specdec.devices.cpu.softmax import count_seen, into_panel, soften
-from hpu_specdec.devices.cpu.vectors import (
+from hpu_specdec.devices.cpu.loops.softmax import count_seen, into_panel, soften
+from hpu_specdec.devices.cpu.loops.vectors import (
     PANEL,
     READ_AGAIN,
     at,

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hpu_specdec.devices.cpu.kernels import INT, INTS, LONGS, empty, kernel, launch, unpack
+from hpu_specdec.devices.cpu.kernels import empty, launch
 from hpu_specdec.devices.cpu.layers import FusedSiluAndMul
 from hpu_specdec.devices.cpu.linear import PanelLinear, joined_biases
+from hpu_specdec.devices.cpu.loops.compiling import INT, INTS, LONGS, kernel, unpack
 from hpu_specdec.devices.layers import Experts, FP8Linear, MXFP4Linear
 from hpu_specdec.ops.experts import activate
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hpu_specdec.devices.cpu.vectors import FP8_SHORTFALL
+from hpu_specdec.devices.cpu.loops.vectors import FP8_SHORTFALL
 from hpu_specdec.devices.kernels import FP8Casts
 from hpu_specdec.ops.fp8 import FP8, FP8_MAX
 

@@ -6,15 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hpu_specdec.devices.cpu.kernels import (
+from hpu_specdec.devices.cpu.kernels import as_rows, empty, launch
+from hpu_specdec.devices.cpu.loops.compiling import (
     FLOAT,
     FLOATS,
     INTS,
     MATRIX,
-    as_rows,
-    empty,
     kernel,
-    launch,
     share,
     unpack,
 )

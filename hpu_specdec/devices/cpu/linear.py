@@ -14,20 +14,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hpu_specdec.devices.cpu.kernels import (
+from hpu_specdec.devices.cpu.kernels import as_rows, empty, launch
+from hpu_specdec.devices.cpu.loops.compiling import (
     INT,
     INTS,
     MATRIX,
-    as_rows,
-    empty,
     kernel,
-    launch,
     matrix_on_stack,
     share,
     unpack,
 )
-from hpu_specdec.devices.cpu.pages import in_huge_pages
-from hpu_specdec.devices.cpu.vectors import (
+from hpu_specdec.devices.cpu.loops.vectors import (
     FP8_SHORTFALL,
     LANES,
     PANEL,
@@ -38,6 +35,7 @@ from hpu_specdec.devices.cpu.vectors import (
     multiply,
     scale_and_add,
 )
+from hpu_specdec.devices.cpu.pages import in_huge_pages
 from hpu_specdec.devices.layers import FP8Linear
 
 _CACHED_INPUTS = 2**17  # So many floats of the input stay in the L2 cache as the panels go by.

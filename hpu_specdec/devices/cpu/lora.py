@@ -7,17 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpu_specdec.devices.cpu.kernels import (
+from hpu_specdec.devices.cpu.kernels import as_rows, launch
+from hpu_specdec.devices.cpu.loops.compiling import (
     MATRIX,
-    as_rows,
     inlined,
     kernel,
-    launch,
     matrix_on_stack,
     share,
     unpack,
 )
-from hpu_specdec.devices.cpu.vectors import READ_ONCE, prefetch
+from hpu_specdec.devices.cpu.loops.vectors import READ_ONCE, prefetch
 from hpu_specdec.ops import layers
 
 _MASK = numba.uint8[:, ::1]

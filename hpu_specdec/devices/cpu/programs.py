@@ -16,7 +16,7 @@ from torch import Tensor
 
 from hpu_specdec.config.limits import cdiv
 from hpu_specdec.devices.cpu import kernels
-from hpu_specdec.devices.cpu.kernels import SOURCE_BITS
+from hpu_specdec.devices.cpu.loops.tables import SOURCE_BITS, run, run_table
 from hpu_specdec.devices.signatures import rebuilder, tensors_in
 
 _ALIGNMENT = 64
@@ -133,7 +133,7 @@ class Program:
         for words, address, is_shared, fallback in self._parts:
             if fallback is None:
                 addresses[0] = address
-                kernels.run(addresses, is_shared)
+                run(addresses, is_shared)
             else:
                 addresses[0], places = 0, (divmod(word, 2**SOURCE_BITS) for word in words.tolist())
                 fallback([addresses[source] + offset for offset, source in places])
@@ -142,7 +142,7 @@ class Program:
     def launch(self, tensors: Sequence[Tensor]) -> None:
         """Become one launch of the program that is being recorded. It must have no fallback."""
         for part in self._parts:
-            kernels.launch_words(kernels.run_table, part.is_shared, [part.address, *tensors])
+            kernels.launch_words(run_table, part.is_shared, [part.address, *tensors])
 
     def new_scratch(self) -> Tensor:
         return torch.empty(self._scratch_bytes, dtype=torch.uint8)

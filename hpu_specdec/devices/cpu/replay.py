@@ -165,7 +165,7 @@ class JoinedGraph(Graph):
 
 
 def _flatten(values: Sequence[Any], tensors: list[Tensor], modules: list[nn.Module]) -> Hashable:
-    """Return the `signature` of the values, and collect their parts, in one quick walk."""
+    """Return what tells one capture from another, and collect the tensors and the modules."""
     key: list[Hashable] = []
     for value in values:
         if isinstance(value, Tensor):

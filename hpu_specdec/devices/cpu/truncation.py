@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from hpu_specdec.devices.cpu.kernels import MATRIX, empty, kernel, launch, share, unpack
+from hpu_specdec.devices.cpu.kernels import empty, launch
+from hpu_specdec.devices.cpu.loops.compiling import MATRIX, kernel, share, unpack
 
 # The bits of positive floats are ordered as the floats are.
 _SMALLEST = int(np.float32(2.0**-32).view(np.int32))

@@ -17,19 +17,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from hpu_specdec.devices.cpu.kernels import (
-    INT,
-    Launch,
-    empty,
-    float_bits,
-    inlined,
-    kernel,
-    launch_words,
-    on_stack,
-    pointer,
-    share,
-)
-from hpu_specdec.devices.cpu.vectors import exp, log
+from hpu_specdec.devices.cpu.kernels import Launch, empty, float_bits, launch_words
+from hpu_specdec.devices.cpu.loops.compiling import INT, inlined, kernel, on_stack, pointer, share
+from hpu_specdec.devices.cpu.loops.vectors import exp, log
 
 
 class NoKernel(Exception):

@@ -9,16 +9,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from hpu_specdec.devices.cpu.kernels import (
-    INT,
-    OUT_OF_RANGE,
-    Address,
-    kernel,
-    launch,
-    pointer,
-    share,
-    unpack,
-)
+from hpu_specdec.devices.cpu.kernels import Address, launch
+from hpu_specdec.devices.cpu.loops.compiling import INT, kernel, pointer, share, unpack
+from hpu_specdec.devices.cpu.loops.tables import OUT_OF_RANGE
 from hpu_specdec.devices.cpu.operators.elementwise import NoKernel, contiguous
 
 READ, WRITE, ADD, MAX = range(4)  # The last two are for float32.

@@ -10,21 +10,19 @@ import torch
 from numba import float32, int32
 from torch import Tensor
 
-from hpu_specdec.devices.cpu.kernels import (
+from hpu_specdec.devices.cpu.kernels import Address, empty, launch
+from hpu_specdec.devices.cpu.loops.compiling import (
     INT,
     LONGS,
     MATRIX,
-    Address,
-    empty,
     inlined,
     kernel,
-    launch,
     pointer,
     share,
     unpack,
 )
+from hpu_specdec.devices.cpu.loops.vectors import exp
 from hpu_specdec.devices.cpu.operators.elementwise import NoKernel, contiguous, copy_elements
-from hpu_specdec.devices.cpu.vectors import exp
 
 REDUCTIONS = "sum", "amax", "amin", "argmax", "cumsum", "_softmax", "_log_softmax"
 _SUM, _MAX, _MIN, _ARGMAX, _CUMSUM, _SOFTMAX, _LOG_SOFTMAX = range(len(REDUCTIONS))

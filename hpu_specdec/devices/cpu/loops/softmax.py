@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from hpu_specdec.devices.cpu.vectors import (
+from hpu_specdec.devices.cpu.loops.vectors import (
     LANES,
     PANEL,
     READ_AGAIN,

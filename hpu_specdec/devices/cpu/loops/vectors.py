@@ -8,7 +8,7 @@ from llvmlite import binding, ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from hpu_specdec.devices.cpu.kernels import inlined
+from hpu_specdec.devices.cpu.loops.compiling import inlined
 
 _FEATURES = numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
 # The floats in a register, and the registers that may hold sums, with AVX-512 and with AVX2.
