@@ -6,12 +6,25 @@ from importlib.util import find_spec
 from hpu_specdec.devices.base import NO_GAUDI, Device
 from hpu_specdec.devices.hpu.environment import set_bridge_defaults
 
-__all__ = ["Device", "device_class"]
+__all__ = ["Device", "choose_start_method", "device_class"]
+
+
+def _chosen() -> str:
+    return os.environ.get("HPU_SPECDEC_DEVICE", "hpu").strip().lower()
+
+
+def choose_start_method() -> None:
+    """`vllm serve` spawns its engine for the sake of accelerators, unless told otherwise first.
+
+    The CPU has no driver that a fork would break, and a fork need not import vLLM again.
+    """
+    if _chosen() == "cpu":
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
 
 
 def device_class(name: str | None = None) -> type[Device]:
     """By default, the device that `HPU_SPECDEC_DEVICE` names. There is no fallback."""
-    name = name or os.environ.get("HPU_SPECDEC_DEVICE", "hpu").strip().lower()
+    name = name or _chosen()
     if name == "cpu":
         from hpu_specdec.devices.cpu import CPUDevice
 

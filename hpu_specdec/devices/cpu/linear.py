@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -168,9 +169,11 @@ def joined_biases(layers: Sequence[Any]) -> Tensor | None:  # [E, out]
 
 
 def _fits(weight: Tensor, dtype: torch.dtype) -> bool:  # [out, in]
-    """It takes a few rows at a time, which stay in the cache."""
-    errors = (rows.to(dtype).float().sub_(rows).abs_().amax() for rows in weight.split(256))
-    return weight.dtype == torch.float32 and not any(errors)
+    if weight.dtype != torch.float32:
+        return False
+    if dtype == torch.bfloat16:  # This is the usual case, for which one quick pass will do.
+        return not np.bitwise_or.reduce(weight.numpy().view(np.int32), None) & 0xFFFF
+    return torch.equal(weight.to(dtype).float(), weight)
 
 
 def _cut_into_panels(weights: Sequence[Tensor]) -> Tensor:  # [out, in] each -> as above
