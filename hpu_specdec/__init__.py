@@ -44,7 +44,4 @@ def register() -> str | None:
     if gaudi_plugins("platform"):  # vLLM does not start if two claim it.
         log_once(f"hpu-specdec stands down for vllm-gaudi. To use it, set {SELECT_US}.")
         return None
-    from hpu_specdec.devices import choose_start_method
-
-    choose_start_method()
     return "hpu_specdec.platform.HPUPlatform"

@@ -20,7 +20,7 @@ from hpu_specdec.config.limits import Limits
 from hpu_specdec.config.settings import settings_of
 from hpu_specdec.config.snapshots import num_snapshots
 from hpu_specdec.config.widths import tree_nodes
-from hpu_specdec.devices import device_class
+from hpu_specdec.devices import choose_start_method, device_class
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -33,6 +33,8 @@ _MIDDLEWARE = [
     "hpu_specdec.online.opt_out.RememberRequest",
     "hpu_specdec.endpoint.RefreshMetrics",
 ]
+
+choose_start_method()  # vLLM's command line chooses before it calls any hook.
 
 
 class HPUPlatform(Platform):
