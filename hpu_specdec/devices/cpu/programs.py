@@ -6,7 +6,7 @@ An operator for which we have no kernel is a `Fallback`. It cuts the table in tw
 import ctypes
 import threading
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, groupby
 from typing import Any, NamedTuple
 
@@ -103,10 +103,8 @@ class Program:
         }
         offsets, self._scratch_bytes = _share_memory(steps, scratch)
         # All the scratch memory becomes one source, which follows the outputs.
-        numbers, starts = (
-            np.arange(1 + num_inputs + len(sizes)),
-            np.zeros(1 + num_inputs + len(sizes), int),
-        )
+        numbers = np.arange(1 + num_inputs + len(sizes))
+        starts = np.zeros_like(numbers)
         numbers[list(outputs)] = num_inputs + 1 + np.arange(len(outputs))
         numbers[list(offsets)] = num_inputs + 1 + len(outputs)
         starts[list(offsets)] = list(offsets.values())
@@ -150,7 +148,7 @@ class Program:
 
 def _share_memory(steps: Sequence[Step], sizes: dict[int, int]) -> tuple[dict[int, int], int]:
     """Return an offset for each temporary, and the bytes of all. One that is dead makes room."""
-    uses = [_among(step.sources, sizes) for step in steps]
+    uses = [sizes.keys() & set(step.sources) for step in steps]
     last_use = {source: index for index, sources in enumerate(uses) for source in sources}
     offsets: dict[int, int] = {}
     free: defaultdict[int, list[int]] = defaultdict(list)  # by size
@@ -164,7 +162,3 @@ def _share_memory(steps: Sequence[Step], sizes: dict[int, int]) -> tuple[dict[in
             if last_use[source] == index:
                 free[size].append(offsets[source])
     return offsets, total
-
-
-def _among(sources: list[int], wanted: Container[int]) -> list[int]:
-    return [source for source in set(sources) if source in wanted]

@@ -22,7 +22,7 @@ from hpu_specdec.devices.cpu.operators.elementwise import (
     elementwise,
 )
 from hpu_specdec.devices.cpu.operators.indexing import ADD, MAX, READ, WRITE, index
-from hpu_specdec.devices.cpu.operators.reductions import matmul, reduce, topk
+from hpu_specdec.devices.cpu.operators.reductions import REDUCTIONS, matmul, reduce, topk
 from hpu_specdec.devices.signatures import tensors_in
 
 __all__ = ["NoKernel", "copy_elements", "lower"]
@@ -185,8 +185,7 @@ def _same(function: Callable[..., Any], names: str) -> dict[str, Callable[..., A
 
 _LOWERINGS: dict[str, Callable[..., Any]] = {
     **{name: partial(_plain, name) for name in NAMES},
-    **{name: partial(_reduce, name) for name in ("sum", "amax", "amin", "argmax", "cumsum")},
-    **{name: partial(_reduce, name) for name in ("_softmax", "_log_softmax")},
+    **{name: partial(_reduce, name) for name in REDUCTIONS},
     **_same(lambda *_: None, "empty empty_like empty_strided new_empty"),
     **_same(lambda out, *_: copy_elements(out, 0), "zero zeros zeros_like new_zeros"),
     **_same(lambda out, *_: copy_elements(out, 1), "ones ones_like new_ones"),
