@@ -229,6 +229,7 @@ def _choose_block_size(config: "VllmConfig", default: int) -> None:
 
 def _adjust_for_model(config: "VllmConfig") -> None:
     cache, parallel = config.cache_config, config.parallel_config
+    config.attention_config.backend = None  # vLLM chooses Triton's for Gemma 4.
     if config.quant_config is not None:
         from hpu_specdec.models.quantization.formats import as_ours
 

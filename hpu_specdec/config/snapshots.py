@@ -1,6 +1,8 @@
 """How many snapshots of a recurrent state an engine keeps. Scheduler and worker must agree."""
 
-from typing import TYPE_CHECKING
+import math
+from copy import copy
+from typing import TYPE_CHECKING, Any
 
 from hpu_specdec.config.settings import settings_of
 
@@ -16,16 +18,19 @@ def keeps_snapshots(config: "VllmConfig") -> bool:
     return bool(config.model_config.is_hybrid and config.cache_config.enable_prefix_caching)
 
 
-def recurrent_state_bytes(config: "VllmConfig") -> float:
+def recurrent_state_bytes(config: "VllmConfig") -> int:
     """Of one request, on one rank."""
     if not config.model_config.is_hybrid:
         return 0
-    text = config.model_config.hf_text_config
-    value_size = text.linear_num_value_heads * text.linear_value_head_dim
-    channels = 2 * text.linear_num_key_heads * text.linear_key_head_dim + value_size
-    numbers = value_size * text.linear_key_head_dim + (text.linear_conv_kernel_dim - 1) * channels
-    layers = text.layer_types.count("linear_attention")
-    return 4 * numbers * layers / config.parallel_config.tensor_parallel_size
+    model, plain = config.model_config, copy(config)
+    plain.speculative_config = None  # vLLM would count room for drafts.
+    model_class: Any = model.registry.resolve_model_cls(model.architectures, model)[0]
+    numbers = sum(map(math.prod, model_class.get_mamba_state_shape_from_config(plain)))
+    text = model.hf_text_config
+    kinds = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", ())
+    # In Falcon-H1, every layer has both attention and a state.
+    layers = sum(kind in ("linear_attention", "mamba") for kind in kinds) or text.num_hidden_layers
+    return 4 * numbers * layers
 
 
 def num_snapshots(config: "VllmConfig") -> int:

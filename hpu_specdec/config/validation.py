@@ -38,6 +38,7 @@ THROUGH_TRANSFORMERS = tuple(
     )
 )
 MAX_LOOKUP = 32
+_UNLIMITED = (0, float("inf"))
 BROKEN_GRAMMAR_BACKEND = "lm-format-enforcer"  # It fails on import.
 NOT_APPLIED = ("prompt_logprob_token_ids", "trace_decode_token_ids", "watermarking")
 _NOT_IN_SPECULATION = {
@@ -97,6 +98,8 @@ def unsupported_in_arguments(args: "EngineArgs") -> Iterator[str]:
         yield "the speculation method 'suffix'; use 'ngram_gpu' with the setting history"
     if "medusa" in (args.spec_method, speculation.get("method")):
         yield "the speculation method 'medusa', which vLLM has dropped; use 'eagle3' or 'ngram_gpu'"
+    if args.attention_backend is not None or _option(args.attention_config, "backend"):
+        yield "another attention back end (--attention-backend)"
     if args.return_sampling_mask:
         yield "--return-sampling-mask"
     if args.watermark_config is not None:
@@ -163,8 +166,6 @@ def unsupported_in_engine(config: "VllmConfig") -> Iterator[str]:
         yield "context parallelism"
     if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
         yield "weight offloading"
-    if config.attention_config.backend is not None:
-        yield "another attention back end (--attention-backend)"
     if config.profiler_config.profiler not in (None, "torch"):
         yield f"the profiler {config.profiler_config.profiler}, only torch"
     scheduler = config.scheduler_config.scheduler_cls
@@ -236,8 +237,10 @@ def unsupported_in_model(model: "ModelConfig") -> Iterator[str]:
         yield f"vLLM's Transformers back end, which {model.architectures[0]} would run on"
     if model.is_encoder_decoder:
         yield "encoder-decoder models"
-    if model.is_attention_free or (model.is_hybrid and not _has_delta_rule(model)):
-        yield "recurrent layers other than Qwen's gated delta rule"
+    if model.is_attention_free or (model.is_hybrid and not _has_our_recurrence(model)):
+        yield "recurrent layers other than Mamba-2 and Qwen's gated delta rule beside attention"
+    if tuple(getattr(model.hf_text_config, "time_step_limit", None) or _UNLIMITED) != _UNLIMITED:
+        yield "a time_step_limit, which vLLM would ignore"
     if model.dtype not in (torch.float32, torch.bfloat16):
         yield f"{_name(model.dtype)}, only float32 and bfloat16; set --dtype bfloat16"
     if model.head_dtype != model.dtype:
@@ -292,10 +295,16 @@ def unsupported_in_speculation(speculation: "SpeculativeConfig", backend: str) -
         yield "the quantization inc for a drafter, whose inputs INC has not measured"
 
 
-def _has_delta_rule(model: "ModelConfig") -> bool:
-    """Olmo's form of the rule, which may have negative eigenvalues, is another layer in vLLM."""
+def _has_our_recurrence(model: "ModelConfig") -> bool:
+    """Olmo's form of the delta rule, which may have negative eigenvalues, is another layer."""
     text = model.hf_text_config
-    return hasattr(text, "linear_num_value_heads") and not hasattr(text, "linear_allow_neg_eigval")
+    heads = "linear_num_value_heads", "mamba_n_heads", "mamba_num_heads"
+    return any(hasattr(text, key) for key in heads) and not hasattr(text, "linear_allow_neg_eigval")
+
+
+def _option(config: object, name: str) -> object:
+    """An engine's arguments may hold a config, or the dict to make it of."""
+    return config.get(name) if isinstance(config, dict) else getattr(config, name)
 
 
 def _name(dtype: object) -> str:

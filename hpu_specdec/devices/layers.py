@@ -48,8 +48,13 @@ class Rotary(nn.Module):
     def forward(
         self,
         positions: Tensor,  # [T]
-        *projections: Tensor,  # [T, heads * D] or [T, heads, D] each
-    ) -> tuple[Tensor, ...]:
+        *projections: Any,  # [T, heads * D] or [T, heads, D] each
+    ) -> tuple[Any, ...]:
+        if projections[-1] is None:  # The layer reads another's keys.
+            return *self.turn(positions, *projections[:-1]), None
+        return self.turn(positions, *projections)
+
+    def turn(self, positions: Tensor, *projections: Tensor) -> tuple[Tensor, ...]:  # as above
         angles = self.table.index_select(0, positions)
         if angles.dtype != projections[0].dtype:  # Some models keep their table in float32.
             angles = angles.to(projections[0].dtype)

@@ -20,12 +20,14 @@ from hpu_specdec.models.attention.paged import (
     paged_attention,
 )
 from hpu_specdec.models.attention.places import BlockPlaces
-from hpu_specdec.models.attention.target import CurrentPass, TargetAttention
+from hpu_specdec.models.attention.target import CurrentPass, SharedAttention, TargetAttention
 from hpu_specdec.models.compared import warn_unless_compared
 from hpu_specdec.models.forward import ModelForward
 from hpu_specdec.models.loading.loader import load_model
 from hpu_specdec.models.portable import make_portable
 from hpu_specdec.models.quantization.scales import CacheScales
+from hpu_specdec.models.recurrent.layers import RECURRENT_LAYERS
+from hpu_specdec.models.recurrent.states import Recurrence
 from hpu_specdec.models.regions import cut_into_regions
 from hpu_specdec.models.vocabulary import LMHead
 from hpu_specdec.ops.attention.metadata import (
@@ -41,7 +43,6 @@ from hpu_specdec.ops.pruning import Pruning, gather_kept, scatter_kept
 
 if TYPE_CHECKING:
     from hpu_specdec.models.lora.layers import LoRA
-    from hpu_specdec.models.recurrence import Recurrence
 
 
 class ModelOutput(NamedTuple):
@@ -74,12 +75,7 @@ class Decoder:
         self._dtype = cast(torch.dtype, config.model_config.dtype)
         self.attention: dict[str, PagedAttention] = {}
         self._windows: list[Window | None] = []  # those of its layers, each once
-        self.recurrence: Recurrence | None = None
-        if config.model_config.is_hybrid:
-            # This is imported late, since it imports vLLM's recurrent layer, which takes seconds.
-            from hpu_specdec.models import recurrence
-
-            self.recurrence = recurrence.Recurrence(config, device, self._current)
+        self._shared: list[tuple[SharedAttention, str]] = []  # each with the layer that it reads
 
         is_long = config.model_config.max_model_len > device.limits.max_masked_context
         # A shifted cache hides its first key, so its first slice would need a mask.
@@ -92,8 +88,10 @@ class Decoder:
             warn_unless_compared(config.model_config)
         self.model: Any = loaded.language_model
         self._layers = loaded.layers
-        if self.recurrence is not None:
-            self.recurrence.allocate()
+        for layer, owner in self._shared:  # Layers are loaded in the checkpoint's order.
+            layer.cache = self.attention[owner]
+        is_hybrid = config.model_config.is_hybrid
+        self.recurrence = Recurrence(self.model, config, device) if is_hybrid else None
         self.lm_head = LMHead(self.model)
         self.lora: LoRA | None = None
         if config.lora_config is not None:
@@ -188,8 +186,6 @@ class Decoder:
 
     def _load_to_device(self, part: nn.Module) -> None:
         """Make a loaded part of the model ours, and move it. What is ours already is left alone."""
-        if self.recurrence is not None:
-            self.recurrence.take_over(part)
         for layer in absorb_weights(part, self._dtype):
             layer.attn = self._attention_for(layer, layer.cache_options, None)
         swap_modules(part, self._target_attention)
@@ -197,15 +193,19 @@ class Decoder:
         self._device.load_module(part)
 
     def _target_attention(self, layer: Any) -> nn.Module | None:
-        # `Recurrence` has given a `rule` to each layer that it runs.
-        if not isinstance(layer, AttentionLayerBase) or hasattr(layer, "rule"):
+        if (recurrent := RECURRENT_LAYERS.get(type(layer).__name__)) is not None:
+            return recurrent(layer, self._current)
+        if not isinstance(layer, AttentionLayerBase):
             return None
         layer, model = cast(Any, layer), self._config.model_config
         for option in unsupported_in_attention(layer, model):
             raise ValueError(f"hpu-specdec does not support {option}.")
-        impl = layer.impl
+        impl, window = layer.impl, window_of(layer, model)
+        if (owner := layer.kv_sharing_target_layer_name) is not None:
+            self._shared.append((SharedAttention(self._index_of(window), self._current), owner))
+            return self._shared[-1][0]
         options = layer.num_kv_heads, layer.head_size, impl.scale, impl.soft_cap, impl.sinks
-        return self._attention_for(layer, AttentionOptions(*options), window_of(layer, model))
+        return self._attention_for(layer, AttentionOptions(*options), window)
 
     def _attention_for(
         self, layer: Any, options: AttentionOptions, window: Window | None
@@ -214,11 +214,14 @@ class Decoder:
         options = options._replace(kv_scales=stored or _kv_scales(layer.layer_name, self._config))
         cache = paged_attention(options, self._config, self._device)
         self.attention[layer.layer_name] = cache
+        return TargetAttention(cache, self._index_of(window), self._current)
+
+    def _index_of(self, window: Window | None) -> int:
         if window is not None:
             window = window._replace(key_offset=int(self._is_shifted))
         if window not in self._windows:
             self._windows.append(window)
-        return TargetAttention(cache, self._windows.index(window), self._current)
+        return self._windows.index(window)
 
     def _run_regions(
         self,

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.distributed import get_tp_group
+from vllm.model_executor.layers.linear import ReplicatedLinear
 
-from hpu_specdec.compat.models.experts import has_hash_routing, shared_experts
+from hpu_specdec.compat.models.experts import has_hash_routing, plain_routing, shared_experts
 from hpu_specdec.devices.layers import Experts, linear_of
 from hpu_specdec.ops.experts import ACTIVATIONS, Routing, route
 
@@ -42,9 +43,13 @@ def unsupported_in_experts(runner: Any) -> Iterator[str]:
     for name in ("swiglu_limit", "swiglu_alpha", "swiglu_beta"):
         if getattr(routed, name) is not None:
             yield f"experts with the option {name}"
-    for name in ("routed_input_transform", "routed_output_transform", "shared_expert_gate"):
-        if getattr(runner, name) is not None:
-            yield f"experts with the option {name}"
+    if runner.shared_expert_gate is not None:
+        yield "experts with the option shared_expert_gate"
+    # The ranks' parts are added up after the second of these, so it has to be linear.
+    for name in ("routed_input_transform", "routed_output_transform"):
+        layer = getattr(runner, name)
+        if layer is not None and not (isinstance(layer, ReplicatedLinear) and layer.bias is None):
+            yield f"experts with a {name} other than a matrix"
 
 
 class SparseMoE(nn.Module):
@@ -58,12 +63,15 @@ class SparseMoE(nn.Module):
         routed, bias = runner.routed_experts, runner.routed_experts.e_score_correction_bias
         groups = (routed.num_expert_group, routed.topk_group) if routed.use_grouped_topk else ()
         self.routing = Routing(routed.top_k, routed.renormalize, routed.scoring_func, *groups)
-        self.custom_routing_function = routed.custom_routing_function
+        self.custom_routing_function = plain_routing(routed.custom_routing_function)
         self.register_buffer("score_bias", None if bias is None else bias.data.float())
         # vLLM applies one of these to the weights, and the other to the sum, which is the same.
         self.factor = routed.routed_scaling_factor * runner.routed_scaling_factor
         self.weights_input = routed.apply_router_weight_on_input
         self.gate, self.shared_experts = runner.gate, shared_experts(runner)
+        # Nemotron's experts work in a smaller space than the hidden states have.
+        self.to_latent = runner.routed_input_transform
+        self.from_latent = runner.routed_output_transform
         gate_ups, downs = _take_projections(routed)
         moe = runner.moe_config
         first_expert = moe.ep_rank * routed.local_num_experts
@@ -77,10 +85,13 @@ class SparseMoE(nn.Module):
     ) -> Tensor:  # [T, H]
         logits = router_logits if self.gate is None else self.gate(hidden_states)[0]
         chosen, weights = self._route(hidden_states, logits)
-        weights, inputs = (weights * self.factor).to(hidden_states.dtype), hidden_states
+        weights = (weights * self.factor).to(hidden_states.dtype)
+        inputs = hidden_states if self.to_latent is None else self.to_latent(hidden_states)[0]
         if self.weights_input:
             weights, inputs = weights.new_full(weights.shape, 1.0), inputs * weights
         output = self.experts(inputs, chosen, weights)
+        if self.from_latent is not None:
+            output = self.from_latent(output)[0]
         if self.shared_experts is not None:
             output = output + self.shared_experts(hidden_states)
         return get_tp_group().all_reduce(output) if self.reduces else output

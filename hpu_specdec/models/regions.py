@@ -82,9 +82,12 @@ def _by_layer(graph: fx.Graph, model: nn.Module, layers: nn.ModuleList) -> list[
     left = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
     groups = []
     for call in [node for node in left if _module(node, model) in layers]:
-        group = {call, *(user for user in call.users if user.target is operator.getitem)}
+        group = {call}
         for node in reversed(left):
             group |= set(node.all_input_nodes) if node in group else set()
+        # Regions pass on only tensors, so a tuple is taken apart where it is made.
+        calls = [node for node in group if node.op == "call_module"]
+        group |= {user for node in calls for user in node.users if user.target is operator.getitem}
         groups.append([node for node in left if node in group])
         left = [node for node in left if node not in group]
     return [*groups, left]

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from hpu_specdec.ops.layout import arange
 
-ACTIVATIONS = ("silu", "gelu_tanh", "swigluoai")  # by vLLM's names
-SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0  # of the last
+UNGATED = "relu2_no_mul"  # Such an expert has an up projection, but no gate.
+ACTIVATIONS = ("silu", "gelu_tanh", "swigluoai", UNGATED)  # by vLLM's names
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0  # of swigluoai
 
 
 class Routing(NamedTuple):
@@ -45,7 +46,9 @@ def _is_chosen(chosen: Tensor, count: int) -> Tensor:  # [T, k] -> [T, k, count]
     return chosen.int().unsqueeze(2) == arange(count, chosen)
 
 
-def activate(gate_up: Tensor, activation: str) -> Tensor:  # [..., 2 * I] -> [..., I]
+def activate(gate_up: Tensor, activation: str) -> Tensor:  # [..., 2 * I or I] -> [..., I]
+    if activation == UNGATED:
+        return gate_up.relu() * gate_up
     if activation == "swigluoai":  # In gpt-oss the two halves alternate, and both are clamped.
         gate = gate_up[..., ::2].clamp_max(SWIGLU_LIMIT)
         up = gate_up[..., 1::2].clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)

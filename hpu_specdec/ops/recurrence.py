@@ -1,9 +1,10 @@
-"""The gated delta rule and its causal convolution, for many tokens at once.
+"""The scan of a recurrent layer and its causal convolution, for many tokens at once.
 
 Each of Hv heads has a state S [Dk, Dv]. A token first multiplies S by its decay. It then adds the
-outer product of its key and its update, which is beta * (value - key @ S). An update depends only
-on earlier tokens. So the state after any number of a pass's tokens follows from the state before
-the pass and its `StateUpdates`. A rejected draft is undone by never applying its update.
+outer product of its key and its update. In Mamba-2 that update is the token's value, and under the
+delta rule it is beta * (value - key @ S). An update depends only on earlier tokens. So the state
+after any number of a pass's tokens follows from the state before the pass and its `StateUpdates`.
+A rejected draft is undone by never applying its update.
 """
 
 from typing import NamedTuple
@@ -17,14 +18,18 @@ from hpu_specdec.ops.layout import arange, operand
 CHUNK = 64
 
 
-class DeltaRuleInputs(NamedTuple):
-    """All are float32. Padding has a beta and a log decay of 0, and so changes nothing."""
+class ScanInputs(NamedTuple):
+    """All are float32. Padding has an update and a log decay of 0, and so changes nothing."""
 
     queries: Tensor  # [B, Hv, W, Dk]
     keys: Tensor  # [B, Hv, W, Dk]
     values: Tensor  # [B, Hv, W, Dv]
-    betas: Tensor  # [B, Hv, W, 1]
     log_decays: Tensor  # [B, Hv, W, 1]
+    betas: Tensor | None = None  # [B, Hv, W, 1] under the delta rule
+
+    @classmethod
+    def by_head(cls, *parts: Tensor) -> "ScanInputs":  # [B, W, Hv, n] each
+        return cls(*(part.transpose(1, 2) for part in parts))
 
 
 class StateUpdates(NamedTuple):
@@ -36,10 +41,12 @@ class StateUpdates(NamedTuple):
 def causal_conv(
     joined: Tensor,  # [B, K - 1 + W, C] the K - 1 inputs before a pass, then the pass's own
     weight: Tensor,  # [K, C]
+    bias: Tensor | None = None,  # [C]
 ) -> Tensor:  # [B, W, C]
     width = joined.shape[1] - len(weight) + 1
     terms = [joined[:, shift : shift + width] * row for shift, row in enumerate(weight.unbind())]
-    return F.silu(torch.stack(terms).sum(0))
+    total = torch.stack(terms).sum(0)
+    return F.silu(total if bias is None else total + bias)
 
 
 def slice_rows(
@@ -69,26 +76,27 @@ def apply_updates(
     return state * total.exp() + (keys * (total - so_far).exp()).transpose(2, 3) @ values
 
 
-def deferred_delta_rule(
+def deferred_scan(
     state: Tensor,  # [B, Hv, Dk, Dv]
-    tokens: DeltaRuleInputs,
+    tokens: ScanInputs,
 ) -> tuple[Tensor, StateUpdates]:  # [B, Hv, W, Dv]
     """Compute the outputs of a verify. Its updates wait until acceptance is known."""
     return _read(state, _prepare(tokens))
 
 
-def chunked_delta_rule(
+def chunked_scan(
     state: Tensor,  # [B, Hv, Dk, Dv]
-    tokens: DeltaRuleInputs,
+    tokens: ScanInputs,
 ) -> tuple[Tensor, Tensor]:  # [B, Hv, W, Dv], and the state after them
     """Compute a prefill. Only the work that depends on the state is done chunk by chunk."""
     width = int(tokens.keys.shape[2])
     size = min(width, CHUNK)
     # Where there is nothing to add, `pad` keeps its input's strides, which a trace does not expect.
-    padded = (F.pad(part.contiguous(), (0, 0, 0, -width % size)) for part in tokens)
-    prepared = _prepare(DeltaRuleInputs(*(part.unflatten(2, (-1, size)) for part in padded)))
+    given = (part.contiguous() for part in tokens if part is not None)
+    padded = (F.pad(part, (0, 0, 0, -width % size)) for part in given)
+    prepared = _prepare(ScanInputs(*(part.unflatten(2, (-1, size)) for part in padded)))
     outputs = []
-    for chunk in zip(*(part.unbind(2) for part in prepared), strict=True):
+    for chunk in zip(*(part.unbind(2) for part in prepared if part is not None), strict=True):
         output, updates = _read(state, _Prepared(*chunk))
         outputs.append(output)
         state = apply_updates(state, updates)
@@ -103,15 +111,18 @@ class _Prepared(NamedTuple):
     queries: Tensor  # decayed from the chunk's start
     attention: Tensor  # of each query to the updates up to its own
     own_updates: Tensor  # as they would be from a state of zeros
-    state_weights: Tensor  # Their product with the state is subtracted from `own_updates`.
+    state_weights: Tensor | None = None  # The delta rule subtracts their product with the state.
 
 
-def _prepare(tokens: DeltaRuleInputs) -> _Prepared:
-    queries, keys, values, betas, log_decays = tokens
+def _prepare(tokens: ScanInputs) -> _Prepared:
+    queries, keys, values, log_decays, betas = tokens
     steps = arange(keys.shape[-2], keys)
     rows, columns = steps.view(-1, 1), steps.view(1, -1)
     so_far = log_decays.cumsum(-2)
     between = torch.where(columns <= rows, so_far - so_far.transpose(-1, -2), -torch.inf).exp()
+    common = keys, log_decays, queries * so_far.exp(), (queries @ keys.transpose(-1, -2)) * between
+    if betas is None:
+        return _Prepared(*common, values)
     overlaps = (keys @ keys.transpose(-1, -2)) * between * betas
 
     # Invert I + the overlaps below the diagonal, doubling the size of the blocks that are done.
@@ -123,17 +134,13 @@ def _prepare(tokens: DeltaRuleInputs) -> _Prepared:
         inverse = inverse - inverse @ torch.where(joining, overlaps, 0.0) @ inverse
         size *= 2
 
-    return _Prepared(
-        keys=keys,
-        log_decays=log_decays,
-        queries=queries * so_far.exp(),
-        attention=(queries @ keys.transpose(-1, -2)) * between,
-        own_updates=inverse @ (values * betas),
-        state_weights=inverse @ (keys * (betas * so_far.exp())),
-    )
+    state_weights = inverse @ (keys * (betas * so_far.exp()))
+    return _Prepared(*common, inverse @ (values * betas), state_weights)
 
 
 def _read(state: Tensor, chunk: _Prepared) -> tuple[Tensor, StateUpdates]:  # [B, Hv, Dk, Dv]
-    values = chunk.own_updates - chunk.state_weights @ state
+    values = chunk.own_updates
+    if chunk.state_weights is not None:
+        values = values - chunk.state_weights @ state
     outputs = chunk.queries @ state + chunk.attention @ values
     return outputs, StateUpdates(chunk.keys, values, chunk.log_decays)

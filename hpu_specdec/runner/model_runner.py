@@ -11,7 +11,7 @@ from hpu_specdec.config.snapshots import NULL_SNAPSHOT, num_snapshots
 from hpu_specdec.config.widths import DraftPlan, prunes_drafts, verify_widths
 from hpu_specdec.devices import Device
 from hpu_specdec.models.decoder import Decoder, ModelOutput
-from hpu_specdec.models.snapshots import Snapshots
+from hpu_specdec.models.recurrent.snapshots import Snapshots
 from hpu_specdec.ops.input_batch import InputBatch
 from hpu_specdec.runner.batch import Batch, ModelInput, QueuedPass, ScheduledRequest
 from hpu_specdec.runner.batcher import Batcher

@@ -26,7 +26,7 @@ def some_tokens(width, alike=False):
     if alike:
         keys, betas = keys[:, :, :1].expand_as(keys), 1 - betas / 100
     keys = F.normalize(keys, dim=3)
-    tokens = recurrence.DeltaRuleInputs(queries, keys, values, betas, -rates / 100)
+    tokens = recurrence.ScanInputs(queries, keys, values, betas, -rates / 100)
     return torch.randn(2, 3, 8, 8), tokens
 
 
@@ -34,7 +34,7 @@ def some_tokens(width, alike=False):
 def test_chunks_equal_one_token_at_a_time(width, alike):
     state, tokens = some_tokens(width, alike)
     outputs, states = token_by_token(state, tokens)
-    found = recurrence.chunked_delta_rule(state, tokens)
+    found = recurrence.chunked_scan(state, tokens)
     torch.testing.assert_close(found, (outputs, states[-1]), atol=2e-4, rtol=1e-4)
 
 
@@ -42,7 +42,7 @@ def test_chunks_equal_one_token_at_a_time(width, alike):
 def test_a_verify_can_be_rolled_back_to_any_token(num_committed):
     state, tokens = some_tokens(9)
     outputs, states = token_by_token(state, tokens)
-    found, updates = recurrence.deferred_delta_rule(state, tokens)
+    found, updates = recurrence.deferred_scan(state, tokens)
     after = recurrence.apply_updates(
         state, updates, torch.tensor([num_committed, 9 - num_committed])
     )

@@ -23,6 +23,11 @@ def patch_module(module: Any, config: VllmConfig) -> None:
             module.to(config.model_config.dtype)
         case "MiniMaxM2Attention":
             module.__class__ = resolve_name(f"{__package__}.minimax:MiniMaxM2PlainAttention")
+        case "LayerNorm" if type(module).__module__.endswith(".commandr"):
+            module.__class__ = resolve_name(f"{__package__}.cohere:UncompiledLayerNorm")
+        case "Gemma4Model":
+            module.__class__ = resolve_name(f"{__package__}.gemma4:TraceableGemma4Model")
+            module.unbind = resolve_name(f"{__package__}.gemma4:Unbind")()
         case "MixtralModel":
             module.__class__ = resolve_name(f"{__package__}.mixtral:MixtralModelWithAux")
         case "VocabParallelEmbedding" if config.parallel_config.tensor_parallel_size > 1:
@@ -34,6 +39,12 @@ def patch_module(module: Any, config: VllmConfig) -> None:
 def is_rope_interleaved(rotary: Any, hf_config: Any) -> bool:
     """vLLM's latent attention does not read `rope_interleave`, and always interleaves."""
     return not rotary.is_neox_style and getattr(hf_config, "rope_interleave", True)
+
+
+def sliding_window(attention: Any, hf_config: Any) -> int | None:
+    """vLLM gives Cohere's models a window one token longer than `transformers` does."""
+    is_cohere = hf_config.model_type.startswith("cohere2")
+    return attention.sliding_window and attention.sliding_window - is_cohere
 
 
 def loaded_order(model: Any, layer_name: str, size: int) -> Tensor | None:  # [size]

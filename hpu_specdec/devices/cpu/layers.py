@@ -77,10 +77,10 @@ class FusedRotary(Rotary):
         nn.Module.__init__(self)
         self.register_buffer("table", plain.table, persistent=False)
 
-    def forward(self, positions: Tensor, *projections: Tensor) -> tuple[Tensor, ...]:  # as above
+    def turn(self, positions: Tensor, *projections: Tensor) -> tuple[Tensor, ...]:  # as above
         if projections[0].dtype == self.table.dtype == torch.float32:
             return tuple(_rotate(each, positions, self.table) for each in projections)
-        return super().forward(positions, *projections)
+        return super().turn(positions, *projections)
 
 
 @kernel

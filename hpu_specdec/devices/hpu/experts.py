@@ -9,10 +9,11 @@ from hpu_specdec.config.environment import flag
 from hpu_specdec.devices.hpu.fp8 import BlockFP8Linear, RowFP8Linear, keeps_blocks, look_up, moved
 from hpu_specdec.devices.layers import Experts, FP8Linear, MXFP4Linear, linear_of
 from hpu_specdec.ops import mxfp4
-from hpu_specdec.ops.experts import activate
+from hpu_specdec.ops.experts import UNGATED, activate
 from hpu_specdec.ops.layout import operand
 
-_ACTIVATIONS = {"silu": "silu", "gelu_tanh": "gelu"}  # Gaudi's GELU is the one with tanh.
+# Gaudi's GELU is the one with tanh.
+_ACTIVATIONS = {"silu": "silu", "gelu_tanh": "gelu", UNGATED: "relu2"}
 # The fused operator takes time for each expert in its lists, chosen or not. From vllm-gaudi#1731 we
 # infer 2.5 µs, in which a card copies and multiplies over 1 MiB. The share is theirs too.
 _GATHERED_BYTES_PER_EXPERT, _GATHERED_SHARE = 2**20, 0.4
@@ -91,6 +92,8 @@ class FusedExperts(Experts):
             projections = *lists("weight"), *lists("bias")
             return kernels.bias_fused_weights(hidden, chosen, weights, *projections, **options)
         options["activation"] = _ACTIVATIONS[self.activation]
+        if self.activation == UNGATED:  # Earlier bridges lack this argument.
+            options["is_gated"] = False
         if not isinstance(first, FP8Linear):
             return kernels.fused_weights(hidden, chosen, weights, *lists("weight"), **options)
 

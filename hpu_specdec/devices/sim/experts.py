@@ -5,6 +5,7 @@ lists with a tensor for each expert, first of [2 * I, H] and of [H, I].
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from hpu_specdec.devices.layers import MXFP4Linear
 from hpu_specdec.devices.sim.fp8 import largest, scaled, to_codes, to_values
 from hpu_specdec.devices.sim.kernels import require
 from hpu_specdec.ops import mxfp4
-from hpu_specdec.ops.experts import activate
+from hpu_specdec.ops.experts import UNGATED, activate
 from hpu_specdec.ops.fp8 import FP8, row_scales
 
 # These are the parts of the schemas of bridge 1.24.
@@ -26,9 +27,9 @@ _BIASES, _SCALES = (
     "Tensor[] d_scale_w12, Tensor[] d_scale_w3",
 )
 _SPAN, _CHUNKS = "int experts_min, int experts_max", "int chunk_size=0, int total_experts=0"
-_OPTIONS = f"bool permuted_weights, str activation, {_SPAN}, *"
+_OPTIONS = f"bool permuted_weights, str activation, {_SPAN}, *, bool is_gated=True"
 _SWIGLU = f"{_CHUNKS}, float alpha=1.702, float limit=7.0"
-_ACTIVATIONS = {"silu": "silu", "gelu": "gelu_tanh"}
+_ACTIVATIONS = {"silu": "silu", "gelu": "gelu_tanh", "relu2": UNGATED}
 
 
 def _mix(
@@ -124,6 +125,12 @@ def _blockwise(hidden: Tensor, chosen: Tensor, weights: Tensor, *rest: Any) -> T
     return _plain(hidden, chosen, weights, *lists, *options)
 
 
+def _checking_gate(kernel: Callable, *args: Any, is_gated: bool = True, **options: Any) -> Tensor:
+    is_squared = any(each == "relu2" for each in args if isinstance(each, str))
+    require(is_gated != is_squared, "Only relu2 is simulated without a gate, and only so.")
+    return kernel(*args, **options)
+
+
 def _fake(hidden: Tensor, *_: Any, **__: Any) -> Tensor:
     return hidden.new_empty(hidden.shape, dtype=torch.bfloat16 if hidden.dtype == FP8 else None)
 
@@ -149,6 +156,6 @@ def register() -> torch.library.Library:
     for form, (rest, kernel) in forms.items():
         name = f"mixture_of_experts.{form}"
         library.define(f"{name}({_START}, {rest}) -> Tensor")
-        library.impl(name, kernel, "CPU")
+        library.impl(name, partial(_checking_gate, kernel), "CPU")
         torch.library.register_fake(f"hpu::{name}", _fake, lib=library)
     return library

@@ -48,7 +48,7 @@ class MTPDrafter(HeadDrafter):
     def unsupported(cls, config: VllmConfig) -> Iterator[str]:
         text = config.model_config.hf_text_config
         if text.model_type not in HEADS:
-            yield "the method mtp for a target other than DeepSeek-V3, GLM-4.5 and Qwen3.5"
+            yield f"the method mtp for the model type {text.model_type}, only {', '.join(HEADS)}"
         # vLLM also turns the method `draft_model` into `mtp` if the draft model has such a head.
         if not is_targets_checkpoint(config):
             yield "a draft model that has an MTP head of its own, or another checkpoint's head"

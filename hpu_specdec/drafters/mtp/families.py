@@ -37,6 +37,16 @@ class DeepSeekHead(MTPHead):
         return self.attention.project_output(attended)
 
 
+class GLMFlashHead(DeepSeekHead):
+    hands_on_normed = False
+
+    @classmethod
+    def build(cls, config: VllmConfig) -> tuple[MTPHead, LoadWeights]:
+        from vllm.model_executor.models.glm4_moe_lite_mtp import Glm4MoeLiteMTP
+
+        return cls.from_vllm(Glm4MoeLiteMTP, config)
+
+
 class GLMHead(MTPHead):
     hands_on_normed = False
 
@@ -60,7 +70,7 @@ class GLMHead(MTPHead):
 
 
 class NextNHead(MTPHead):
-    """Qwen3.5's."""
+    """Qwen3.5's and Qwen3-Next's."""
 
     blanks_first_embedding = False
 
@@ -74,20 +84,23 @@ class NextNHead(MTPHead):
 
     @classmethod
     def build(cls, config: VllmConfig) -> tuple[MTPHead, LoadWeights]:
-        from vllm.model_executor.models import qwen3_5
+        from vllm.model_executor.models import qwen3_5, qwen3_next
         from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
 
         text, size = config.model_config.hf_text_config, config.model_config.get_hidden_size()
         enorm, hnorm, norm = (qwen3_5.Qwen3_5RMSNorm(size, text.rms_norm_eps) for _ in range(3))
         eh_proj = nn.Linear(2 * size, size, bias=False)
-        layer = qwen3_5.Qwen3_5DecoderLayer(config, "full_attention", "mtp.layers.0")
+        layer_class, model_class = qwen3_5.Qwen3_5DecoderLayer, qwen3_5.Qwen3_5Model
+        if text.model_type == "qwen3_next":
+            layer_class, model_class = qwen3_next.Qwen3NextDecoderLayer, qwen3_next.Qwen3NextModel
+        layer = layer_class(config, "full_attention", "mtp.layers.0")
         del layer.self_attn.attn
         head = cls(enorm, hnorm, eh_proj, layer, norm)
 
         def load_weights(weights: Iterable[tuple[str, Tensor]]) -> None:
             norms = {"mtp.pre_fc_norm_embedding.": "enorm.", "mtp.pre_fc_norm_hidden.": "hnorm."}
             ours = WeightsMapper(orig_to_new_prefix=norms | {"mtp.fc.": "eh_proj.", "mtp.": ""})
-            mapper = qwen3_5.Qwen3_5Model.hf_to_vllm_mapper
+            mapper = model_class.hf_to_vllm_mapper
             AutoWeightsLoader(head).load_weights(ours.apply(weights), mapper=mapper)
 
         return head, load_weights
@@ -104,6 +117,8 @@ class NextNHead(MTPHead):
 HEADS: dict[str, type[MTPHead]] = {
     "deepseek_v3": DeepSeekHead,
     "glm4_moe": GLMHead,
+    "glm4_moe_lite": GLMFlashHead,
+    "qwen3_next": NextNHead,
     "qwen3_5_text": NextNHead,
     "qwen3_5_moe_text": NextNHead,
 }

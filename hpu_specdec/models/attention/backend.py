@@ -13,6 +13,7 @@ from vllm.v1.attention.backend import (
     AttentionType,
 )
 
+from hpu_specdec.compat.models.patches import sliding_window
 from hpu_specdec.ops.attention.metadata import Window
 
 
@@ -36,10 +37,7 @@ class HPUAttentionImpl(AttentionImpl):
     ) -> None:
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
         self.sinks, self.soft_cap = sinks, logits_soft_cap or None  # Some models write 0 for none.
-        self.unsupported = others | {
-            "alibi_slopes": alibi_slopes,
-            "kv_sharing_target_layer_name": kv_sharing_target_layer_name,
-        }
+        self.unsupported = others | {"alibi_slopes": alibi_slopes}
 
     def forward(self, *_: Any, **__: Any) -> NoReturn:
         raise RuntimeError("This attention back end runs only under hpu-specdec's model runner.")
@@ -62,18 +60,20 @@ def unsupported_in_attention(layer: Any, model: ModelConfig) -> Iterator[str]:
         yield "attention with both a sliding_window and chunks"
     if layer.head_size_v != layer.head_size:
         yield "attention with a head_size_v other than its head_size"
-    if layer.head_size != (wanted := model.get_head_size()):
+    if impl.sinks is not None and layer.kv_sharing_target_layer_name:
+        yield "attention with both sinks and another layer's cache"
+    by_layer = model.model_arch_config  # Gemma 4 has two sizes.
+    sizes = {by_layer[index].head_size for index in range(by_layer.total_num_hidden_layers)}
+    if layer.head_size not in sizes:
         # Qwen2's class ignores the key, and its loader cuts the weights to fit.
-        yield (
-            f"a head_dim of {wanted}, since vLLM's {model.architecture} builds heads of "
-            f"{layer.head_size}"
-        )
+        wanted, built = model.get_head_size(), layer.head_size
+        yield f"a head_dim of {wanted}, since vLLM's {model.architecture} builds heads of {built}"
 
 
 def window_of(layer: Any, model: ModelConfig) -> Window | None:
     """A window that is as long as the context hides nothing, and so counts as none."""
     chunk_size = getattr(layer, "attention_chunk_size", None)
-    size = chunk_size or layer.sliding_window
+    size = chunk_size or sliding_window(layer, model.hf_text_config)
     return Window(size, bool(chunk_size)) if size and size < model.max_model_len else None
 
 

@@ -111,13 +111,26 @@ class PagedAttention(nn.Module):
         if attn_metadata.block_ids is not None:
             self.write(keys, values, attn_metadata.slot_mapping)
             return self.attend_drafts(queries, None, attn_metadata)
-        keys, values = self._encode_and_write(keys, values, attn_metadata.slot_mapping)
+        written = self._encode_and_write(keys, values, attn_metadata.slot_mapping)
+        return self._attend_own(queries, *written, attn_metadata.mask)
+
+    def attend_written(self, queries: Tensor, attn_metadata: AttentionMetadata) -> Tensor:
+        """Do as `attend` does, once another layer's call of that has written the cache."""
+        if attn_metadata.block_ids is not None:
+            return self.attend_drafts(queries, None, attn_metadata)
+        rows = self.cache_rows(cast(Tensor, attn_metadata.slot_mapping))
+        keys, values = (c.index_select(0, rows).view(len(queries), -1) for c in self.caches)
+        return self._attend_own(queries, keys, values, attn_metadata.mask)
+
+    def _attend_own(
+        self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
+    ) -> Tensor:  # as in `attend`, with the keys and the values as they are stored
         keys, values = (
             self.decode(keys, True, queries.dtype),
             self.decode(values, self.is_latent, queries.dtype),
         )
         heads = self._by_head(queries), self._by_head(keys), self._by_head(values)
-        return self.attend_densely(*heads, attn_metadata.mask).transpose(1, 2).reshape_as(queries)
+        return self.attend_densely(*heads, mask).transpose(1, 2).reshape_as(queries)
 
     def attend_drafts(
         self,

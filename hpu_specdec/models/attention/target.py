@@ -62,3 +62,18 @@ class TargetAttention(nn.Module):
         output = cache.attend_densely(*heads, attn_metadata.mask, attn_metadata.slices)
         output = output[0].transpose(0, 1).flatten(1)
         return nan_on_overflow(output, queries.flatten(1), latents).view(queries.shape)
+
+
+class SharedAttention(nn.Module):
+    """A layer that has only queries, and reads what an earlier layer has cached in this pass."""
+
+    cache: PagedAttention  # that layer's
+
+    def __init__(self, window_index: int, current: CurrentPass) -> None:
+        super().__init__()
+        self.window_index, self.current = window_index, current
+
+    def forward(self, query: Tensor, *_: object) -> Tensor:  # [T, Hq * D] -> [T, Hq * D]
+        attn_metadata, pruning = self.current.attn_metadata[self.window_index], self.current.pruning
+        output = self.cache.attend_written(scatter_kept(query, pruning), attn_metadata)
+        return nan_on_overflow(gather_kept(output, pruning), query)

@@ -1,7 +1,6 @@
 """Having vLLM build and load a model, with the checks that it leaves out."""
 
 from collections.abc import Callable, Iterable, Iterator
-from importlib import import_module
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -15,12 +14,14 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models.utils import StageMissingLayer
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from hpu_specdec.compat.models.experts import admitting_experts_without_gate
 from hpu_specdec.models.attention.backend import unsupported_in_attention
 from hpu_specdec.models.attention.latent import LatentAttention
 from hpu_specdec.models.experts import unsupported_in_experts
 from hpu_specdec.models.loading.layerwise import load_by_layer
 from hpu_specdec.models.loading.weights import CheckedLoader, Tensors
 from hpu_specdec.models.quantization.scales import CacheScales
+from hpu_specdec.models.recurrent.layers import RECURRENT_LAYERS
 from hpu_specdec.models.vocabulary import is_tied, with_ties_checked
 
 _CAUSAL_MASKS = r".*\.(attn|attention)\.(masked_)?bias"  # GPT-2 and its like save theirs.
@@ -34,6 +35,7 @@ class LoadedModel(NamedTuple):
     layers: nn.ModuleList
 
 
+@admitting_experts_without_gate()
 def load_model(
     config: VllmConfig,
     prefix: str,
@@ -75,10 +77,9 @@ def load_model(
     return model
 
 
+@admitting_experts_without_gate()
 def build_without_weights(config: VllmConfig) -> nn.Module:
     """Build the model on tensors without data, and refuse what loading it would refuse."""
-    if config.model_config.is_hybrid:
-        import_module("hpu_specdec.models.recurrence")  # It registers our recurrent layer.
     _follow_kv_cache_scheme(config)
     return _parts(_build(config, "", "meta"), config).language_model
 
@@ -140,7 +141,7 @@ def _check_layers(model: nn.Module, config: ModelConfig) -> None:
         options: Iterable[str] = ()
         if isinstance(layer, MoERunner):
             options = unsupported_in_experts(layer)
-        elif isinstance(layer, AttentionLayerBase) and not hasattr(layer, "conv1d"):
+        elif isinstance(layer, AttentionLayerBase) and type(layer).__name__ not in RECURRENT_LAYERS:
             options = unsupported_in_attention(layer, config)
         for option in options:
             raise ValueError(f"hpu-specdec does not support {option}.")

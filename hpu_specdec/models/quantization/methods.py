@@ -92,6 +92,7 @@ class FP8ExpertsMethod(FusedMoEMethodBase):
         if moe.has_bias:
             raise ValueError("hpu-specdec does not support experts with biases in FP8.")
         self.scheme, self.prefix = scheme, prefix
+        self.num_parts = 2 if moe.is_act_and_mul else 1  # of `w13`, which may lack a gate
         self.checks = {name: LoadChecks(f"{prefix}.{name}", scheme) for name in ("w13", "w2")}
 
     def create_weights(
@@ -121,10 +122,13 @@ class FP8ExpertsMethod(FusedMoEMethodBase):
             layer.register_parameter(f"{stem}_{name}", parameter)
 
         dtype = params_dtype if scheme.strategy is None else FP8
-        for stem, shape in {"w13": (2 * inner, hidden_size), "w2": (hidden_size, inner)}.items():
+        shapes = {"w13": (self.num_parts * inner, hidden_size), "w2": (hidden_size, inner)}
+        for stem, shape in shapes.items():
             add(stem, "weight", torch.empty(num_experts, *shape, dtype=dtype))
             if scheme.strategy == "tensor":
-                add(stem, scheme.scale_name, unset(num_experts, *[2] * (stem == "w13")))
+                add(
+                    stem, scheme.scale_name, unset(num_experts, *[self.num_parts] * (stem == "w13"))
+                )
             elif scheme.strategy is not None:
                 add(stem, scheme.scale_name, unset(num_experts, *scheme.scale_shape(*shape)))
             if scheme.has_input_scale:
@@ -140,7 +144,8 @@ class FP8ExpertsMethod(FusedMoEMethodBase):
         if scheme.strategy is None:
             yield from (FP8Linear(*quantise(weight)) for weight in weights)
             return
-        parts = [weights.shape[1] // 2] * 2 if stem == "w13" else [weights.shape[1]]
+        count = self.num_parts if stem == "w13" else 1
+        parts = [weights.shape[1] // count] * count
         scales, inputs = _take_scale(layer, self.prefix, f"{stem}_{scheme.scale_name}"), None
         if scheme.has_input_scale:
             inputs = _take_scale(layer, self.prefix, f"{stem}_input_scale").abs()

@@ -44,6 +44,16 @@ _YARN |= {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False, "rope_theta": 
 _HUNYUAN = {"use_qk_norm": True, "mlp_bias": False}
 _LATENT = {"num_key_value_heads": 4, "qk_rope_head_dim": 16, "qk_nope_head_dim": 8, "v_head_dim": 8}
 _NO_AUX = _LATENT | {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 16}
+_NEMOTRON = {"mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 8, "n_groups": 2}
+# `transformers` clamps the steps to this in a prefill, but not in a decode. vLLM never does.
+_NEMOTRON |= {"time_step_min": 1e-9, "chunk_size": 16, "moe_shared_expert_intermediate_size": 32}
+_GEMMA4 = {"layer_types": ["sliding_attention", "full_attention"] * 3, "num_hidden_layers": 6}
+_GEMMA4 |= {"global_head_dim": 32, "hidden_size_per_layer_input": 8, "num_kv_shared_layers": 3}
+# This is like the larger models, where that is like E4B.
+SPARSE_GEMMA4 = {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "top_k_experts": 2}
+SPARSE_GEMMA4 |= {"enable_moe_block": True, "num_experts": 8, "attention_k_eq_v": True}
+SPARSE_GEMMA4 |= {"num_global_key_value_heads": 1, "final_logit_softcapping": 3.0}
 # These turn on what is particular to a model, where its defaults would hide that at this size, or
 # are keys of its published configs that vLLM reads and `transformers` does not.
 OPTIONS = {
@@ -61,6 +71,19 @@ OPTIONS = {
     "FalconForCausalLM": {"ffn_hidden_size": 256},
     "Gemma2ForCausalLM": {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8},
     "Gemma3ForCausalLM": _ALTERNATING | {"query_pre_attn_scalar": 8},
+    "Gemma4ForCausalLM": _GEMMA4 | {"num_experts": None},
+    "CohereForCausalLM": {"use_qk_norm": True, "logit_scale": 0.5},
+    "Cohere2ForCausalLM": _ALTERNATING | {"logit_scale": 0.5},
+    "Cohere2MoeForCausalLM": _ALTERNATING | {"logit_scale": 0.5, "expert_selection_fn": "sigmoid"},
+    "FalconH1ForCausalLM": _MAMBA
+    | {"mamba_d_ssm": 128, "ssm_multipliers": [0.5, 1.0, 2.0, 0.7, 1.5]},
+    "GraniteMoeHybridForCausalLM": _MAMBA
+    | {"layer_types": ["mamba", "attention", "mamba", "mamba"], "embedding_multiplier": 3.0},
+    "NemotronHForCausalLM": _NEMOTRON
+    | {"layers_block_type": ["mamba", "moe", "attention", "mlp", "mamba"], "moe_latent_size": 16}
+    | {"routed_scaling_factor": 2.5, "sliding_window": None},
+    "Qwen3NextForCausalLM": {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    | {"linear_key_head_dim": 16, "linear_value_head_dim": 8},
     "GptOssForCausalLM": {"rope_parameters": _YARN},
     "GraniteForCausalLM": {"embedding_multiplier": 12.0, "residual_multiplier": 0.3},
     "GraniteMoeForCausalLM": {"attention_multiplier": 0.4, "logits_scaling": 0.5},

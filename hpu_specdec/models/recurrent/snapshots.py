@@ -1,29 +1,27 @@
 """Snapshots of a request's recurrent state, from which a hit in the prefix cache can go on."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpu_specdec.devices import Device
-
-if TYPE_CHECKING:
-    from hpu_specdec.models.recurrence import Recurrence
+from hpu_specdec.models.recurrent.states import Recurrence
 
 
 class Snapshots(nn.Module):
     """These are tables of their own, since a graph may not read and write the same large one."""
 
-    def __init__(self, recurrence: "Recurrence", count: int, device: Device) -> None:
+    def __init__(self, recurrence: Recurrence, count: int, device: Device) -> None:
         super().__init__()
         self._device, self._recurrence = device, recurrence
-        self._rules: Any = nn.ModuleList(recurrence.delta_rules)
-        self._tables: Any = nn.ModuleList(nn.Module() for _ in self._rules)
-        rule = recurrence.delta_rules[0]
-        history = len(rule.conv_weight) - 1, rule.conv_weight.shape[1]
-        shapes = {"states": rule.states.shape[1:], "histories": torch.Size(history)}
-        size = 4 * count * len(self._rules) * sum(shape.numel() for shape in shapes.values())
+        self._layers: Any = nn.ModuleList(recurrence.layers)
+        self._tables: Any = nn.ModuleList(nn.Module() for _ in self._layers)
+        layer = recurrence.layers[0]
+        history = len(layer.conv_weight) - 1, layer.conv_weight.shape[1]
+        shapes = {"states": layer.states.shape[1:], "histories": torch.Size(history)}
+        size = 4 * count * len(self._layers) * sum(shape.numel() for shape in shapes.values())
         if size > (free := device.free_memory()):
             raise ValueError(
                 f"Snapshots of the recurrent state would take {size >> 20} MiB, and only "
@@ -49,16 +47,16 @@ class Snapshots(nn.Module):
         slot, snapshot = indices.split(1)
         num_committed = self._recurrence.num_committed.index_select(0, slot)
         is_fresh = slot.view(1, 1, 1) < 0  # No state that is saved is at position 0.
-        for rule, tables in zip(self._rules, self._tables, strict=True):
-            state, history = rule.gather_state(slot, num_committed, is_fresh)
+        for layer, tables in zip(self._layers, self._tables, strict=True):
+            state, history = layer.gather_state(slot, num_committed, is_fresh)
             tables.states.index_copy_(0, snapshot.long(), state)
             tables.histories.index_copy_(0, snapshot.long(), history)
 
     def _copy_in(self, indices: Tensor) -> None:
         slot, snapshot = indices.split(1)
         self._recurrence.num_committed.index_copy_(0, slot.long(), slot * 0)
-        for rule, tables in zip(self._rules, self._tables, strict=True):
+        for layer, tables in zip(self._layers, self._tables, strict=True):
             history = tables.histories.index_select(0, snapshot)
-            missing = rule.inputs.shape[1] - history.shape[1]
-            rule.inputs.index_copy_(0, slot.long(), F.pad(history, (0, 0, 0, missing)))
-            rule.states.index_copy_(0, slot.long(), tables.states.index_select(0, snapshot))
+            missing = layer.inputs.shape[1] - history.shape[1]
+            layer.inputs.index_copy_(0, slot.long(), F.pad(history, (0, 0, 0, missing)))
+            layer.states.index_copy_(0, slot.long(), tables.states.index_select(0, snapshot))

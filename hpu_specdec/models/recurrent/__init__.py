@@ -1,0 +1,1 @@
+"""Recurrent layers in place of vLLM's, with their state in slot tables."""
