@@ -16,6 +16,7 @@ from hpu_specdec.compat.startup import prepare_server, prepare_vllm
 from hpu_specdec.config import validation
 from hpu_specdec.config.environment import check_flags
 from hpu_specdec.config.ignored import ignored_arguments, ignored_settings
+from hpu_specdec.config.images import check_tiles_fit
 from hpu_specdec.config.limits import Limits
 from hpu_specdec.config.settings import settings_of
 from hpu_specdec.config.snapshots import num_snapshots
@@ -190,7 +191,7 @@ def _check_for_workers(config: "VllmConfig", limits: Limits) -> None:
 
     check_flags()
     if config.model_config.original_max_model_len != -1:  # Else the context may yet be shortened.
-        buckets_for(config, limits)
+        check_tiles_fit(config, buckets_for(config, limits)[0].largest.query_len)
     if (settings := settings_of(config)).trace is not None:
         check_trace(Path(settings.trace).expanduser())
     if settings.spool is not None:
@@ -228,8 +229,12 @@ def _choose_block_size(config: "VllmConfig", default: int) -> None:
 
 
 def _adjust_for_model(config: "VllmConfig") -> None:
+    from vllm.config.multimodal import AudioDummyOptions, VideoDummyOptions
+
     cache, parallel = config.cache_config, config.parallel_config
     config.attention_config.backend = None  # vLLM chooses Triton's for Gemma 4.
+    if (media := config.model_config.multimodal_config) is not None:
+        media.limit_per_prompt.update(video=VideoDummyOptions(0), audio=AudioDummyOptions(0))
     if config.quant_config is not None:
         from hpu_specdec.models.quantization.formats import as_ours
 

@@ -3,8 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.core.kv_cache_utils import BlockHash
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
@@ -60,3 +63,18 @@ def stopping_with_its_grammar(request: Request) -> Iterator[None]:
         yield
     finally:
         request.sampling_params = params
+
+
+def without_overlaps(images: list[MultiModalFeatureSpec]) -> list[MultiModalFeatureSpec]:
+    """In vLLM's Gemma 3, adjacent images share the token of a line break.
+
+    vLLM keeps each image in its cache until that token is computed, which needs the next there too.
+    With room for only one of them, the request would wait for ever.
+    """
+    trimmed = []
+    for image, following in pairwise(images):
+        own = image.mm_position
+        length = min(own.length, following.mm_position.offset - own.offset)
+        is_embed = None if own.is_embed is None else own.is_embed[:length]
+        trimmed.append(replace(image, mm_position=PlaceholderRange(own.offset, length, is_embed)))
+    return trimmed + images[-1:]

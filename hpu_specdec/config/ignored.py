@@ -25,7 +25,7 @@ IGNORED = {
         "ubatch_size dbo_decode_token_threshold dbo_prefill_token_threshold "
         "enable_layerwise_nvtx_tracing jit_monitor_mode jit_monitor_verbose enable_cumem_allocator "
         "enable_hc_sp enable_batch_sharded_sampling sparse_indexer_topk_backend monokernel "
-        "mamba_ssu_algorithm kda_prefill_backend kda_decode_backend"
+        "mamba_ssu_algorithm kda_prefill_backend kda_decode_backend mm_encoder_attn_backend"
     ),
     "it keeps recurrent states in tables of its own, in float32; see the setting snapshot_mb": (
         "mamba_cache_mode mamba_block_size mamba_cache_dtype mamba_ssm_cache_dtype "

@@ -22,6 +22,7 @@ class Limits:
     min_context: int  # attention over fewer tokens costs too little to be worth another graph
     min_prefill_tokens: int
     max_prefill_tokens: int
+    min_image_tokens: int  # in the smallest bucket of an image encoder
     prefill_batch_sizes: tuple[int, ...]  # A prefill's requests are padded to one of these.
     context_slice: int  # keys of a long prompt that share a softmax; see `sliced_attention`
     keys_per_token: int  # A query scores this many keys for the cost of its matrix products.
@@ -60,6 +61,7 @@ GAUDI = Limits(
     min_context=1024,
     min_prefill_tokens=128,
     max_prefill_tokens=2048,
+    min_image_tokens=256,
     prefill_batch_sizes=(1, 32),
     context_slice=8192,
     keys_per_token=26_000,  # for Llama-3.1-8B
@@ -82,6 +84,7 @@ CPU = Limits(
     min_context=128,
     min_prefill_tokens=16,
     max_prefill_tokens=256,
+    min_image_tokens=16,
     prefill_batch_sizes=(1, 16),
     context_slice=2**30,  # A mask costs little beside this device's products.
     keys_per_token=3_000,  # for SmolLM2-135M

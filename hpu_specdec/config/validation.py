@@ -17,7 +17,7 @@ from hpu_specdec.config.widths import has_lookup, is_lookup
 
 if TYPE_CHECKING:
     from vllm import EngineArgs, SamplingParams
-    from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
+    from vllm.config import ModelConfig, MultiModalConfig, SpeculativeConfig, VllmConfig
 
 # These are the executors that we serve, each with our subclass of it.
 EXECUTORS = {
@@ -124,7 +124,7 @@ def unsupported_in_engine(config: "VllmConfig") -> Iterator[str]:
         if _name(lora.lora_dtype) not in ("auto", _name(config.model_config.dtype)):
             yield "a --lora-dtype other than the model's"
         if lora.default_mm_loras or lora.enable_tower_connector_lora:
-            yield "adapters for images, video or audio"
+            yield "adapters for an image encoder, or default ones for images"
     speculation = config.speculative_config
     for dtype in (cache.cache_dtype, speculation and speculation.kv_cache_dtype):
         if dtype not in (None, "auto", _name(config.model_config.dtype), *FP8_CACHES):
@@ -223,10 +223,7 @@ def unsupported_in_model(model: "ModelConfig") -> Iterator[str]:
     if model.runner_type == "pooling":
         yield "pooling models"
     if (media := model.multimodal_config) is not None:
-        if not media.language_model_only:
-            yield "images, video or audio; set --language-model-only"
-        elif media.enable_mm_embeds:
-            yield "embeddings of images or video (--enable-mm-embeds)"
+        yield from _unsupported_in_media(media)
     if model.enable_trace_replay:
         yield "--enable-trace-replay"
     if model.is_deepseek_mla and not model.use_mla:
@@ -271,6 +268,20 @@ def unsupported_in_model(model: "ModelConfig") -> Iterator[str]:
         yield "--use-fp64-gumbel, since its sampler's noise is in float32"
     if model.logits_processors:
         yield "custom logits processors"
+
+
+def _unsupported_in_media(media: "MultiModalConfig") -> Iterator[str]:
+    for modality in media.limit_per_prompt.keys() - {"image"}:
+        if media.get_limit_per_prompt(modality):
+            yield f"{modality}, only images; take it out of --limit-mm-per-prompt"
+    if media.enable_mm_embeds:
+        yield "embeddings of images or video (--enable-mm-embeds)"
+    if media.mm_encoder_only:
+        yield "--mm-encoder-only"
+    if media.mm_encoder_attn_dtype is not None:
+        yield "--mm-encoder-attn-dtype"
+    if media.mm_processor_cache_type != "lru" and not media.language_model_only:
+        yield "a --mm-processor-cache-type other than lru, since its scheduler checks each image"
 
 
 def unsupported_in_speculation(speculation: "SpeculativeConfig", backend: str) -> Iterator[str]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hpu_specdec.ops.attention.dense import dense_attention, unfused_attention
+from hpu_specdec.ops.attention.dense import dense_attention, encoder_attention, unfused_attention
 from hpu_specdec.ops.attention.flat import sum_by_request
 from hpu_specdec.ops.layers import add_lora
 from hpu_specdec.ops.sample.truncation import cutoff, cutoff_for_draw
@@ -42,6 +42,7 @@ class Kernels:
     def __init__(self) -> None:
         self.dense_attention: Callable[..., Tensor] = dense_attention
         self.attention_with_sums: Callable[..., tuple[Tensor, Tensor]] = unfused_attention
+        self.encoder_attention: Callable[..., Tensor] = encoder_attention
         self.fp32_softmax = True  # in flat attention
         self.reads_in_place = False  # whether that is worth a `BlockPlaces`
         self.sum_by_request: Callable[..., Tensor] = sum_by_request

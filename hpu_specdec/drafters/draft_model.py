@@ -1,6 +1,8 @@
 """Drafting with a smaller language model that has the target's vocabulary."""
 
 from collections.abc import Iterator
+from copy import copy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -37,7 +39,9 @@ class ModelDrafter(Drafter):
         super().__init__(config, target, device)
         assert config.speculative_config is not None
         own = draft_config(config)
-        own.model_config = config.speculative_config.draft_model_config
+        own.model_config = copy(config.speculative_config.draft_model_config)
+        if (media := own.model_config.multimodal_config) is not None:  # It is shown no image.
+            own.model_config.multimodal_config = replace(media, language_model_only=True)
         # vLLM's layers take a window from here, if all of them have it.
         is_mixed = len(set(getattr(own.model_config.hf_text_config, "layer_types", ()) or ())) > 1
         own.cache_config.sliding_window = (

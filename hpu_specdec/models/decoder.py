@@ -9,6 +9,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
 
+from hpu_specdec.config.images import takes_images
 from hpu_specdec.config.validation import FP8_CACHES
 from hpu_specdec.devices import Device
 from hpu_specdec.devices.layers import swap_modules
@@ -29,6 +30,9 @@ from hpu_specdec.models.quantization.scales import CacheScales
 from hpu_specdec.models.recurrent.layers import RECURRENT_LAYERS
 from hpu_specdec.models.recurrent.states import Recurrence
 from hpu_specdec.models.regions import cut_into_regions
+from hpu_specdec.models.vision.encoder import ImageEncoder
+from hpu_specdec.models.vision.mrope import MRope, spare_rotary_rows
+from hpu_specdec.models.vision.towers import tower_reader
 from hpu_specdec.models.vocabulary import LMHead
 from hpu_specdec.ops.attention.metadata import (
     AttentionMetadata,
@@ -87,12 +91,18 @@ class Decoder:
         if family == "target":
             warn_unless_compared(config.model_config)
         self.model: Any = loaded.language_model
+        self.whole: Any = loaded.whole  # with any multimodal model around it
         self._layers = loaded.layers
         for layer, owner in self._shared:  # Layers are loaded in the checkpoint's order.
             layer.cache = self.attention[owner]
         is_hybrid = config.model_config.is_hybrid
         self.recurrence = Recurrence(self.model, config, device) if is_hybrid else None
         self.lm_head = LMHead(self.model)
+        self.encoder: ImageEncoder | None = None
+        if takes_images(model_config := config.model_config):
+            tower = tower_reader(self.whole, model_config)(self.whole, model_config)
+            self.encoder = ImageEncoder(tower, config, device, self._load_to_device)
+        self.mrope = MRope(self.model, config, device) if spare_rotary_rows(config) else None
         self.lora: LoRA | None = None
         if config.lora_config is not None:
             from hpu_specdec.models.lora import layers  # vLLM's LoRA package is slow to import too.
@@ -117,8 +127,12 @@ class Decoder:
     def set_aux_layer_ids(self, aux_layer_ids: Sequence[int]) -> None:
         """From now on, return the residual stream as it enters each of these layers."""
         self.aux_layer_ids = tuple(aux_layer_ids)
-        forward, limits = ModelForward(self.model, aux_layer_ids), self._device.limits
-        self.regions = cut_into_regions(forward, self._layers, limits.max_region_layers)
+        forward = ModelForward(
+            self.model, aux_layer_ids, self.encoder.pool if self.encoder else None
+        )
+        self.regions = cut_into_regions(
+            forward, self._layers, self._device.limits.max_region_layers
+        )
 
     def forward(
         self,
@@ -130,6 +144,7 @@ class Decoder:
         pruning: Pruning | None = None,  # The tokens that it leaves out must be padding.
         num_blocks: int | None = None,  # The blocks after so many must be padding too.
         is_ordered: bool = False,  # whether to take `blocks.in_cache_order`, and read some in place
+        positions: Tensor | None = None,  # [T] for RoPE, if they are not those of `layout`
     ) -> ModelOutput:
         # What no layer needs is left out, so that the graphs do not vary with it.
         num_reqs = num_reqs if input_batch is None else input_batch.num_reqs
@@ -146,7 +161,7 @@ class Decoder:
         )
         recurrent = input_batch if self.recurrence else None
         outputs = self._all_regions(
-            input_ids, layout, blocks, reading, recurrent, pruning, lora_mask
+            input_ids, positions, layout, blocks, reading, recurrent, pruning, lora_mask
         )
         return ModelOutput(outputs[0], outputs[-1])
 
@@ -167,10 +182,12 @@ class Decoder:
             yield from self.recurrence.written_tensors()
         if self.lora is not None:
             yield self.lora.lora_slots
+        if self.encoder is not None:
+            yield from self.encoder.pool.buffers()
 
     def release(self) -> None:
         """Free the weights, although vLLM keeps references to the model."""
-        for module in self.model.modules():
+        for module in nn.ModuleList(filter(None, [self.whole, self.encoder])).modules():
             if not isinstance(module, RotaryEmbeddingBase):  # vLLM lends those to later models.
                 own = *module.named_parameters(recurse=False), *module.named_buffers(recurse=False)
                 for name, _ in own:
@@ -226,6 +243,7 @@ class Decoder:
     def _run_regions(
         self,
         input_ids: Tensor,
+        positions: Tensor | None,
         layout: TokenLayout,
         blocks: BlockList | None,
         reading: _Reading,
@@ -233,11 +251,9 @@ class Decoder:
         pruning: Pruning | None,
         lora_mask: Tensor | None,
     ) -> tuple[Tensor, ...]:  # as in `forward` and in `ModelForward`
-        values, attn_metadata = {"input_ids": input_ids, "positions": layout.positions}, None
-        if pruning is not None:
-            values = dict(
-                zip(values, self._gather_kept(input_ids, layout.positions, pruning), strict=True)
-            )
+        given = input_ids, layout.positions if positions is None else positions
+        kept = given if pruning is None else self._gather_kept(*given, pruning)
+        values, attn_metadata = dict(zip(("input_ids", "positions"), kept, strict=True)), None
         *with_layers, last = self.regions
         for function, modules, input_names, output_names in with_layers:
             states = (

@@ -9,12 +9,15 @@ from transformers import PreTrainedModel
 from vllm.model_executor.models.interfaces import EagleModelMixin
 
 from hpu_specdec.models.transformers_backend import TransformersForward
+from hpu_specdec.models.vision.pool import ImagePool, WithImages
 
 
 class ModelForward(nn.Module):
-    def __init__(self, model: nn.Module, aux_layer_ids: Sequence[int]) -> None:
+    def __init__(
+        self, model: nn.Module, aux_layer_ids: Sequence[int], pool: ImagePool | None
+    ) -> None:
         super().__init__()
-        self.model = model
+        self.model = model if pool is None else WithImages(model, pool)
         if isinstance(getattr(model, "model", None), PreTrainedModel):
             self.model = TransformersForward(model, tuple(aux_layer_ids))
         elif aux_layer_ids:

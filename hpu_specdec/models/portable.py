@@ -4,6 +4,7 @@ from inspect import isfunction, unwrap
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe import MoERunner
@@ -17,6 +18,7 @@ from hpu_specdec.devices.layers import Float32Norm, PartialRotary, RMSNorm, Rota
 from hpu_specdec.models.attention.latent import LatentAttention
 from hpu_specdec.models.experts import SparseMoE, unsupported_in_experts
 from hpu_specdec.models.transformers_backend import portable_in_transformers
+from hpu_specdec.models.vision.mrope import spare_rotary_rows
 
 
 def make_portable(model: nn.Module, config: VllmConfig) -> None:
@@ -37,7 +39,8 @@ def make_portable(model: nn.Module, config: VllmConfig) -> None:
             return norm if module.weight.dtype == torch.float32 else Float32Norm(norm)
         if _is_qwen_rotary(module):
             # For text, M-RoPE's three positions are equal. Its table is far longer than any text.
-            rotary = Rotary(module.cos_sin_cache[:max_model_len])
+            table = module.cos_sin_cache[:max_model_len]
+            rotary = Rotary(F.pad(table, (0, 0, 0, spare_rotary_rows(config))))
             whole = module.rotary_dim == module.head_size
             return rotary if whole else PartialRotary(rotary, module.head_size)
         if isinstance(module, MoERunner):

@@ -83,6 +83,7 @@ class ModelInput(NamedTuple):
     pruning: Pruning | None = None  # if only the likeliest of them are verified
     claims: Claims | None = None  # by which those were chosen
     marked_ids: Tensor | None = None  # [B, W] `input_ids` with their sources, if it has drafts
+    mrope_positions: Tensor | None = None  # [T] under M-RoPE, in place of those of `layout`
 
 
 class QueuedPass(NamedTuple):

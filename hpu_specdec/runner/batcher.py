@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hpu_specdec.buckets.prefill_batching import batch_chunks
 from hpu_specdec.buckets.shapes import Buckets, Shape, fit_budget, token_budgets
+from hpu_specdec.config.images import chunk_end
 from hpu_specdec.config.limits import cdiv
 from hpu_specdec.devices import Device
 from hpu_specdec.models.attention.places import BlockPlaces
@@ -44,11 +45,7 @@ class Batcher:
     def prefills(self, chunks: Sequence[ScheduledRequest]) -> Iterator[Batch]:
         buckets, limits = self.prefill_buckets, self._device.limits
         longest, batch_sizes = buckets.largest.query_len, self.prefill_batch_sizes
-        pieces = [
-            chunk._replace(start=start, num_tokens=min(longest, chunk.end - start))
-            for chunk in chunks
-            for start in range(chunk.start, chunk.end, longest)
-        ]
+        pieces = [piece for chunk in chunks for piece in _pieces(chunk, longest)]
         sizes = [(piece.num_tokens, self.num_blocks(piece)) for piece in pieces]
         for part in batch_chunks(sizes, buckets, batch_sizes[-1], self._block_size, limits):
             tokens, blocks = map(sum, zip(*sizes[part], strict=True))
@@ -186,6 +183,14 @@ class Batcher:
         index, offset = divmod(request.start, self._block_size)
         follows_block = request.state.is_prefilling and index and not offset
         return request.state.block_ids[index - 1] if follows_block else NULL_BLOCK
+
+
+def _pieces(chunk: ScheduledRequest, longest: int) -> Iterator[ScheduledRequest]:
+    start = chunk.start
+    while start < chunk.end:
+        end = min(chunk_end(start + longest, chunk.state.spans), chunk.end)
+        yield chunk._replace(start=start, num_tokens=end - start)
+        start = end
 
 
 def _marked(request: ScheduledRequest) -> list[int]:

@@ -27,7 +27,8 @@ class InputBuilder:
         input_ids = self._device.upload(torch.tensor([token_ids], dtype=torch.int32))
         inputs = self._prefill(batch.upload, batch.num_reqs, input_ids)
         # The start of a lone prompt has no context, and needs neither blocks nor a mask.
-        is_lone_start = batch.num_reqs == 1 and batch.requests[0].start == 0
+        first = batch.requests[0]
+        is_lone_start = batch.num_reqs == 1 and first.start == 0 and not first.state.spans
         is_lone_start &= not self._device.kernels.paged  # Those kernels read only blocks.
         return inputs._replace(blocks=None) if is_lone_start else inputs
 
@@ -41,7 +42,16 @@ class InputBuilder:
         # Commit needs these, but a Gaudi may copy a whole table that one graph reads and writes.
         table = tables.previous_hidden_states
         previous = None if table is None else table.index_select(0, slots)
-        return ModelInput(input_ids.clone(), layout, blocks, input_batch, previous)
+        inputs = ModelInput(input_ids.clone(), layout, blocks, input_batch, previous)
+        return self.with_mrope(inputs)
+
+    def with_mrope(self, inputs: ModelInput) -> ModelInput:
+        """An image has fewer positions in M-RoPE than tokens, which shifts all after it."""
+        if (table := self._tables.mrope_deltas) is None:
+            return inputs
+        slots = inputs.input_batch.slots.index_select(0, inputs.layout.req_indices)
+        positions = inputs.layout.positions + table.index_select(0, slots)
+        return inputs._replace(mrope_positions=positions.clamp_min(0))  # Padding is at position 0.
 
     def _gather_decode(self, upload: Tensor, num_reqs: int) -> ModelInput:  # [8, B + N]
         input_batch, blocks = split_upload(upload, num_reqs)

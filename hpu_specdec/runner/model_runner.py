@@ -22,6 +22,7 @@ from hpu_specdec.runner.sample.flags import SamplingFlags
 from hpu_specdec.runner.sample.grammar import with_grammar_bitmasks
 from hpu_specdec.runner.sample.sampler import Sampler
 from hpu_specdec.runner.spans import Spans
+from hpu_specdec.runner.states.images import Images
 from hpu_specdec.runner.states.requests import RequestState, RequestStates
 from hpu_specdec.runner.states.slot_tables import SlotTables
 from hpu_specdec.scheduler.messages import GrammarMasks, StepPlan
@@ -60,9 +61,10 @@ class HPUModelRunner:
         self.span = Spans(device)
 
         self.requests = RequestStates(config)
-        num_slots = 1 + config.scheduler_config.max_num_seqs
-        self.tables = SlotTables(num_slots, 1 + config.num_speculative_tokens, device)
         self.target = Decoder(config, device)
+        sizes = 1 + config.scheduler_config.max_num_seqs, 1 + config.num_speculative_tokens
+        self.tables = SlotTables(*sizes, self.target.mrope is not None, device)
+        self.images = Images(self.target, config, device)
         self.attention = dict(self.target.attention)  # every layer that has a KV cache, by name
         self.paged_states: list[PagedState] = list(filter(None, [self.target.places]))
         self.lora: LoRAManager | None = None
@@ -83,6 +85,7 @@ class HPUModelRunner:
         """Take in a plan. `step` runs it once the scheduler has sent the grammars' masks too."""
         for observer in self.observers:
             observer.on_plan(plan)
+        self.images.free(plan.free_encoder_mm_hashes)
         for state in self.requests.update_states(plan):
             self.add_request(state)
         counts = plan.num_scheduled_tokens.items()
@@ -131,7 +134,7 @@ class HPUModelRunner:
         self.span.begin_pass()
         with self.span("prefill"):
             inputs = self.inputs.for_prefill(batch)
-            output = self.forward(batch, inputs)
+            output = self.forward(batch, self.images.for_target(batch, inputs))
             return QueuedPass(
                 batch, inputs, output, *self.sampler.after_chunks(batch, inputs, output)
             )
@@ -145,6 +148,7 @@ class HPUModelRunner:
             pruning=inputs.pruning,
             num_blocks=batch.shape.blocks,
             is_ordered=batch.is_ordered,
+            positions=inputs.mrope_positions,
         )
 
     def commit(self, queued: QueuedPass) -> None:
@@ -165,6 +169,7 @@ class HPUModelRunner:
 
     def add_request(self, state: RequestState) -> None:
         """Write a new or resumed request into its slot on the device."""
+        self.images.add_request(state)
         self._reset_slot(*map(self.device.upload, self.tables.to_tensors(state)))
         self.sampler.add_request(state)
         if self.lora is not None:

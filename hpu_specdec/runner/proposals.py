@@ -118,22 +118,12 @@ class ProposalBuilder:
             counts = from_first_rank(counts) if self._has_other_ranks else counts
             input_batch, pruning = prune(input_batch, counts, input_ids.shape[1], num_kept_tokens)
         tree = build_tree(parents.clone(memory_format=torch.contiguous_format), self._max_drafts)
-        chain = self._inputs.gather(input_batch, blocks, input_ids)
-        layout, previous = chain.layout, chain.previous_hidden_states
+        inputs = self._inputs.gather(input_batch, blocks, input_ids)
         # A chain is laid out as a prefill is, and so shares the trace of the target's first region.
         if beams.token_ids.shape[2] > 1:
-            layout = lay_out_tree(layout, tree, self._block_size)
-        return ModelInput(
-            chain.input_ids,
-            layout,
-            blocks,
-            input_batch,
-            previous,
-            tree,
-            pruning,
-            claims,
-            marked_ids,
-        )
+            layout = lay_out_tree(inputs.layout, tree, self._block_size)
+            inputs = self._inputs.with_mrope(inputs._replace(layout=layout))
+        return inputs._replace(tree=tree, pruning=pruning, claims=claims, marked_ids=marked_ids)
 
     def _count_accepted(
         self, claims: Claims, input_batch: InputBatch, path: Tensor, num_committed: Tensor

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 import numpy as np
 import torch
@@ -54,12 +55,14 @@ def measure_working_memory(runner: HPUModelRunner) -> int:
         largest = (decodes.of_query_len(query_len).largest for query_len in decodes.query_lens)
         for shape in {(each.batch_size, each.blocks): each for each in largest}.values():
             dummy_decode(runner, shape, _ALL_FLAGS, gathers_all=True)
+        for run in islice(_images(runner), 1):
+            run()
 
     return runner.device.peak_memory(largest_passes)
 
 
 def warm_up_passes(runner: HPUModelRunner) -> list[Callable[[], None]]:
-    return [*_prefills(runner), *_decodes(runner)]
+    return [*_images(runner), *_prefills(runner), *_decodes(runner)]
 
 
 def capture_graphs(runner: HPUModelRunner) -> None:
@@ -80,7 +83,20 @@ def capture_graphs(runner: HPUModelRunner) -> None:
                 run()
 
 
+def capture_mrope(runner: HPUModelRunner) -> None:
+    """These graphs have to run, since they write a table that could not be cleared afterwards."""
+    if (mrope := runner.target.mrope) is not None:
+        for size in runner.batcher.prefill_buckets.query_lens * runner.device.graphs.warm_up_runs:
+            mrope.rows_for(torch.zeros(3, size, dtype=torch.int32))
+
+
 # The largest shapes come first, so that smaller ones reuse their memory.
+
+
+def _images(runner: HPUModelRunner) -> Iterator[Callable[[], None]]:
+    if (encoder := runner.target.encoder) is not None:
+        for size in reversed(encoder.bucket_sizes):
+            yield partial(encoder.encode_blank, size)
 
 
 def _prefills(runner: HPUModelRunner) -> Iterator[Callable[[], None]]:

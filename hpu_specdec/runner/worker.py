@@ -49,7 +49,7 @@ from hpu_specdec.runner.observers.trace import ShapeTracer
 from hpu_specdec.runner.output import AsyncOutput
 from hpu_specdec.runner.self_checks import check_all_reduce, check_noise
 from hpu_specdec.runner.spec_decode_runner import HPUSpecDecodeModelRunner
-from hpu_specdec.runner.warmup import capture_graphs
+from hpu_specdec.runner.warmup import capture_graphs, capture_mrope
 from hpu_specdec.scheduler.messages import GrammarMasks, StepPlan, StepResult
 
 _LORA_REFUSALS = ValueError, LoRAAdapterNotFoundError
@@ -164,6 +164,7 @@ class HPUWorker(WorkerBase):
         runner = self.runner
         if self.device.graphs.capturing and not self._skip_warm_up:
             capture_graphs(runner)
+            capture_mrope(runner)
         if runner.target.lora is not None:
             runner.target.lora.capture_loading()
         if self.hot_swap is not None:
@@ -246,7 +247,7 @@ class HPUWorker(WorkerBase):
         self.device.read(self.runner.tables.sampled_token_ids)()
 
     def reset_encoder_cache(self) -> None:
-        """There is none, but vLLM asks whenever it resets its caches."""
+        self.runner.images.free()
 
     def shutdown(self) -> None:
         if self.profiler is not None:

@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -21,8 +22,15 @@ from hpu_specdec.compat.scheduler import (
     limit_prefix_hits,
     make_room_for_drafts,
     stopping_with_its_grammar,
+    without_overlaps,
 )
 from hpu_specdec.compat.structured_output import choose_backend_per_request
+from hpu_specdec.config.images import (
+    WRONG_IMAGE_REASON,
+    bidirectional_spans,
+    chunk_end,
+    fit_encoder,
+)
 from hpu_specdec.config.settings import allows_capture, opt_out, settings_of
 from hpu_specdec.devices import device_class
 from hpu_specdec.online.recordings import FinishedRequest
@@ -160,10 +168,10 @@ class HPUScheduler(Scheduler):
                 by_request[key] = self.forced_drafts.extend(request, by_request[key])
         return DraftTokenIds(drafts.req_ids, list(by_request.values()))
 
-    def _end_with_error(self, request: Request, reason: str) -> None:
+    def _end_with_error(self, request: Request, reason: str, code: str = "failed") -> None:
         """vLLM ends it in `update_from_output`, after that step's tokens."""
         # Despite its name, this is vLLM's only way to fail one request.
-        self.grammar_compile_error_reqs[request.request_id] = RequestError("failed", reason)
+        self.grammar_compile_error_reqs[request.request_id] = RequestError(code, reason)
 
     def _idle_streams(self) -> list[Request]:
         """Those that are between two answers, and hold KV blocks."""
@@ -205,7 +213,7 @@ class HPUScheduler(Scheduler):
         idle = RequestStatus.WAITING_FOR_STREAMING_REQ
         return len(self.running) + sum(each.status != idle for each in self.kv_holding_waiting)
 
-    # The rest override private methods. vLLM's `schedule` calls the first four of them.
+    # The rest override private methods. vLLM's `schedule` calls the first five of them.
 
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
         # A higher priority can displace a request whose new blocks vLLM has already cached.
@@ -233,6 +241,22 @@ class HPUScheduler(Scheduler):
         lengths = (end - start for end in self.snapshots.chunk_ends(request) if end > start)
         return min([num_new_tokens, *lengths])
 
+    def _try_schedule_encoder_inputs(
+        self, request: Request, start: int, num_new_tokens: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Keep a wrong image from the workers, and end no chunk where a token would look ahead."""
+        model = self.vllm_config.model_config
+        schedule = partial(super()._try_schedule_encoder_inputs, request, start)
+        if request.status != RequestStatus.RUNNING:
+            request.mm_features = without_overlaps(request.mm_features)
+            if not fit_encoder(request.mm_features, request.num_prompt_tokens, model.hf_config):
+                self._end_with_error(request, WRONG_IMAGE_REASON, "validation_error")
+                return schedule(0, *args, **kwargs)
+        if start < request.num_prompt_tokens:
+            end = chunk_end(start + num_new_tokens, bidirectional_spans(request.mm_features, model))
+            num_new_tokens = max(end - start, 0)
+        return schedule(num_new_tokens, *args, **kwargs)
+
     def _update_after_schedule(self, output: SchedulerOutput) -> None:
         """Choose the next step's k, before the asynchronous scheduler makes its placeholders."""
         new = self._requests_of(each.req_id for each in output.scheduled_new_reqs)
@@ -257,7 +281,8 @@ class HPUScheduler(Scheduler):
 
     def _update_request_as_session(self, session: Request, update: StreamingUpdate) -> None:
         """Add a piece of input to a stream."""
-        if self.snapshots.is_enabled:  # It starts anew from a hit, and so rewrites no shared block.
+        # It starts anew from a hit, so it rewrites no shared block, and gets any image again.
+        if self.snapshots.is_enabled or session.mm_features:
             self._release_blocks(session)
         # A sample holds the whole of a stream's text, so one piece opts out for all that follow.
         assert session.sampling_params is not None and update.sampling_params is not None

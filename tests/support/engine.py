@@ -33,6 +33,7 @@ class Answer:
     trees: list = field(default_factory=list)  # each verify's depth, and the parent of each draft
     cached: int = 0
     finish_reason: str | None = None
+    given: object = None  # the prompt as vLLM was given it
     output: object = None  # vLLM's latest
 
 
@@ -152,14 +153,15 @@ class Engine:
         return self.llm.llm_engine.has_unfinished_requests()
 
     def add(self, tokens, max_tokens=24, priority=0, lora=None, salt=None, **sampling):
-        answer = Answer(f"r{next(self._numbers)}", list(tokens))
+        """A prompt with images is a dict, as vLLM takes it."""
+        given = tokens if isinstance(tokens, dict) else {"prompt_token_ids": list(tokens)}
+        [rendered] = self.llm.renderer.render_cmpl([given | {"cache_salt": salt}])
+        answer = Answer(f"r{next(self._numbers)}", rendered["prompt_token_ids"], given=given)
         self.answers[answer.id] = answer
         sampling = {"temperature": 0, "ignore_eos": True, "detokenize": False} | sampling
         self.llm.llm_engine.add_request(
             answer.id,
-            self.llm.renderer.render_cmpl(
-                [{"prompt_token_ids": answer.prompt, "cache_salt": salt}]
-            )[0],
+            rendered,
             SamplingParams(max_tokens=max_tokens, **sampling),
             lora_request=lora,
             priority=priority,

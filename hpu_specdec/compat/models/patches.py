@@ -28,6 +28,8 @@ def patch_module(module: Any, config: VllmConfig) -> None:
         case "Gemma4Model":
             module.__class__ = resolve_name(f"{__package__}.gemma4:TraceableGemma4Model")
             module.unbind = resolve_name(f"{__package__}.gemma4:Unbind")()
+        case "Gemma3Model":
+            module.__class__ = resolve_name(f"{__package__}.gemma3:Gemma3ModelWithAux")
         case "MixtralModel":
             module.__class__ = resolve_name(f"{__package__}.mixtral:MixtralModelWithAux")
         case "VocabParallelEmbedding" if config.parallel_config.tensor_parallel_size > 1:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hpu_specdec.config.limits import MAX_DEPTH
-from hpu_specdec.devices.cpu.kernels import as_rows, empty, launch
+from hpu_specdec.devices.cpu.kernels import as_rows, empty, is_running, launch
 from hpu_specdec.devices.cpu.loops.compiling import (
     FLOAT,
     FLOATS,
@@ -204,3 +204,13 @@ def dense_attention(
         return dense.dense_attention(queries, keys, values, mask, scale)
     folded, mask = dense.fold_heads(queries, mask, keys.shape[1])
     return dense.dense_attention(folded, keys, values, mask, scale).reshape_as(queries)
+
+
+@torch.library.custom_op("hpu_specdec::encoder_attention", mutates_args=(), device_types="cpu")
+def encoder_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float
+) -> Tensor:  # as in `ops.attention.dense`
+    """PyTorch's kernel is good at this, but would take a minute for warm-up's largest image."""
+    if not is_running():
+        return torch.zeros_like(queries)
+    return dense.encoder_attention(queries, keys, values, mask, scale).contiguous()

@@ -45,7 +45,7 @@ class CPUDevice(Device):
         self._checked_at = 0.0
         keep_freed_memory()
         # The kernels are imported late, because only a worker should pay for loading them.
-        from hpu_specdec.devices.cpu.attention import KERNELS, dense_attention, sum_by_request
+        from hpu_specdec.devices.cpu import attention
         from hpu_specdec.devices.cpu.fp8 import CASTS
         from hpu_specdec.devices.cpu.lora import add_lora
         from hpu_specdec.devices.cpu.replay import NativeGraphs
@@ -53,11 +53,16 @@ class CPUDevice(Device):
 
         self.graphs = NativeGraphs(self)
         kernels = self.kernels
-        kernels.fp8, kernels.cutoff, kernels.paged = CASTS, cutoff, {torch.float32: KERNELS}
+        kernels.fp8, kernels.cutoff, kernels.paged = (
+            CASTS,
+            cutoff,
+            {torch.float32: attention.KERNELS},
+        )
         # A row stays in the processor's cache, where the whole search is quicker than candidates.
         kernels.cutoff_for_draw = lambda gaps, masses, needed, _: cutoff(gaps, masses, needed)
-        kernels.dense_attention, kernels.sum_by_request = dense_attention, sum_by_request
-        kernels.add_lora = add_lora
+        kernels.dense_attention = attention.dense_attention
+        kernels.encoder_attention = attention.encoder_attention
+        kernels.sum_by_request, kernels.add_lora = attention.sum_by_request, add_lora
 
     @classmethod
     def configure(cls, config: "VllmConfig") -> None:

@@ -87,11 +87,16 @@ def without_launches() -> AbstractContextManager[None]:
     return recorded_by(SimpleNamespace(is_running=False, allocated=id, launched=id))
 
 
+def is_running() -> bool:
+    """Whether anybody will look at what is computed now."""
+    return (recording := _recorder.get()) is None or recording.is_running
+
+
 def launch_words(compiled: Any, is_shared: bool, arguments: Launch) -> None:
     words = [HEADER_WORDS + len(arguments), compiled.address, is_shared, *arguments]
     if (recording := _recorder.get()) is not None:
         recording.launched(words)
-    if recording is None or recording.is_running:
+    if is_running():
         values = [each.data_ptr() if isinstance(each, Tensor) else each for each in words]
         table = np.array([len(words), *values, 0]) << SOURCE_BITS
         run([table.ctypes.data], is_shared)

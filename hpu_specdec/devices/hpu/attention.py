@@ -52,6 +52,13 @@ def _attend(
     return FusedSDPA.apply(queries, keys, values, bias, dropout, mask is None, *options)
 
 
+def fused_encoder_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float, fp32: bool
+) -> Tensor:  # shapes as in `encoder_attention`
+    options = scale, _softmax_mode(queries, fp32), True
+    return FusedSDPA.apply(queries, keys, values, mask, 0.0, False, *options)
+
+
 def fused_attention_with_sums(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float, fp32: bool
 ) -> tuple[Tensor, Tensor]:  # shapes as in `unfused_attention`

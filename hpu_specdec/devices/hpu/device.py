@@ -107,6 +107,7 @@ class HPUDevice(Device):
         kernels.has_mxfp4 = not (self._lazy and has_native_mxfp4())
         kernels.dense_attention = partial(attention.fused_attention, fp32=fp32)
         kernels.attention_with_sums = partial(attention.fused_attention_with_sums, fp32=fp32)
+        kernels.encoder_attention = partial(attention.fused_encoder_attention, fp32=fp32)
         kernels.reads_in_place = flag("VLLM_CONTIGUOUS_PA", True)
 
     def describe(self) -> dict[str, str]:

@@ -91,7 +91,7 @@ class FusedSDPA(torch.autograd.Function):
         q: Tensor,  # [B, Hq, Tq, D]
         k: Tensor,  # [B, Hkv, Tk, D]
         v: Tensor,  # [B, Hkv, Tk, D]
-        attn_mask: Tensor | None = None,  # [B, 1 or Hq, Tq, Tk]
+        attn_mask: Tensor | None = None,  # [B, 1, Tq or 1, Tk]
         dropout_p: float = 0.0,
         is_causal: bool = False,
         scale: float | None = None,
@@ -110,8 +110,9 @@ class FusedSDPA(torch.autograd.Function):
             is_whole = k.is_contiguous() and v.is_contiguous()
             require(is_whole, "Outside a graph, FusedSDPA may misread views of keys and values.")
         if attn_mask is not None:
-            shape = q.shape[0], 1, q.shape[2], k.shape[2]
-            require(attn_mask.shape == shape, "FusedSDPA's mask is [B, 1, Tq, Tk].")
+            shapes = ((q.shape[0], 1, rows, k.shape[2]) for rows in (1, q.shape[2]))
+            is_known = any(attn_mask.shape == shape for shape in shapes)
+            require(is_known, "FusedSDPA's mask is [B, 1, Tq or 1, Tk].")
             attn_mask = attn_mask.unsqueeze(1)
         heads = q.unflatten(1, (k.shape[1], -1)), k.unsqueeze(2), v.unsqueeze(2)
         options = dropout_p, scale or q.shape[3] ** -0.5, is_causal, False, softmax_mode.lower()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
@@ -15,6 +15,7 @@ from vllm.model_executor.models.utils import StageMissingLayer
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from hpu_specdec.compat.models.experts import admitting_experts_without_gate
+from hpu_specdec.config.images import takes_images
 from hpu_specdec.models.attention.backend import unsupported_in_attention
 from hpu_specdec.models.attention.latent import LatentAttention
 from hpu_specdec.models.experts import unsupported_in_experts
@@ -22,6 +23,7 @@ from hpu_specdec.models.loading.layerwise import load_by_layer
 from hpu_specdec.models.loading.weights import CheckedLoader, Tensors
 from hpu_specdec.models.quantization.scales import CacheScales
 from hpu_specdec.models.recurrent.layers import RECURRENT_LAYERS
+from hpu_specdec.models.vision.towers import tower_reader
 from hpu_specdec.models.vocabulary import is_tied, with_ties_checked
 
 _CAUSAL_MASKS = r".*\.(attn|attention)\.(masked_)?bias"  # GPT-2 and its like save theirs.
@@ -33,6 +35,20 @@ class LoadedModel(NamedTuple):
     whole: nn.Module  # Adapters name their tensors from here.
     language_model: nn.Module
     layers: nn.ModuleList
+
+
+class _WithHead(nn.Module):
+    """A language model whose `lm_head` the multimodal model around it holds, as SmolVLM does."""
+
+    def __init__(self, body: Any, whole: Any) -> None:
+        super().__init__()
+        if not hasattr(whole, "lm_head"):
+            raise ValueError("hpu-specdec does not support a language model without an lm_head.")
+        self.model, self.lm_head = getattr(body, "text_model", body), whole.lm_head
+        self.compute_logits, self.logits_processor = whole.compute_logits, whole.logits_processor
+
+    def forward(self, input_ids: Tensor, positions: Tensor) -> Any:  # [T] each
+        return self.model(input_ids, positions, None)
 
 
 @admitting_experts_without_gate()
@@ -81,7 +97,7 @@ def load_model(
 def build_without_weights(config: VllmConfig) -> nn.Module:
     """Build the model on tensors without data, and refuse what loading it would refuse."""
     _follow_kv_cache_scheme(config)
-    return _parts(_build(config, "", "meta"), config).language_model
+    return _parts(_build(config, "", "meta"), config).whole
 
 
 def _follow_kv_cache_scheme(config: VllmConfig) -> None:
@@ -100,7 +116,7 @@ def _harmless(whole: nn.Module, config: ModelConfig) -> Iterator[str]:
     if is_tied(config):
         yield r"(.*\.)?(lm_head|output)\.weight"  # `with_ties_checked` compares it.
     if config.multimodal_config is not None:
-        yield _MEDIA
+        yield from () if takes_images(config) else [_MEDIA]
         for name, module in whole.named_modules():
             if isinstance(module, StageMissingLayer):
                 yield rf"(model\.)?{name}\..*"
@@ -115,9 +131,9 @@ def _build(config: VllmConfig, prefix: str, device: str) -> nn.Module:
 def _parts(whole: Any, config: VllmConfig) -> LoadedModel:
     model = whole.get_language_model() if hasattr(whole, "get_language_model") else whole
     if not hasattr(model, "compute_logits"):
-        raise ValueError(
-            "hpu-specdec does not support a multimodal model whose language model has no lm_head."
-        )
+        model = _WithHead(model, whole)
+    if takes_images(config.model_config):
+        tower_reader(whole, config.model_config)
     if ".nvidia." in type(model).__module__:
         raise ValueError("hpu-specdec does not support a model that needs NVIDIA's kernels.")
     _check_layers(model, config.model_config)

@@ -21,6 +21,16 @@ def dense_attention(
     )
 
 
+def encoder_attention(
+    queries: Tensor,  # [R, heads, T, D]
+    keys: Tensor,  # [R, heads, K, D]
+    values: Tensor,  # [R, heads, K, D]
+    mask: Tensor | None,  # [R, 1, T or 1, K]; without one, every query sees every key
+    scale: float,
+) -> Tensor:  # [R, heads, T, D]
+    return F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+
+
 def unfused_attention(
     queries: Tensor,  # [R, Hq, T, D]
     keys: Tensor,  # [R, Hkv, K, D]

@@ -51,7 +51,9 @@ class HiddenStateRecorder(Observer):
 
 def _is_wanted(request: ScheduledRequest) -> bool:
     near_the_answer = request.end > request.state.num_prompt_tokens - PROMPT_ROWS
-    return near_the_answer and allows_capture(request.state.sampling_params)
+    # The hidden states of any token after an image would tell what it shows.
+    is_allowed = allows_capture(request.state.sampling_params) and not request.state.images
+    return near_the_answer and is_allowed
 
 
 def _recorded(first_token: int, request: ScheduledRequest) -> RecordedTokens:

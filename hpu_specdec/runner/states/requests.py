@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 from vllm import SamplingParams
 from vllm.config import VllmConfig
+from vllm.multimodal.inputs import MultiModalFeatureSpec
 
 from hpu_specdec.config.snapshots import NULL_SNAPSHOT
 from hpu_specdec.runner.sample.flags import SamplingFlags, sampling_flags
@@ -29,6 +30,11 @@ class RequestState:
     slot: int = NULL_SLOT
     # The prompt, and after a preemption the output so far as well.
     prefill_token_ids: list[int] = field(default_factory=list)
+    images: Sequence[MultiModalFeatureSpec] = ()
+    # `Images` makes these three of them.
+    spans: Sequence[range] = ()  # as `bidirectional_spans` gives them
+    mrope_positions: Tensor | None = None  # [3, prefill tokens]
+    mrope_delta: int = 0
     block_ids: list[int] = field(default_factory=list)
     num_cached_tokens: int = 0  # found in the prefix cache when it got its slot
     snapshot: int = NULL_SNAPSHOT  # of the recurrent state after those tokens
@@ -81,7 +87,7 @@ class RequestStates(dict[str, RequestState]):
                 new.req_id, params, seed, sampling_flags(params), new.prompt_len
             )
             request.lora_version = new.lora_request.lora_int_id if new.lora_request else None
-            request.corpus_tags = plan.corpus_tags[new.req_id]
+            request.corpus_tags, request.images = plan.corpus_tags[new.req_id], new.mm_features
             request.block_ids = list(new.block_ids[0])
             request.num_computed_tokens = new.num_computed_tokens
             request.snapshot = plan.snapshots_to_restore.get(new.req_id, NULL_SNAPSHOT)

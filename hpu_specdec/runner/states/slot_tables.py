@@ -34,8 +34,9 @@ class SlotTables(nn.Module):
     penalties: Tensor  # [slots, 3] repetition, frequency, presence
     sampled_token_ids: Tensor  # [slots, k + 1] of the latest step, followed by placeholders
     previous_hidden_states: Tensor | None  # [slots, F] which only the speculative runner has
+    mrope_deltas: Tensor | None  # [slots] from a token's position to that of M-RoPE, after images
 
-    def __init__(self, slots: int, max_tokens: int, device: Device) -> None:
+    def __init__(self, slots: int, max_tokens: int, has_mrope: bool, device: Device) -> None:
         super().__init__()
         for name in ("num_computed_tokens", "last_token_ids", "processor_slots", "first_stops"):
             self.register_buffer(name, device.zeros((slots,), torch.int32))
@@ -47,15 +48,18 @@ class SlotTables(nn.Module):
         self.register_buffer("penalties", device.zeros((slots, 3), torch.float32))
         self.register_buffer("sampled_token_ids", device.zeros((slots, max_tokens), torch.int32))
         self.register_buffer("previous_hidden_states", None)
+        deltas = device.zeros((slots,), torch.int32) if has_mrope else None
+        self.register_buffer("mrope_deltas", deltas)
 
     @staticmethod
-    def to_tensors(request: RequestState) -> tuple[Tensor, Tensor]:  # [9 + MAX_LOGPROBS], [7]
+    def to_tensors(request: RequestState) -> tuple[Tensor, Tensor]:  # [10 + MAX_LOGPROBS], [7]
         """The arguments of `reset`, on the host."""
         params, has_processors = request.sampling_params, SamplingFlags.LOGITS_PROCESSORS
         processor_slot = request.slot if has_processors in request.flags else NULL_SLOT
         first_stop = min(request.num_prompt_tokens + params.min_tokens - 1, 2**31 - 1)
         integers = [request.slot, request.first_position, processor_slot, first_stop]
         integers += [*seed_words(request.seed), request.num_prompt_tokens, *request.corpus_tags]
+        integers.append(request.mrope_delta)
         scored = params.logprob_token_ids or []
         integers += scored + [0] * (MAX_LOGPROBS - len(scored))
         floats = [
@@ -69,7 +73,7 @@ class SlotTables(nn.Module):
         ]
         return torch.tensor(integers, dtype=torch.int32), torch.tensor(floats, dtype=torch.float32)
 
-    def reset(self, integers: Tensor, floats: Tensor) -> None:  # [9 + MAX_LOGPROBS], [7]
+    def reset(self, integers: Tensor, floats: Tensor) -> None:  # [10 + MAX_LOGPROBS], [7]
         """Give a slot to a request, leaving nothing of the one before."""
         slot = integers[:1].long()
         given = {
@@ -78,7 +82,8 @@ class SlotTables(nn.Module):
             "first_stops": integers[3:4],
             "seeds": integers[4:6].unsqueeze(0),
             "corpus_keys": integers[6:9].unsqueeze(0),
-            "logprob_token_ids": integers[9:].unsqueeze(0),
+            "mrope_deltas": integers[9:10],
+            "logprob_token_ids": integers[10:].unsqueeze(0),
             "temperatures": floats[:1],
             "cutoffs": floats[1:4].unsqueeze(0),
             "penalties": floats[4:].unsqueeze(0),
