@@ -170,11 +170,12 @@ class Experts(nn.Module):
         downs: Iterable[nn.Module],
         activation: str = "silu",
         first_expert: int = 0,
+        is_adapted: bool = False,  # whether adapters may need its `project`
     ) -> None:
         super().__init__()
         self.gate_ups: Any = nn.ModuleList(gate_ups)
         self.downs: Any = nn.ModuleList(downs)
-        self.activation, self.first_expert = activation, first_expert
+        self.activation, self.first_expert, self.is_adapted = activation, first_expert, is_adapted
 
     def forward(
         self,

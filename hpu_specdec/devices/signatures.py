@@ -85,7 +85,7 @@ def _reads(cls: Any, attribute: str) -> bool:
 
 def _describe(value: Any, depth: int = 3) -> Any:
     """What cannot be compared is known by its identity, so that doubt makes a new kind."""
-    if isinstance(value, bool | int | float | str | torch.dtype | None):
+    if isinstance(value, bool | int | float | str | range | torch.dtype | None):
         return value
     if ismethod(value) and isinstance(value.__self__, nn.Module):  # as in vLLM's `CustomOp`
         return value.__func__

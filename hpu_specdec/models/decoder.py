@@ -52,6 +52,7 @@ if TYPE_CHECKING:
 class ModelOutput(NamedTuple):
     hidden_states: Tensor  # [T, H] after the final norm
     aux_hidden_states: Tensor  # [T, F] of `aux_layer_ids` side by side, or else `hidden_states`
+    head_inputs: Any = None  # [T, X] for `Decoder.lm_head`: `hidden_states`, and any mask of LoRA's
 
 
 class _Reading(NamedTuple):
@@ -97,7 +98,7 @@ class Decoder:
             layer.cache = self.attention[owner]
         is_hybrid = config.model_config.is_hybrid
         self.recurrence = Recurrence(self.model, config, device) if is_hybrid else None
-        self.lm_head = LMHead(self.model)
+        self.lm_head: nn.Module = LMHead(self.model)
         self.encoder: ImageEncoder | None = None
         if takes_images(model_config := config.model_config):
             tower = tower_reader(self.whole, model_config)(self.whole, model_config)
@@ -108,6 +109,8 @@ class Decoder:
             from hpu_specdec.models.lora import layers  # vLLM's LoRA package is slow to import too.
 
             self.lora = layers.LoRA(loaded, config, device, self._current)
+            hidden_size = config.model_config.get_hidden_size()
+            self.lm_head = layers.LoRAHead(self.lm_head, hidden_size, self._current)
 
         self.places: BlockPlaces | None = None
         caches = list(self.attention.values())
@@ -160,10 +163,10 @@ class Decoder:
             else None
         )
         recurrent = input_batch if self.recurrence else None
-        outputs = self._all_regions(
+        outputs, with_mask = self._all_regions(
             input_ids, positions, layout, blocks, reading, recurrent, pruning, lora_mask
         )
-        return ModelOutput(outputs[0], outputs[-1])
+        return ModelOutput(outputs[0], outputs[-1], outputs[0] if with_mask is None else with_mask)
 
     def commit_state(
         self, input_batch: InputBatch, num_committed: Tensor, query_len: int
@@ -250,7 +253,7 @@ class Decoder:
         input_batch: InputBatch | None,
         pruning: Pruning | None,
         lora_mask: Tensor | None,
-    ) -> tuple[Tensor, ...]:  # as in `forward` and in `ModelForward`
+    ) -> tuple[tuple[Tensor, ...], Tensor | None]:  # as in `forward` and `_run_last_region`
         given = input_ids, layout.positions if positions is None else positions
         kept = given if pruning is None else self._gather_kept(*given, pruning)
         values, attn_metadata = dict(zip(("input_ids", "positions"), kept, strict=True)), None
@@ -271,7 +274,7 @@ class Decoder:
                 outputs = self._inner_region(attn_metadata, *call)
             values.update(zip(output_names, outputs, strict=True))
         inputs = tuple(values[name] for name in last.inputs)
-        return self._last_region(last.function, last.modules, pruning, *inputs)
+        return self._last_region(last.function, last.modules, pruning, lora_mask, *inputs)
 
     # What follows runs inside graphs.
 
@@ -344,9 +347,18 @@ def _gather_kept_inputs(
 
 
 def _run_last_region(
-    function: Callable, modules: nn.ModuleList, pruning: Pruning | None, *inputs: Tensor
-) -> tuple[Tensor, ...]:
+    function: Callable,
+    modules: nn.ModuleList,
+    pruning: Pruning | None,
+    lora_mask: Tensor | None,  # [T, L * R]
+    *inputs: Tensor,
+) -> tuple[tuple[Tensor, ...], Tensor | None]:  # as in `ModelForward`, and as `LoRAHead` takes them
     # While `forward` was recorded, whatever a layer returned seemed to be a tensor.
     if any(value is None for value in inputs):
         raise ValueError("hpu-specdec does not support layers that return None for a residual.")
-    return tuple(scatter_kept(each, pruning) for each in function(modules, *inputs))
+    outputs = function(modules, *inputs)
+    with_mask = None
+    if lora_mask is not None:
+        columns = torch.where(lora_mask, 1.0, 0.0).to(outputs[0].dtype)
+        with_mask = scatter_kept(torch.cat([outputs[0], columns], 1), pruning)
+    return tuple(scatter_kept(each, pruning) for each in outputs), with_mask

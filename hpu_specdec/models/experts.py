@@ -6,7 +6,7 @@ way every rank routes every token, and one all-reduce adds up their parts.
 
 from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -52,13 +52,33 @@ def unsupported_in_experts(runner: Any) -> Iterator[str]:
             yield f"experts with a {name} other than a matrix"
 
 
+class ExpertSizes(NamedTuple):
+    """What a layer's experts are, and which part of them this rank has."""
+
+    count: int
+    own: range
+    hidden_size: int
+    inner_size: int
+    own_inner: range
+    activation: str
+
+    @classmethod
+    def of(cls, runner: Any) -> "ExpertSizes":
+        moe, count = runner.moe_config, runner.routed_experts.local_num_experts
+        inner = moe.intermediate_size_per_partition
+        own = range(moe.ep_rank * count, (moe.ep_rank + 1) * count)
+        own_inner = range(moe.tp_rank * inner, (moe.tp_rank + 1) * inner)
+        inner_size, activation = moe.tp_size * inner, runner.activation.value
+        return cls(moe.num_experts, own, moe.hidden_dim, inner_size, own_inner, activation)
+
+
 class SparseMoE(nn.Module):
     """It is called like vLLM's runner, which finds its layer by name and needs Triton."""
 
     score_bias: Tensor | None  # [E]
     moe_config = SimpleNamespace(is_sequence_parallel=False)  # The Transformers back end asks.
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Any, is_adapted: bool) -> None:
         super().__init__()
         routed, bias = runner.routed_experts, runner.routed_experts.e_score_correction_bias
         groups = (routed.num_expert_group, routed.topk_group) if routed.use_grouped_topk else ()
@@ -74,8 +94,8 @@ class SparseMoE(nn.Module):
         self.from_latent = runner.routed_output_transform
         gate_ups, downs = _take_projections(routed)
         moe = runner.moe_config
-        first_expert = moe.ep_rank * routed.local_num_experts
-        self.experts = Experts(gate_ups, downs, runner.activation.value, first_expert)
+        self.sizes = sizes = ExpertSizes.of(runner)
+        self.experts: Any = Experts(gate_ups, downs, sizes.activation, sizes.own.start, is_adapted)
         self.reduces = moe.tp_size * moe.ep_size > 1 and not moe.skip_final_all_reduce
 
     def forward(

@@ -46,7 +46,7 @@ def make_portable(model: nn.Module, config: VllmConfig) -> None:
         if isinstance(module, MoERunner):
             for option in unsupported_in_experts(module):
                 raise ValueError(f"hpu-specdec does not support {option}.")
-            return SparseMoE(module)
+            return SparseMoE(module, is_adapted=config.lora_config is not None)
         if _compiles_itself(module):
             name = type(module).__name__
             raise ValueError(f"hpu-specdec does not support a {name} that calls torch.compile.")

@@ -22,7 +22,9 @@ _TABLES = {
 def table_of(name: str) -> str | None:
     """Tell whether a checkpoint's tensor belongs to its "embedding" or to its "head"."""
     module = name.rpartition(".")[0]
-    return _TABLES.get(re.sub(r"^((model|language_model|transformer|decoder)\.)*", "", module))
+    return _TABLES.get(
+        re.sub(r"^((model|language_model|text_model|transformer|decoder)\.)*", "", module)
+    )
 
 
 def is_tied(config: ModelConfig) -> bool:
@@ -38,7 +40,7 @@ def with_ties_checked(
     for name, tensor in tensors:
         if name.endswith(".weight") and table_of(name) and is_tied(config):
             for other, table in first.items():
-                if not (_is_copy(table, tensor) or _is_copy(tensor, table)):
+                if not (is_copy(table, tensor) or is_copy(tensor, table)):
                     raise ValueError(
                         f"The checkpoint's {other} and {name} differ, but its config.json ties "
                         "them; set tie_word_embeddings to false there."
@@ -47,7 +49,7 @@ def with_ties_checked(
         yield name, tensor
 
 
-def _is_copy(table: Tensor, copy: Tensor) -> bool:  # [V, H] each
+def is_copy(table: Tensor, copy: Tensor) -> bool:  # [V, H] each
     """The copy may have been saved in another dtype."""
     return copy.itemsize > 1 and torch.equal(table.to(copy.dtype), copy)
 

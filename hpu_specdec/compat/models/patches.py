@@ -1,10 +1,9 @@
 """Every change to what one of vLLM's own modules computes. `models/` replaces others whole."""
 
 from pkgutil import resolve_name
-from typing import Any, cast
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
@@ -62,5 +61,5 @@ class ShardedEmbedding(VocabParallelEmbedding):
     def forward(self, tokens: Tensor) -> Tensor:  # [T] -> [T, H]
         start = self.shard_indices.org_vocab_start_index
         mine = (tokens >= start) & (tokens < self.shard_indices.org_vocab_end_index)
-        embeds = F.embedding(torch.where(mine, tokens - start, 0), cast(Tensor, self.weight))
+        embeds = self.quant_method.embedding(self, torch.where(mine, tokens - start, 0))
         return get_tp_group().all_reduce(torch.where(mine.unsqueeze(1), embeds, 0))

@@ -31,6 +31,8 @@ def _sort(arguments: Any, thread: int, threads: int) -> None:
 
 
 class ChosenExperts(nn.Module):
+    can_project = True
+
     def __init__(self, plain: Experts) -> None:
         super().__init__()
         self.gate_ups, self.downs = _in_panels(plain.gate_ups), _in_panels(plain.downs)
@@ -39,14 +41,24 @@ class ChosenExperts(nn.Module):
 
     def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:  # as in `Experts`
         experts = chosen - self.first_expert
-        sizes = chosen.numel(), chosen.numel(), self.num_experts
-        places, tokens, ends = (empty(size, dtype=torch.int32) for size in sizes)
-        launch(_sort, 0, experts.flatten(), places, tokens, ends, chosen.shape[1])
+        places, tokens, ends = self._sorted(experts, chosen.shape[1])
         both = self.gate_ups(hidden.index_select(0, tokens), ends=ends)
         active = self.silu(both) if self.activation == "silu" else activate(both, self.activation)
         results = self.downs(active, ends=ends).index_select(0, places).unflatten(0, chosen.shape)
         is_here = (experts >= 0) & (experts < self.num_experts)  # Other ranks have the rest.
         return torch.where(is_here.unsqueeze(2), results * weights.unsqueeze(2), 0.0).sum(1)
+
+    def project(self, stage: int, inputs: Tensor, experts: Tensor) -> Tensor:  # see `mix_unfused`
+        places, rows, ends = self._sorted(experts.long(), 1)
+        panels = self.downs if stage else self.gate_ups
+        outputs = panels(inputs.flatten(0, 1).index_select(0, rows), ends=ends)
+        return outputs.index_select(0, places).unflatten(0, experts.shape)
+
+    def _sorted(self, experts: Tensor, top_k: int) -> list[Tensor]:  # [T, k] -> as in `_sort`
+        sizes = experts.numel(), experts.numel(), self.num_experts
+        results = [empty(size, dtype=torch.int32) for size in sizes]
+        launch(_sort, 0, experts.flatten(), *results, top_k)
+        return results
 
 
 def _in_panels(projections: Sequence[Any]) -> PanelLinear:

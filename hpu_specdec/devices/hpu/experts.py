@@ -9,8 +9,8 @@ from hpu_specdec.config.environment import flag
 from hpu_specdec.devices.hpu.fp8 import BlockFP8Linear, RowFP8Linear, keeps_blocks, look_up, moved
 from hpu_specdec.devices.layers import Experts, FP8Linear, MXFP4Linear, linear_of
 from hpu_specdec.ops import mxfp4
-from hpu_specdec.ops.experts import UNGATED, activate
-from hpu_specdec.ops.layout import operand
+from hpu_specdec.ops.experts import UNGATED, is_chosen, mix_unfused
+from hpu_specdec.ops.layout import take
 
 # Gaudi's GELU is the one with tanh.
 _ACTIVATIONS = {"silu": "silu", "gelu_tanh": "gelu", UNGATED: "relu2"}
@@ -45,31 +45,40 @@ class FusedExperts(Experts):
 
         gate_ups, downs = (list(map(converted, each)) for each in (plain.gate_ups, plain.downs))
         super().__init__(gate_ups, downs, plain.activation, plain.first_expert)
+        first = gate_ups[0]
+        # Each expert's own input scale, like MXFP4, is known only to the fused operator.
+        self.can_project = isinstance(first, nn.Linear | FP8Linear)
+        self.can_project &= getattr(first, "input_scale", None) is None
+        # vllm-gaudi shows that operator without a gate only in FP8, with a scale for each row.
+        self.can_fuse = self.activation != UNGATED or isinstance(first, RowFP8Linear)
         self.max_gathered = self._worth_gathering()
-        if self.max_gathered:
+        if self.can_project and (self.max_gathered or plain.is_adapted or not self.can_fuse):
             self.stacks = nn.ModuleList(_Stack(each, device) for each in (gate_ups, downs))
 
     def _worth_gathering(self) -> int:
         """Up to so many choices of an expert, gathering them is expected to be quicker."""
-        first, count = self.gate_ups[0], len(self.downs)
-        has_kernel = isinstance(first, nn.Linear | FP8Linear)
-        has_kernel &= getattr(first, "input_scale", None) is None
-        size = first.weight.nbytes + self.downs[0].weight.nbytes
-        most = int(count * min(_GATHERED_BYTES_PER_EXPERT / size, _GATHERED_SHARE))
-        return most if has_kernel and flag("VLLM_HPU_MOE_GATHER", True) else 0
+        size = self.gate_ups[0].weight.nbytes + self.downs[0].weight.nbytes
+        most = int(len(self.downs) * min(_GATHERED_BYTES_PER_EXPERT / size, _GATHERED_SHARE))
+        return most if self.can_project and flag("VLLM_HPU_MOE_GATHER", True) else 0
 
     def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:  # as in `Experts`
         is_few = self.max_gathered and chosen.numel() <= self.max_gathered
-        return (self._gathered if is_few else self._fused)(hidden, chosen, weights).to(hidden.dtype)
+        if self.can_fuse and not is_few:
+            return self._fused(hidden, chosen, weights).to(hidden.dtype)
+        own = range(self.first_expert, self.first_expert + len(self.downs))
+        mixed = mix_unfused(self.project, own, self.activation, hidden, chosen, weights)
+        return mixed.to(hidden.dtype)
 
-    def _gathered(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:  # as above
-        own = chosen.int() - operand(self.first_expert, chosen)
-        is_here = (own >= 0) & (own < len(self.downs))
-        experts, (gate_up, down) = torch.where(is_here, own, 0).flatten(), self.stacks
-        inputs = hidden.unsqueeze(1).expand(-1, chosen.shape[1], -1).flatten(0, 1)
-        outputs = down(activate(gate_up(inputs, experts), self.activation), experts)
-        shares = torch.where(is_here, weights, 0.0).unsqueeze(2)
-        return (outputs.unflatten(0, chosen.shape) * shares).sum(1)
+    def project(self, stage: int, inputs: Tensor, experts: Tensor) -> Tensor:  # see `mix_unfused`
+        """Gather the chosen weights, or if that would move more, run every expert on every token."""
+        stack, count = self.stacks[stage], len(self.downs)
+        known = experts.clamp(0, count - 1)
+        if experts.numel() <= count * _GATHERED_SHARE:
+            outputs = stack(inputs.flatten(0, 1).unsqueeze(1), known.flatten())
+            return outputs.view(*experts.shape, -1)
+        one_hot = torch.where(is_chosen(experts, count), 1.0, 0.0).to(inputs.dtype)
+        outputs = stack((one_hot.transpose(1, 2) @ inputs).transpose(0, 1), None)
+        return take(outputs.transpose(0, 1), known)
 
     def _fused(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:  # as above
         def lists(name: str) -> list[list[Tensor]]:
@@ -131,19 +140,29 @@ class _Stack(nn.Module):
                     each.register_buffer(name, view)
             self.register_buffer(name, stack)
 
-    def forward(self, inputs: Tensor, experts: Tensor) -> Tensor:  # [n, in], [n] -> [n, out]
+    def forward(
+        self,
+        inputs: Tensor,  # [n, m, in]
+        experts: Tensor | None,  # [n], or else each in turn
+    ) -> Tensor:  # [n, m, out]
         """Round as the fused operator does, so that it hardly matters which of the two runs."""
-        weights = self.weight.index_select(0, experts)
+
+        def own(stack: Tensor) -> Tensor:
+            return stack if experts is None else stack.index_select(0, experts)
+
+        weights = own(self.weight)
         if isinstance(self.first, RowFP8Linear):
-            codes, scales = self.first.encode(inputs)
-            operands = codes.unsqueeze(1), False, weights, True
-            products = torch.ops.hpu.fp8_gemm_v2(*operands, None, torch.float32).squeeze(1)
-            return products * scales * self.weight_scale.index_select(0, experts)
+            codes, scales = self.first.encode(inputs.flatten(0, 1))
+            operands = codes.view(inputs.shape), False, weights, True
+            products = torch.ops.hpu.fp8_gemm_v2(*operands, None, torch.float32)
+            return (
+                products * scales.view(*inputs.shape[:2], 1) * own(self.weight_scale).unsqueeze(1)
+            )
         if isinstance(self.first, BlockFP8Linear):
-            scales = self.weight_scale.index_select(0, experts)
+            scales = own(self.weight_scale)
             weights = torch.ops.hpu.cast_from_fp8(weights, scales, scales.dtype)
-        outputs = (inputs.to(weights.dtype).unsqueeze(1) @ weights.transpose(1, 2)).squeeze(1)
-        return outputs if self.bias is None else outputs + self.bias.index_select(0, experts)
+        outputs = inputs.to(weights.dtype) @ weights.transpose(1, 2)
+        return outputs if self.bias is None else outputs + own(self.bias).unsqueeze(1)
 
 
 def _widened(packed: MXFP4Linear, device: str) -> nn.Linear:

@@ -27,7 +27,8 @@ _BIASES, _SCALES = (
     "Tensor[] d_scale_w12, Tensor[] d_scale_w3",
 )
 _SPAN, _CHUNKS = "int experts_min, int experts_max", "int chunk_size=0, int total_experts=0"
-_OPTIONS = f"bool permuted_weights, str activation, {_SPAN}, *, bool is_gated=True"
+_OPTIONS = f"bool permuted_weights, str activation, {_SPAN}, *"
+_BY_ROW = f"{_CHUNKS}, bool is_gated=True"  # vllm-gaudi 0.30 passes this to these two forms.
 _SWIGLU = f"{_CHUNKS}, float alpha=1.702, float limit=7.0"
 _ACTIVATIONS = {"silu": "silu", "gelu": "gelu_tanh", "relu2": UNGATED}
 
@@ -146,8 +147,8 @@ def register() -> torch.library.Library:
             f"{_BIASES}, {_SCALES}, *, int block_size, {by_name}, bool is_fp4, {_SWIGLU}",
             _mxfp4,
         ),
-        "fp8_fused_weights": (f"{scale}, {inner}, {_SCALES}, {_OPTIONS}, {_CHUNKS}", _static),
-        "fp8_fused_weights_dynamic": (f"{scale}, {_SCALES}, {_OPTIONS}, {_CHUNKS}", _dynamic),
+        "fp8_fused_weights": (f"{scale}, {inner}, {_SCALES}, {_OPTIONS}, {_BY_ROW}", _static),
+        "fp8_fused_weights_dynamic": (f"{scale}, {_SCALES}, {_OPTIONS}, {_BY_ROW}", _dynamic),
         "fp8_fused_weights_blockwise": (
             f"{_SCALES}, int block_size, {_OPTIONS}, {_CHUNKS}",
             _blockwise,

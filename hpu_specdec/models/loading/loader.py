@@ -94,10 +94,10 @@ def load_model(
 
 
 @admitting_experts_without_gate()
-def build_without_weights(config: VllmConfig) -> nn.Module:
+def build_without_weights(config: VllmConfig) -> LoadedModel:
     """Build the model on tensors without data, and refuse what loading it would refuse."""
     _follow_kv_cache_scheme(config)
-    return _parts(_build(config, "", "meta"), config).whole
+    return _parts(_build(config, "", "meta"), config)
 
 
 def _follow_kv_cache_scheme(config: VllmConfig) -> None:

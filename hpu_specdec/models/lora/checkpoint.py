@@ -4,23 +4,27 @@ import hashlib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from safetensors.torch import load
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.exceptions import LoRAAdapterNotFoundError
 from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.request import LoRARequest
 from vllm.lora.utils import get_adapter_absolute_path, parse_fine_tuned_lora_name
+from vllm.model_executor.model_loader import DefaultModelLoader
 
 from hpu_specdec.models.loading.unused import refuse_unused
+from hpu_specdec.models.lora.experts import check_shape, stack_experts
 from hpu_specdec.models.lora.layers import Matrices
-from hpu_specdec.models.lora.targets import Target
+from hpu_specdec.models.lora.targets import Part, Target
+from hpu_specdec.models.vocabulary import is_copy, table_of
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
 # These options of PEFT's leave what an adapter computes as it is. Some would add tensors, which
@@ -68,25 +72,28 @@ def read_adapter(
         files = [file for name in _WEIGHT_FILES if (file := folder / name).is_file()]
         if not (files and (folder / "adapter_config.json").is_file()):
             raise LoRAAdapterNotFoundError(request.lora_name, request.lora_path)
-        peft = _read_config(folder / "adapter_config.json", config)
+        peft, doubled = _read_config(folder / "adapter_config.json", config)
         tensors = _read_tensors(files[0])
+        _drop_copies_of_tables(tensors, config)
         pairs = _pairs(tensors, mapper, targets)
+        joined = stack_experts(pairs, {target.name: target for target in targets}, peft.r)
         _split_gate_up(pairs, {target.name for target in targets})
         dtype = cast(torch.dtype, config.model_config.dtype)
-        matrices = dict(_own_matrices(pairs, targets, peft, dtype))
+        matrices = dict(_own_matrices(pairs, targets, peft, doubled, joined, dtype))
     except LoRAAdapterNotFoundError:
         raise
     except Exception as error:  # Whatever a bad path or file causes, it must not stop the engine.
         cause = str(error).rstrip(".")
         raise ValueError(f"The adapter {request.lora_name} is refused: {cause}.") from error
-    digest = hashlib.sha256(repr(peft.vllm_lora_scaling_factor).encode())
+    digest = hashlib.sha256(repr((peft.vllm_lora_scaling_factor, doubled)).encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(name.encode())
         digest.update(tensor.float().contiguous().numpy().data)
     return Adapter(1 + int.from_bytes(digest.digest()[:7], "big"), matrices)
 
 
-def _read_config(file: Path, config: VllmConfig) -> PEFTHelper:
+def _read_config(file: Path, config: VllmConfig) -> tuple[PEFTHelper, PEFTHelper]:
+    """The second is for experts whose gate and up projection are one parameter."""
     assert config.lora_config is not None
     try:
         options = json.loads(file.read_bytes())
@@ -99,6 +106,12 @@ def _read_config(file: Path, config: VllmConfig) -> PEFTHelper:
         raise ValueError(f"its {file.name} is not valid ({error})") from None
     peft = PEFTHelper.from_dict(options)
     peft.validate_legal(config.lora_config)
+    doubled = replace(peft)
+    if _pattern(options, "rank_pattern") == 2 * peft.r:
+        alpha = _pattern(options, "alpha_pattern")
+        if isinstance(alpha, int | float):
+            doubled = replace(peft, r=2 * peft.r, lora_alpha=alpha)  # type: ignore[arg-type]
+            del options["rank_pattern"], options["alpha_pattern"]
     refuse_unused(
         (name for name, value in options.items() if value),
         [*_Options.model_fields, *_HARMLESS_OPTIONS],
@@ -106,7 +119,33 @@ def _read_config(file: Path, config: VllmConfig) -> PEFTHelper:
     )
     if (method := options.get("init_lora_weights") or False) not in _KEEP_THE_BASE:
         raise ValueError(f"with init_lora_weights {method}, it may be for an altered base model")
-    return peft
+    return peft, doubled
+
+
+def _pattern(options: dict[str, Any], name: str) -> object:
+    """PEFT writes this one pattern itself, when it is asked for gate_proj and up_proj."""
+    pattern = options.get(name)
+    return (
+        pattern.get(r".*\.gate_up_proj")
+        if isinstance(pattern, dict) and len(pattern) == 1
+        else None
+    )
+
+
+def _drop_copies_of_tables(tensors: dict[str, Tensor], config: VllmConfig) -> None:
+    """PEFT saves the whole of an embedding or an `lm_head` that it adapts, in case that changed."""
+    names = [name for name in tensors if name.endswith(".base_layer.weight")]
+    if not names:
+        return
+    quiet = replace(config.load_config, use_tqdm_on_load=False, safetensors_load_strategy="lazy")
+    weights = DefaultModelLoader(quiet).get_all_weights(config.model_config, nn.Module())
+    tables = {table_of(name): each for name, each in weights if name.endswith(".weight")}
+    tables.setdefault("head", tables["embedding"])
+    for name in names:
+        kind = table_of(name.removeprefix("base_model.").replace(".base_layer", ""))
+        copy, table = tensors.pop(name), tables[kind]
+        if kind is None or not (is_copy(table, copy) or is_copy(copy, table)):
+            raise ValueError(f"its {name} differs from the model's")
 
 
 def _read_tensors(file: Path) -> dict[str, Tensor]:
@@ -137,7 +176,7 @@ def _pairs(
 
 
 def _unwrapped(module: str) -> str:
-    return re.sub(r"^(model\.|language_model\.)*", "", module)
+    return re.sub(r"^(model\.|language_model\.|text_model\.)*", "", module)
 
 
 def _split_gate_up(pairs: dict[str, dict[str, Tensor]], known: set[str]) -> None:
@@ -152,23 +191,33 @@ def _own_matrices(
     pairs: dict[str, dict[str, Tensor]],
     targets: Sequence[Target],
     peft: PEFTHelper,
+    doubled: PEFTHelper,
+    joined: Container[str],
     dtype: torch.dtype,
 ) -> Iterator[tuple[str, Matrices]]:
     refuse_unused(
         sorted(pairs.keys() - {target.name for target in targets}),
         (),
-        "it changes {name}, which is not one of the decoder layers' linear layers, "
+        "it changes {name}, which is no layer that takes adapters, "
         "or is left out by --lora-target-modules",
     )
     for target in (target for target in targets if target.name in pairs):
         pair, inputs, outputs = pairs[target.name], target.inputs, target.outputs
-        for key, shape in {"A": [peft.r, inputs.size], "B": [outputs.size, peft.r]}.items():
-            found = list(pair[key].shape) if key in pair else "missing"
-            if found != shape:
-                raise ValueError(f"its {target.name}.lora_{key} is {found}, and should be {shape}")
+        # Experts that came one by one have been joined, and each half keeps its scaling.
+        is_joined = target.name in joined
+        options = doubled if target.num_projections == 2 and not is_joined else peft
+        rank = options.r * (target.num_projections if is_joined else 1)
+        leading = [target.experts.size] if target.experts.size else []
+        for key, shape in {"A": [rank, inputs.size], "B": [outputs.size, rank]}.items():
+            check_shape(f"{target.name}.lora_{key}", pair.get(key), leading + shape)
         lora_a = pair["A"].to(dtype)
-        lora_b = (pair["B"].T.float() * peft.vllm_lora_scaling_factor).to(dtype)
+        lora_b = (pair["B"].mT.float() * options.vllm_lora_scaling_factor).to(dtype)
         # Other adapters' tokens multiply these by zero, which would not stop a NaN.
         if not (lora_a.isfinite().all() and lora_b.isfinite().all()):
             raise ValueError(f"its {target.name} holds values that are not finite")
-        yield target.key, (lora_a[:, inputs.own], lora_b[:, outputs.own])
+        yield target.key, (_own(lora_a, inputs, target), _own(lora_b, outputs, target))
+
+
+def _own(matrix: Tensor, part: Part, target: Target) -> Tensor:  # [..., r, X] -> [E or 1, r, own X]
+    by_expert = matrix[target.experts.own] if target.experts.size else matrix.unsqueeze(0)
+    return nn.functional.pad(by_expert, (0, max(max(part.own) + 1 - part.size, 0)))[..., part.own]

@@ -4,6 +4,7 @@ Each projection stacks the matrices of all the slots, and a mask keeps each toke
 first product. So no shape depends on which adapters a pass has.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any, cast
 
@@ -16,34 +17,88 @@ from hpu_specdec.devices import Device
 from hpu_specdec.models.attention.target import CurrentPass
 from hpu_specdec.models.loading.loader import LoadedModel
 from hpu_specdec.models.lora.targets import Target, find_targets
+from hpu_specdec.ops.experts import is_chosen, mix_unfused
 from hpu_specdec.ops.input_batch import InputBatch
-from hpu_specdec.ops.layout import arange
+from hpu_specdec.ops.layout import arange, operand
 from hpu_specdec.ops.pruning import Pruning, gather_kept
 
 NO_ADAPTER = 0  # in the slot table, where the adapters' slots count from 1
 
-# A is [r, in], and B is [r, out] and has the adapter's scaling. Both are this rank's parts.
+# A is [E, r, in], and B is [E, r, out] and has the adapter's scaling. Both are this rank's parts,
+# and E is 1 unless they are for experts.
 Matrices = tuple[Tensor, Tensor]
 
 
 class _Stack(nn.Module):
     """One projection's matrices. A fused layer, such as `qkv_proj`, has several of these."""
 
-    lora_a: Tensor  # [L * R, in]
-    lora_b: Tensor  # [L * R, out]
+    lora_a: Tensor  # [L * E * R, in]
+    lora_b: Tensor  # [L * E * R, out]
 
 
 class _LoRAMethod(UnquantizedLinearMethod):
-    """It adds to a layer's own product, and so comes before any all-reduce."""
+    """It adds to a layer's own result, and so comes before any all-reduce.
+
+    A drafter that shares one of the target's tables calls it without a mask, and gets no adapter.
+    """
 
     def __init__(self, base: Any, current: CurrentPass, device: Device) -> None:
         self.base, self.current, self.device = base, current, device
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:  # x: [T, in]
+        output, mask = self.base.apply(layer, x, bias), self.current.lora_mask
+        if mask is None or not layer.lora_stacks:
+            return output
         inputs = x.to(layer.lora_stacks[0].lora_a.dtype)  # Some routers are in float32.
         matrices = [(stack.lora_a, stack.lora_b) for stack in layer.lora_stacks]
-        output = self.base.apply(layer, x, bias)
-        return self.device.kernels.add_lora(output, inputs, self.current.lora_mask, matrices)
+        return self.device.kernels.add_lora(output, inputs, mask, matrices)
+
+    def embedding(self, layer: Any, tokens: Tensor) -> Tensor:  # [T] -> [T, H]
+        output, mask = self.base.embedding(layer, tokens), self.current.lora_mask
+        for stack in () if mask is None else layer.lora_embedding_stacks:
+            columns = stack.lora_a.index_select(1, tokens).transpose(0, 1)
+            output = output + torch.where(mask, columns, 0.0) @ stack.lora_b
+        return output
+
+
+class _LoRAExperts(nn.Module):
+    """It is called like `Experts`. Each of a token's choices counts as a token of its own."""
+
+    def __init__(self, layer: Any, num_slots: int, current: CurrentPass, device: Device) -> None:
+        super().__init__()
+        self.base, self.sizes, self.num_slots = layer.experts, layer.sizes, num_slots
+        self.lora_stacks: Any = nn.ModuleList()  # for the first projection and the down projection
+        self.current, self.device = current, device
+
+    def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:  # as in `Experts`
+        experts = self.sizes.own, self.sizes.activation
+        return mix_unfused(self._project, *experts, hidden, chosen, weights).to(hidden.dtype)
+
+    def _project(self, stage: int, inputs: Tensor, experts: Tensor) -> Tensor:  # see `mix_unfused`
+        stack, count, mask = self.lora_stacks[stage], len(self.sizes.own), self.current.lora_mask
+        assert mask is not None
+        in_slot = mask.view(len(mask), 1, self.num_slots, 1, -1)[..., :1]
+        is_own = in_slot & is_chosen(experts, count)[:, :, None, :, None]
+        rank = len(stack.lora_a) // (self.num_slots * count)
+        is_own = is_own.expand(-1, -1, -1, -1, rank).reshape(experts.numel(), -1)
+        output = self.base.project(stage, inputs, experts).flatten(0, 1)
+        inputs, matrices = inputs.flatten(0, 1).to(stack.lora_a.dtype), (stack.lora_a, stack.lora_b)
+        output = self.device.kernels.add_lora(output, inputs, is_own, [matrices])
+        return output.unflatten(0, experts.shape)
+
+
+class LoRAHead(nn.Module):
+    """The target's `LMHead`, for hidden states that have their token's mask in further columns."""
+
+    def __init__(self, base: nn.Module, hidden_size: int, current: CurrentPass) -> None:
+        super().__init__()
+        self.base, self.hidden_size, self.current = base, hidden_size, current
+
+    def forward(self, with_mask: Tensor) -> Tensor:  # [T, H + L * R] -> [T, V]
+        self.current.lora_mask = with_mask[:, self.hidden_size :] > 0
+        logits = self.base(with_mask[:, : self.hidden_size].contiguous())
+        self.current.lora_mask = None
+        return logits
 
 
 class LoRA(nn.Module):
@@ -65,13 +120,9 @@ class LoRA(nn.Module):
         # One graph writes the stacks of a decoder layer, so that it serves all that are alike.
         self._groups: dict[int, tuple[list[Target], nn.ModuleList]] = {}
         for target in self.targets:
-            layer: Any = target.layer
-            if not isinstance(layer.quant_method, _LoRAMethod):
-                layer.quant_method = _LoRAMethod(layer.quant_method, current, device)
-                layer.lora_stacks = nn.ModuleList()
-            layer.lora_stacks.append(stack := _Stack())
+            self._stacks_of(target, current).append(stack := _Stack())
             for name, part in {"lora_a": target.inputs, "lora_b": target.outputs}.items():
-                shape = self.num_slots * self._rank, len(part.own)
+                shape = self.num_slots * math.prod(self._rows(target)), len(part.own)
                 # The stack is written now, since the CPU would count untouched pages as free.
                 stack.register_buffer(name, device.zeros(shape, self._dtype).zero_())
             members, stacks = self._groups.setdefault(target.layer_index, ([], nn.ModuleList()))
@@ -89,23 +140,38 @@ class LoRA(nn.Module):
 
     def load(self, lora_slot: int, matrices: dict[str, Matrices]) -> None:
         """Queue a copy of an adapter into a slot, leaving nothing of the one before."""
-        first = (lora_slot - 1) * self._rank
-        rows = self._device.upload(torch.arange(first, first + self._rank))
+        index = self._device.upload(torch.tensor([lora_slot - 1], dtype=torch.int32))
         for targets, stacks in self._groups.values():
             padded = (each for target in targets for each in self._padded(target, matrices))
-            self._write(stacks, rows, tuple(map(self._device.upload, padded)))
+            self._write(stacks, index, tuple(map(self._device.upload, padded)))
 
     def capture_loading(self) -> None:
         """No dummy request has an adapter, so warm-up does not reach that graph."""
         for _ in range(self._device.graphs.warm_up_runs):
             self.load(1, {})
 
+    def _stacks_of(self, target: Target, current: CurrentPass) -> nn.ModuleList:
+        """Make the target's layer apply adapters, if it does not yet."""
+        layer: Any = target.layer
+        if target.experts.size:
+            if not isinstance(layer.experts, _LoRAExperts):
+                layer.experts = _LoRAExperts(layer, self.num_slots, current, self._device)
+            return layer.experts.lora_stacks
+        if not isinstance(layer.quant_method, _LoRAMethod):
+            layer.quant_method = _LoRAMethod(layer.quant_method, current, self._device)
+            layer.lora_stacks, layer.lora_embedding_stacks = nn.ModuleList(), nn.ModuleList()
+        return layer.lora_embedding_stacks if target.is_embedding else layer.lora_stacks
+
+    def _rows(self, target: Target) -> tuple[int, int]:
+        """One adapter has so many: for each expert, and for each of the rank."""
+        return len(target.experts.own) or 1, target.num_projections * self._rank
+
     def _padded(self, target: Target, matrices: dict[str, Matrices]) -> Iterator[Tensor]:
         for index, part in enumerate((target.inputs, target.outputs)):
-            padded = torch.zeros(self._rank, len(part.own), dtype=self._dtype)
+            padded = torch.zeros(*self._rows(target), len(part.own), dtype=self._dtype)
             if own := matrices.get(target.key):
-                padded[: len(own[index])] = own[index]
-            yield padded
+                padded[:, : own[index].shape[1]] = own[index]
+            yield padded.flatten(0, 1)
 
     # What follows runs inside graphs.
 
@@ -124,7 +190,8 @@ class LoRA(nn.Module):
         self.lora_slots.index_copy_(0, slots[:1].long(), slots[1:])
 
 
-def _write_rows(stacks: Any, rows: Tensor, matrices: tuple[Tensor, ...]) -> None:  # [R], [R, X]
+def _write_rows(stacks: Any, index: Tensor, matrices: tuple[Tensor, ...]) -> None:  # [1], [n, X]
     tables = [table for stack in stacks for table in (stack.lora_a, stack.lora_b)]
     for table, matrix in zip(tables, matrices, strict=True):
-        table.index_copy_(0, rows, matrix)
+        rows = index * operand(matrix.shape[0], index) + arange(matrix.shape[0], index)
+        table.index_copy_(0, rows.long(), matrix)

@@ -4,13 +4,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.config import VllmConfig
 
 from hpu_specdec.config.limits import MAX_LOGPROBS
 from hpu_specdec.devices import Device
 from hpu_specdec.models.decoder import ModelOutput
-from hpu_specdec.models.vocabulary import LMHead
 from hpu_specdec.ops.finite import is_finite
 from hpu_specdec.ops.input_batch import InputBatch
 from hpu_specdec.ops.pruning import Pruning, gather_kept, scatter_kept
@@ -44,7 +43,7 @@ class Sampler:
     """
 
     def __init__(
-        self, lm_head: LMHead, tables: SlotTables, config: VllmConfig, device: Device
+        self, lm_head: nn.Module, tables: SlotTables, config: VllmConfig, device: Device
     ) -> None:
         self._lm_head, self._tables, self._device = lm_head, tables, device
         vocab_size, asked = config.model_config.get_vocab_size(), config.model_config.max_logprobs
@@ -87,7 +86,7 @@ class Sampler:
     def __call__(self, batch: Batch, inputs: ModelInput, output: ModelOutput) -> SamplerOutput:
         """Sample a token after each of a decode's inputs, and accept the drafts that are right."""
         nodes = SamplerInput(
-            hidden_states=output.hidden_states,
+            hidden_states=output.head_inputs,
             input_ids=inputs.input_ids,
             positions=inputs.layout.positions,
             input_batch=inputs.input_batch,
@@ -100,9 +99,9 @@ class Sampler:
         self, batch: Batch, inputs: ModelInput, output: ModelOutput
     ) -> tuple[Tensor, Tensor]:  # [B, 1] the tokens, and [B] the lengths of the chunks
         """Sample a token after each chunk of a prefill that ends its prompt."""
-        self.logprobs.compute_for_prompts(batch, output.hidden_states)
+        self.logprobs.compute_for_prompts(batch, output.head_inputs)
         ends, sampled, lengths = self._chunk_ends(
-            inputs.input_batch, output.hidden_states, inputs.layout
+            inputs.input_batch, output.head_inputs, inputs.layout
         )
         if any(request.samples_token for request in batch.requests):
             sampled = self._in_slices(self._sample, batch, ends).token_ids
