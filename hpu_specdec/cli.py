@@ -21,12 +21,11 @@ _TAKE_VLLMS_FLAGS = ("train", "bench", "doctor")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser, words = _parser(), list(sys.argv[1:] if argv is None else argv)
-    known, unknown = parser.parse_known_args(words)
+    parser = _parser()
+    known, unknown = parser.parse_known_args(argv)
     options = vars(known)
     if (command := options.pop("command")) not in _TAKE_VLLMS_FLAGS and unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    own_words = words[words.index(command) + 1 :]
     target_device = os.environ.get("VLLM_TARGET_DEVICE")
     os.environ["VLLM_TARGET_DEVICE"] = "hpu"
     if command != "doctor":  # Which reports on the plugins as `vllm serve` would find them.
@@ -61,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             return 0 if doctor(options["json_path"], unknown, target_device) else 1
         else:
-            _train(options, own_words if unknown else None)
+            _train(options, unknown)
     except (ValueError, OSError, RecursionError) as error:
         from hpu_specdec.compat.server.mistakes import explain
 
@@ -74,15 +73,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _train(options: dict[str, Any], words: list[str] | None) -> None:
-    """`words` is the command line, if some of it is for vLLM's parser."""
+def _train(options: dict[str, Any], words: list[str]) -> None:
+    """`words` are the TARGET and vLLM's arguments."""
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
-    if words:
+    if len(words) == 1 and not words[0].startswith("-"):
+        options["target"] = words[0]
+    elif words:
         from hpu_specdec.training.engine_args import parse_engine_args
 
         # Only vLLM's parser can tell the TARGET from the value of one of its own arguments.
-        _train_flags(ours := argparse.ArgumentParser())
-        engine = options["engine"] = parse_engine_args(ours.parse_known_args(words)[1], "train")
+        engine = options["engine"] = parse_engine_args(words, "train")
         options["target"] = engine.pop("target", None)
         options["concurrency"] = engine.pop("max_num_seqs", None)
     given = {name: value for name, value in options.items() if value is not None}
@@ -199,12 +199,9 @@ def _add_option(
 
 
 def _train_options(train: argparse.ArgumentParser) -> None:
-    train.add_argument("target", metavar="TARGET", nargs="?", help="a model's name or folder")
+    train.usage = "%(prog)s [TARGET] --output OUTPUT [options]"
+    train.description = "TARGET is a model's name or folder."
     train.epilog = "Other options are vLLM's engine arguments, such as --tensor-parallel-size."
-    _train_flags(train)
-
-
-def _train_flags(train: argparse.ArgumentParser) -> None:
     # No option has a default here, since one that is not given may be in a settings file.
     train.add_argument("--config", type=Path, help="settings in YAML or JSON, which these outrank")
     for name, field in TrainConfig.model_fields.items():
