@@ -174,9 +174,6 @@ class TransformersBackend:
         torch.manual_seed(seed)
         return [self._generate(torch.tensor([turn.prompt])) for [turn] in conversations]
 
-    def forget(self) -> None:
-        """It keeps nothing."""
-
     def _generate(self, ids: torch.Tensor) -> Answer:  # [1, prompt length]
         answer, calls, mask = Answer(), count(), torch.ones_like(ids)
 

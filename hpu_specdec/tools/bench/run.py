@@ -19,6 +19,7 @@ from hpu_specdec.tools.bench.backends import TransformersBackend, Turn, VllmBack
 from hpu_specdec.tools.bench.prompts import load_prompts
 from hpu_specdec.tools.bench.replay import ChatRequest, load_conversations
 from hpu_specdec.tools.bench.report import Timings, write_report
+from hpu_specdec.training.data.tokenizing import encode
 
 
 def bench(args: BenchArgs) -> None:
@@ -67,8 +68,8 @@ def _measure(
             batch = list(islice(endless, concurrency))
             # This round starts the prompts, or comes round to them again.
             if (number * concurrency + concurrency - 1) % len(prompts) < concurrency:
-                for backend in backends.values():
-                    backend.forget()
+                for name in engines:
+                    backends[name].forget()
             running = names if concurrency == 1 and number % args.peer_every == 0 else engines
             for name in islice(cycle(running), number, number + len(running)):
                 own, began = timings.setdefault((concurrency, name), Timings()), time.perf_counter()
@@ -102,16 +103,11 @@ def _tokenised(args: BenchArgs) -> list[list[Turn]]:
         args.engine.get("tokenizer", args.target),
         trust_remote_code=args.engine.get("trust_remote_code", False),
     )
-
-    def encode(request: ChatRequest) -> list[int]:
-        if not tokenizer.chat_template:
-            return tokenizer.encode("\n".join(each["content"] for each in request.messages))
-        return tokenizer.apply_chat_template(
-            request.messages, tools=request.tools, add_generation_prompt=True, return_dict=False
-        )
-
     try:
-        return [[Turn(encode(r), r.schema) for r in each] for each in conversations[:: args.every]]
+        return [
+            [Turn(encode(tokenizer, chat, tools), schema) for chat, tools, schema in requests]
+            for requests in conversations[:: args.every]
+        ]
     except TemplateError as error:
         source = args.replay or args.prompts
         raise ValueError(f"{source}: the chat template says: {error}") from None

@@ -11,10 +11,10 @@ MAX_PROMPT_TOKENS = 1024
 _COUNTED_PROMPTS = 10_000
 
 
-def render(tokenizer: Any, prompt: Conversation) -> str:
+def render(tokenizer: Any, prompt: Conversation, tools: list[dict] | None = None) -> str:
     if not tokenizer.chat_template:
         return "\n".join(message["content"] for message in prompt)
-    return tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True)
+    return tokenizer.apply_chat_template(prompt, tools, tokenize=False, add_generation_prompt=True)
 
 
 def check_prompts(tokenizer: Any, prompts: list[Conversation] | None, path: Path | None) -> None:
@@ -31,9 +31,9 @@ def check_prompts(tokenizer: Any, prompts: list[Conversation] | None, path: Path
             ) from None
 
 
-def encode(tokenizer: Any, prompt: Conversation) -> list[int]:
+def encode(tokenizer: Any, prompt: Conversation, tools: list[dict] | None = None) -> list[int]:
     # A chat template brings its own special tokens.
-    text = render(tokenizer, prompt)
+    text = render(tokenizer, prompt, tools)
     return tokenizer.encode(text, add_special_tokens=not tokenizer.chat_template)
 
 
