@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from hpu_specdec.online.spool import RecordedRequest
 
@@ -15,14 +14,9 @@ class FinishedRequest(NamedTuple):
     num_prompt_tokens: int
 
 
-def as_bits(states: Tensor) -> np.ndarray:  # [T, columns]
-    """View bfloat16 states as int16, since NumPy has no bfloat16."""
-    return states.view(torch.int16).numpy()
-
-
 @dataclass
 class Recording:
-    """The states at positions `first` to `end`, from `as_bits`."""
+    """The states at positions `first` to `end`, as int16, since NumPy has no bfloat16."""
 
     first: int = 0
     end: int = 0

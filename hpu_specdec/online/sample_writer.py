@@ -7,12 +7,13 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from vllm.config import VllmConfig
 
 from hpu_specdec import logger
 from hpu_specdec.config.settings import settings_of
-from hpu_specdec.online.recordings import FinishedRequest, Recording, as_bits
+from hpu_specdec.online.recordings import FinishedRequest, Recording
 from hpu_specdec.online.spool import Spool, model_name
 
 MAX_QUEUED_BYTES = 2**29  # of copies under way, which also hold the device's memory
@@ -99,7 +100,7 @@ class SampleWriter:
     def _record(self, read: Callable[[], Tensor], parts: list[RecordedTokens]) -> None:
         copied = read()
         self._copied_bytes += copied.nbytes
-        bits = as_bits(copied)
+        bits = copied.view(torch.int16).numpy()
         for tokens, req_id, start, has_drafts in parts:
             if (recording := self._recordings.setdefault(req_id, Recording())) is None:
                 continue

@@ -62,10 +62,8 @@ def _memory(config: VllmConfig, model: nn.Module) -> Iterator[Line]:
     stored = config.model_config.hf_config.dtype
     if device_class().widens_weights and isinstance(stored, torch.dtype):
         matrix_bytes = min(matrix_bytes, stored.itemsize)
-    target_bytes, draft_bytes = (
-        _weight_bytes(model, mxfp4_bits, matrix_bytes),
-        drafter.parameters * matrix_bytes,
-    )
+    target_bytes = _weight_bytes(model, mxfp4_bits, matrix_bytes)
+    draft_bytes = drafter.parameters * matrix_bytes
     draft_bytes //= speculation.draft_tensor_parallel_size or 1 if speculation else 1
     states = config.scheduler_config.max_num_seqs + 1 + num_snapshots(config)
     state_bytes = int(states * recurrent_state_bytes(config))

@@ -150,17 +150,12 @@ class TrainableHead(nn.Module, ABC):
         for tensor, saved in state.values():
             tensor.copy_(saved)
 
-    def stored_name(self, name: str) -> str:
-        """What the published layout calls one of `tensors`."""
-        return name
-
     def export(self, tensors: dict[str, Tensor], folder: Path, **metadata: Any) -> None:
         """Write the weights as one file, which replaces the one before atomically."""
-        tensors = {self.stored_name(name): tensor for name, tensor in tensors.items()}
         if "d2t" in tensors:
             ids = torch.arange(len(tensors["d2t"])) + tensors["d2t"]
             unused = torch.zeros(self.head.config.vocab_size).bool()
-            tensors["t2d"] = unused.index_fill(0, ids, True)
+            tensors = tensors | {"t2d": unused.index_fill(0, ids, True)}
         write_tensors(folder / "model.safetensors", tensors, sha256=checksum(tensors), **metadata)
 
     def export_config(self, folder: Path) -> None:

@@ -1,6 +1,7 @@
 """An EAGLE or EAGLE-3 head in training. It learns from the target and from its own drafts."""
 
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -119,9 +120,10 @@ class TrainableEagle(TrainableHead):
             found.append(real * (guesses == inputs.labels.index_select(0, rows)) + real - 1)
         return torch.stack(found)
 
-    def stored_name(self, name: str) -> str:
-        has_midlayer = self.head.config.eagle3 and self.head.config.layers == 1
-        return name.replace("layers.0.", "midlayer.") if has_midlayer else name
+    def export(self, tensors: dict[str, Tensor], folder: Path, **metadata: Any) -> None:
+        if self.head.config.eagle3 and self.head.config.layers == 1:
+            tensors = {name.replace("layers.0.", "midlayer."): t for name, t in tensors.items()}
+        super().export(tensors, folder, **metadata)
 
 
 @torch.no_grad()
