@@ -1,11 +1,11 @@
-"""Start each shape of text model that vllm-gaudi 0.26 validates, on a simulated Gaudi 3.
+"""Start each shape of model that vllm-gaudi 0.33 validates, on a simulated Gaudi 3.
 
     scripts/validated [NAME ...]
 
 A model has its real sizes and no data. Of its ranks, the first runs alone. Warm-up takes a few
 buckets through the simulator's rules, with lookup drafts: lone and batched prefills of 2,048
-tokens, and decodes of one request and of two. DeepSeek-V3 is added, in block FP8 with its
-experts split and its own MTP head.
+tokens, decodes of one request and of two, and every bucket of an image encoder that we serve.
+DeepSeek-V3 is added, in block FP8 with its experts split and its own MTP head.
 """
 
 import json
@@ -26,6 +26,7 @@ import tests.fixtures  # noqa: F401  # This comes first, for the environment tha
 import pytest
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from transformers import AutoConfig
 from vllm import LLM
 from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 
@@ -34,6 +35,7 @@ from tests.support.checkpoints.architectures import LOOKUP
 from tests.support.checkpoints.fp8 import compressed
 from tests.support.checkpoints.real_sizes import on_a_card_without_data, save_with_drafter
 from tests.support.checkpoints.validated_models import SHAPES
+from tests.support.checkpoints.vision import make_processor, special_ids
 from tests.sweep import failure
 
 GAUDI_3_BYTES = 128 * 2**30
@@ -61,7 +63,13 @@ def verdict(case):
     config = ({"quantization_config": compressed("channel", True)} if in_fp8 else {}) | config
     is_deepseek = name == "DeepSeek-V3"
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as monkeypatch:
+        if most_pixels := SHAPES[name].most_pixels:
+            config = config | special_ids(name)
         Path(folder, "config.json").write_text(json.dumps(config))
+        if most_pixels:
+            make_processor(AutoConfig.from_pretrained(folder), most_pixels)[0].save_pretrained(
+                folder
+            )
         drafter = save_with_drafter(name, Path(folder)) if is_deepseek else dict(LOOKUP)
         on_a_card_without_data(monkeypatch, GAUDI_3_BYTES)
         for bucket, size in {"PROMPT_QUERY": 2048, "PROMPT_CTX": 128, "DECODE_BLOCK": 128}.items():
@@ -81,8 +89,8 @@ def verdict(case):
                     max_num_seqs=2,
                     max_num_batched_tokens=2048,
                     load_format="no_data",
-                    skip_tokenizer_init=True,
-                    language_model_only=True,
+                    skip_tokenizer_init=not most_pixels,
+                    language_model_only=not most_pixels,
                     use_tqdm_on_load=False,
                 )
         except Exception as error:
@@ -93,9 +101,8 @@ def verdict(case):
 
 def main(names):
     logging.disable(logging.CRITICAL)
-    cases = [(name, False) for name in names] + [
-        (name, True) for name in names if SHAPES[name].in_fp8
-    ]
+    cases = [(name, False) for name in names if SHAPES[name].models or not SHAPES[name].in_fp8]
+    cases += [(name, True) for name in names if SHAPES[name].in_fp8]
     started, listed = {False: 0, True: 0}, {False: 0, True: 0}
     print("| Shape | Weights | Ranks | Models | Result |\n|---|---|---|---|---|", flush=True)
     with multiprocessing.get_context("fork").Pool(

@@ -16,6 +16,17 @@ def takes_images(model: "ModelConfig") -> bool:
     return media is not None and media.get_limit_per_prompt("image") > 0
 
 
+def unknown_encoder(model: "ModelConfig") -> str:
+    return f"the encoder of {model.architecture}; set --language-model-only"
+
+
+def has_known_patches(hf_config: Any) -> bool:
+    """Whether images come as tiles or as a grid. Only the built model shows its encoder's class."""
+    if (vision := getattr(hf_config, "vision_config", None)) is None:
+        return False
+    return hasattr(vision, "temporal_patch_size") or tile_tokens(hf_config) is not None
+
+
 def tile_tokens(hf_config: Any) -> int | None:
     """The tokens of a tile, if the processor cuts an image into tiles of one size."""
     vision = hf_config.vision_config

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from hpu_specdec.config.images import has_known_patches, takes_images, unknown_encoder
 from hpu_specdec.config.limits import MAX_BAD_WORD_BYTES, MAX_DEPTH, MAX_DRAFTS, MAX_LOGPROBS
 from hpu_specdec.config.plugins import SELECT_US, gaudi_plugins
 from hpu_specdec.config.settings import ENTRY, Settings, settings_of
@@ -224,6 +225,8 @@ def unsupported_in_model(model: "ModelConfig") -> Iterator[str]:
         yield "pooling models"
     if (media := model.multimodal_config) is not None:
         yield from _unsupported_in_media(media)
+    if takes_images(model) and not has_known_patches(model.hf_config):
+        yield unknown_encoder(model)
     if model.enable_trace_replay:
         yield "--enable-trace-replay"
     if model.is_deepseek_mla and not model.use_mla:

@@ -5,16 +5,18 @@ from vllm.config import ModelConfig
 from hpu_specdec import logger
 
 _FOR_CAUSAL_LM = """
-    AXK1 Afmoe Apertus Arcee Cwm DeepseekV2 DeepseekV3 Ernie4_5 Ernie4_5_Moe Exaone4 ExaoneMoE
-    ExaoneMoe Falcon GPTJ GPTNeoX Gemma Gemma2 Gemma3 Glm Glm4 Glm4Moe Glm4MoeLite GptOss Granite
-    GraniteMoe GraniteMoeSWA GraniteMoeShared GraniteSWA HYV3 HunYuanDenseV1 HunYuanMoEV1
-    HyperCLOVAX Jais2 LLaMA Llama Llama4 Mellum MiniMaxM2 Ministral3 Mistral Mixtral Nemotron OPT
-    Olmo3 Olmoe Phi Phi3 Qwen2 Qwen2Moe Qwen3 Qwen3Moe Qwen3_5 Qwen3_5Moe SeedOss SmolLM3 StableLm
-    Starcoder2
+    AXK1 Afmoe Apertus Arcee Cohere Cohere2 Cohere2Moe Cwm DeepseekV2 DeepseekV3 Ernie4_5
+    Ernie4_5_Moe Exaone4 ExaoneMoE ExaoneMoe Falcon FalconH1 GPTJ GPTNeoX Gemma Gemma2 Gemma3 Gemma4
+    Glm Glm4 Glm4Moe Glm4MoeLite GptOss Granite GraniteMoe GraniteMoeHybrid GraniteMoeSWA
+    GraniteMoeShared GraniteSWA HYV3 HunYuanDenseV1 HunYuanMoEV1 HyperCLOVAX Jais2 LLaMA Llama
+    Llama4 Mellum MiniMaxM2 Ministral3 Mistral Mixtral Nemotron NemotronH OPT Olmo3 Olmoe Phi Phi3
+    Qwen2 Qwen2Moe Qwen3 Qwen3Moe Qwen3Next Qwen3_5 Qwen3_5Moe SeedOss SmolLM3 StableLm Starcoder2
 """
+_MULTIMODAL = "Gemma3 Idefics3 Qwen2_5_VL Qwen3VL Qwen3VLMoe Qwen3_5 Qwen3_5Moe"
 COMPARED = frozenset(
-    {f"{name}ForCausalLM" for name in _FOR_CAUSAL_LM.split()}
-    | {"GPT2LMHeadModel", "Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration"}
+    {"GPT2LMHeadModel"}
+    | {f"{name}ForCausalLM" for name in _FOR_CAUSAL_LM.split()}
+    | {f"{name}ForConditionalGeneration" for name in _MULTIMODAL.split()}
 )
 
 

@@ -9,7 +9,6 @@ from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
 
-from hpu_specdec.config.images import takes_images
 from hpu_specdec.config.validation import FP8_CACHES
 from hpu_specdec.devices import Device
 from hpu_specdec.devices.layers import swap_modules
@@ -32,7 +31,6 @@ from hpu_specdec.models.recurrent.states import Recurrence
 from hpu_specdec.models.regions import cut_into_regions
 from hpu_specdec.models.vision.encoder import ImageEncoder
 from hpu_specdec.models.vision.mrope import MRope, spare_rotary_rows
-from hpu_specdec.models.vision.towers import tower_reader
 from hpu_specdec.models.vocabulary import LMHead
 from hpu_specdec.ops.attention.metadata import (
     AttentionMetadata,
@@ -100,9 +98,8 @@ class Decoder:
         self.recurrence = Recurrence(self.model, config, device) if is_hybrid else None
         self.lm_head: nn.Module = LMHead(self.model)
         self.encoder: ImageEncoder | None = None
-        if takes_images(model_config := config.model_config):
-            tower = tower_reader(self.whole, model_config)(self.whole, model_config)
-            self.encoder = ImageEncoder(tower, config, device, self._load_to_device)
+        if loaded.tower is not None:
+            self.encoder = ImageEncoder(loaded.tower(), config, device, self._load_to_device)
         self.mrope = MRope(self.model, config, device) if spare_rotary_rows(config) else None
         self.lora: LoRA | None = None
         if config.lora_config is not None:

@@ -19,6 +19,9 @@ OVERRIDDEN = {
     "FusedMoEMethodBase": """
         create_weights get_fused_moe_quant_config process_weights_after_loading
     """,
+    "Gemma3Model": "forward",
+    "Gemma4Model": "forward",
+    "LayerNorm": "forward",
     "GptOssMxfp4Config": "get_quant_method",
     "LinearMethodBase": "apply create_weights process_weights_after_loading",
     "MiniMaxM2Attention": "forward",
@@ -31,18 +34,17 @@ OVERRIDDEN = {
         update_block_size_for_backend use_custom_op_collectives validate_request verify_quantization
     """,
     "QuantizationConfig": "from_config get_config_filenames get_min_capability get_name",
-    "QwenGatedDeltaNetAttention": "forward",
     "Scheduler": """
         _free_request _handle_blocked_waiting_request _handle_stopped_request
         _mamba_block_aligned_split _preempt_request _update_after_schedule
-        get_num_unfinished_requests
+        get_num_unfinished_requests _try_schedule_encoder_inputs
         _update_request_as_session _update_request_with_output get_grammar_bitmask
         reset_prefix_cache schedule update_draft_token_ids update_draft_token_ids_in_output
         update_from_output
     """,
     "StructuredOutputBackend": "allocate_token_bitmask compile_grammar destroy",
     "UnquantizedEmbeddingMethod": "apply",
-    "UnquantizedLinearMethod": "apply",
+    "UnquantizedLinearMethod": "apply embedding",
     "VocabParallelEmbedding": "forward",
     "WorkerBase": """
         add_lora compile_or_warm_up_model execute_model get_kv_cache_spec get_model init_device

@@ -21,6 +21,7 @@ IN_THE_SCHEDULER = {
     *("_preempt_request", "_handle_blocked_waiting_request", "_mamba_block_aligned_split"),
     *("_update_after_schedule", "_update_request_with_output", "_handle_stopped_request"),
     *("_update_request_as_session", "_free_request", "_free_request_blocks"),
+    "_try_schedule_encoder_inputs",
 }
 
 

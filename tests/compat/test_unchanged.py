@@ -26,7 +26,6 @@ ALTERED = {
     f"{MODELS}[Eagle3EagleLlamaForCausalLM]",
     f"{MODELS}[DFlashDSparkDraftModel]",
     f"{MODELS}[DFlashQwen3DSparkModel]",
-    f"{LAYERS}[QwenGatedDeltaNetAttention]",
     f"{LAYERS}[MultiHeadLatentAttentionWrapper]",
     *(f"{FORMATS}[{name}]" for name in ("fp8", "compressed-tensors", "modelopt", "inc")),
     f"{FORMATS}[gpt_oss_mxfp4]",

@@ -27,6 +27,8 @@ SMALL = {"enforce_eager": True, "max_num_seqs": 2}
         ("qwen3_5", "eagle3"),
         ("deepseek_v3", "eagle3"),
         ("glm4_moe", "mtp"),
+        ("glm4_moe_lite", "mtp"),
+        ("qwen3_next", "mtp"),
     ],
 )
 def test_a_target_with_a_drafter(pairs, tmp_path, family, method):
@@ -41,7 +43,7 @@ def test_a_target_with_a_drafter(pairs, tmp_path, family, method):
 
 
 def pair_of(pairs, folder, family, method):
-    if f"{family}+{method}" in PAIRS:
+    if f"{family}+{method}" in PAIRS or method == "mtp":
         return pairs(f"{family}+{method}")
     if name := next((name for name in PAIRS if name.startswith(f"{family}+")), None):
         target = pairs(name).target

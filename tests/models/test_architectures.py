@@ -8,6 +8,7 @@ from hpu_specdec.ops.attention.metadata import Window, blocks_in_window
 from hpu_specdec.ops.input_batch import block_list
 from hpu_specdec.ops.layout import TokenLayout
 from tests.support.checkpoints.architectures import (
+    SPARSE_GEMMA4,
     WINDOW,
     answer_prompts,
     assert_equal_to,
@@ -38,6 +39,29 @@ def test_tokens_and_logprobs_equal_transformers(architecture, tmp_path):
     model = save_tiny(architecture, tmp_path)
     answers = answer_prompts(small_engine(tmp_path))
     assert_equal_to(model, answers)
+    assert any(verify.drafts for answer in answers for verify in answer.verifies)
+
+
+@wide_on_sim
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Gemma4", {}),
+        ("NemotronH", {}),
+        pytest.param("Gemma4", SPARSE_GEMMA4, marks=wide),
+        *(pytest.param(name, {}, marks=wide) for name in ("GraniteMoeHybrid", "Qwen3Next")),
+        *(pytest.param(name, {}, marks=wide) for name in ("Cohere", "Cohere2Moe")),
+        *(pytest.param(name, {}, marks=[wide, not_on_sim]) for name in ("Cohere2", "FalconH1")),
+    ],
+)
+def test_shared_caches_recurrent_layers_and_cohere_equal_transformers(name, options, tmp_path):
+    """The second round starts from cached blocks, and in a recurrent model from snapshots."""
+    model = save_tiny(f"{name}ForCausalLM", tmp_path, **options)
+    engine = small_engine(tmp_path, enable_prefix_caching=True)
+    answers = answer_prompts(engine)
+    [again] = engine.run([answers[0].prompt + answers[0].tokens], 4, logprobs=3)
+    assert_equal_to(model, [*answers, again])
+    assert again.cached >= 3 * BLOCK
     assert any(verify.drafts for answer in answers for verify in answer.verifies)
 
 

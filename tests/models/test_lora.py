@@ -14,12 +14,17 @@ from vllm.lora.request import LoRARequest
 
 from hpu_specdec.config.widths import DraftPlan
 from tests.support import edges
-from tests.support.checkpoints.architectures import assert_equal_to, save_tiny, small_engine
+from tests.support.checkpoints.architectures import (
+    assert_equal_to,
+    change_config,
+    save_tiny,
+    small_engine,
+)
 from tests.support.checkpoints.fp8 import save_fp8
-from tests.support.checkpoints.lora import merged, save_adapter
+from tests.support.checkpoints.lora import LINEAR, TABLES, as_parameters, merged, save_adapter
 from tests.support.checkpoints.models import save_target
 from tests.support.checkpoints.reference import assert_greedy, load_target
-from tests.support.devices import also_lazy, not_on_sim, wide
+from tests.support.devices import also_lazy, marked, not_on_sim, wide
 from tests.support.engine import BLOCK, MAX_LEN, Engine, force_plans, prompt, speculation
 from tests.support.streams import Client
 
@@ -31,7 +36,7 @@ def adapters(target, tmp_path_factory):
     """They differ in their ranks, their scaling and the layers that they change."""
     root = tmp_path_factory.mktemp("adapters")
     return [
-        save_adapter(target, root / "all", 1, rank=8, size=0.1),
+        save_adapter(target, root / "all", 1, rank=8, covered=f"{LINEAR}|{TABLES}", size=0.1),
         save_adapter(target, root / "attention", 2, rank=3, covered="[qv]_proj", size=0.3),
         save_adapter(target, root / "mlp", 3, covered=r"[1-5]\.mlp", use_rslora=True, size=0.1),
     ]
@@ -240,7 +245,12 @@ STEM = "base_model.model.model.layers.2.self_attn.k_proj"
         ({}, {f"{STEM}.lora_B.weight": None}, "k_proj.lora_B is missing"),
         ({}, {f"{STEM}.lora_A.weight": torch.full((4, 64), torch.nan)}, "not finite"),
         ({}, {f"{STEM}.lora_B.bias": torch.ones(32)}, "lora_B.bias is unsupported"),
-        ({}, {"base_model.model.lm_head.lora_A.weight": torch.ones(4, 64)}, "changes lm_head"),
+        (
+            {},
+            {"base_model.model.model.norm.lora_A.weight": torch.ones(4, 64)},
+            "changes model.norm",
+        ),
+        ({}, {"base_model.model.lm_head.base_layer.weight": torch.ones(100, 64)}, "differs from"),
         ({}, {STEM.replace("2", "8") + ".lora_A.weight": torch.ones(4, 64)}, "layers.8"),
         ({}, None, "its adapter_model.safetensors cannot be read"),
     ],
@@ -309,7 +319,10 @@ def test_trees_and_pruned_passes(target, head_folder, adapters, nodes):
     [
         ("llama+draft_model", "_proj"),
         ("qwen3_5+mtp", r"^model.*_proj\w*\.weight"),
-        ("deepseek_v3+mtp", r"layers\.[012]\.(self_attn\.(?!kv_b)|mlp\.(?!experts)).*_proj"),
+        (
+            "deepseek_v3+mtp",
+            r"layers\.[012]\.(self_attn\.(?!kv_b)|mlp\.).*_proj|^lm_head|^model\.embed",
+        ),
     ],
 )
 def test_other_targets_and_drafters(pairs, tmp_path, name, covered):
@@ -328,6 +341,33 @@ def test_projections_that_are_stored_fused_or_in_another_order(tmp_path, name):
     lora = save_adapter(target, tmp_path / "lora", 1, size=0.3)
     engine = small_engine(target, enforce_eager=True, **LORA)
     assert_equal_to(load_target(merged(lora)), answer_each(engine, [lora], prompt(9)))
+
+
+@pytest.mark.parametrize("name", ["Qwen3Moe", *marked([wide, not_on_sim], "Mixtral", "NemotronH")])
+def test_routed_experts_in_both_of_pefts_forms(tmp_path, name):
+    """The long prompt has a Gaudi run every expert, and a decode has it gather the chosen ones."""
+    options = {"num_hidden_layers": 2} if name != "NemotronH" else {}
+    save_tiny(f"{name}ForCausalLM", target := tmp_path / "target", **options)
+    covered = rf"{LINEAR}|\.w[123]\.weight"
+    loras = [save_adapter(target, tmp_path / str(n), n, 8, covered, size=0.2) for n in (1, 2)]
+    if name != "NemotronH":
+        as_parameters(loras[1])
+    engine = small_engine(target, None, **LORA)
+    assert_merged(target, [*loras, None], answer_each(engine, [*loras, None], prompt(20), 4))
+    assert_merged(target, loras[1:], answer_each(engine, loras[1:], prompt(3), 4))
+
+
+@wide
+@not_on_sim
+def test_a_table_that_is_both_embedding_and_lm_head_has_an_adapter_for_each(tmp_path):
+    save_tiny("Gemma2ForCausalLM", target := tmp_path / "target", num_hidden_layers=1)
+    save_tiny("Gemma2ForCausalLM", twin := tmp_path / "twin", num_hidden_layers=1)
+    weights = load_file(twin / "model.safetensors")
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+    save_file(weights, twin / "model.safetensors", {"format": "pt"})
+    change_config(twin, tie_word_embeddings=False)
+    loras = [save_adapter(twin, tmp_path / "lora", 1, covered=TABLES, size=0.5)]
+    assert_merged(twin, loras, answer_each(small_engine(target, **LORA), loras, prompt(9)))
 
 
 @wide

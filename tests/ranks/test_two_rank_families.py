@@ -19,10 +19,11 @@ from tests.support.checkpoints.architectures import (
 from tests.support.checkpoints.block_heads import make_block_head
 from tests.support.checkpoints.families import EXPERTS
 from tests.support.checkpoints.fp8 import save_fp8
-from tests.support.checkpoints.lora import merged, save_adapter
+from tests.support.checkpoints.lora import LINEAR, TABLES, merged, save_adapter
 from tests.support.checkpoints.models import save_target
 from tests.support.checkpoints.mxfp4 import save_mxfp4
 from tests.support.checkpoints.reference import assert_greedy, load_target
+from tests.support.checkpoints.vision import make_vision_model, picture
 from tests.support.devices import marked, not_on_sim, runs_first, wide, worker_start
 from tests.support.dynamo import dynamo_once, without_dynamo
 from tests.support.engine import Engine, force_plans, prompt, speculation
@@ -132,9 +133,10 @@ def test_fp8_weights_and_their_scales_are_split_alike(name, is_split, tmp_path, 
 
 
 @not_on_sim
-@pytest.mark.parametrize("name", ["GptOss", "Gemma2", "MiniMaxM2"])
+@pytest.mark.parametrize("name", ["GptOss", "Gemma2", "MiniMaxM2", "GraniteMoeHybrid", "NemotronH"])
 def test_sinks_tied_logits_and_norms_across_ranks(name, tmp_path, monkeypatch):
-    model = save_tiny(f"{name}ForCausalLM", tmp_path, num_hidden_layers=2)
+    sizes = {} if name.endswith(("H", "Hybrid")) else {"num_hidden_layers": 2}
+    model = save_tiny(f"{name}ForCausalLM", tmp_path, **sizes)
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", worker_start())
     engine = Engine(tmp_path, tensor_parallel_size=2, enforce_eager=True)
     assert_equal_to(model, engine.run([prompt(30)], 6, logprobs=3))
@@ -156,7 +158,8 @@ def test_adapters_are_split_as_their_layers_and_a_refusal_leaves_ranks_in_step(
 ):
     # Both ranks have the one head of keys.
     target = save_target(tmp_path / "target", num_hidden_layers=2, num_key_value_heads=1)
-    good, bad = (save_adapter(target, tmp_path / str(rank), rank, rank) for rank in (4, 17))
+    covered = f"{LINEAR}|{TABLES}"
+    good, bad = (save_adapter(target, tmp_path / str(r), r, r, covered) for r in (4, 17))
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", worker_start())
     engine = small_engine(target, tensor_parallel_size=2, enable_lora=True, enforce_eager=True)
     with pytest.raises(RuntimeError, match="rank 17 is greater than max_lora_rank"):
@@ -168,6 +171,28 @@ def test_adapters_are_split_as_their_layers_and_a_refusal_leaves_ranks_in_step(
     assert_equal_to(load_target(merged(good)), answers[:1])
     assert_equal_to(load_target(str(target)), answers[1:2])
     assert answers[2].finish_reason == "error"
+
+
+@not_on_sim
+@pytest.mark.parametrize("is_split", [False, True])
+def test_adapters_on_experts(is_split, tmp_path, monkeypatch):
+    target = save_target(tmp_path / "target", "qwen3_moe", num_hidden_layers=1, **EXPERTS)
+    lora = save_adapter(target, tmp_path / "lora", 1, size=0.3)
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", worker_start())
+    options = {"tensor_parallel_size": 2, "enable_expert_parallel": is_split}
+    engine = Engine(target, enable_lora=True, enforce_eager=True, **options)
+    assert_equal_to(load_target(merged(lora)), engine.run([prompt(9)], 4, lora=lora, logprobs=3))
+
+
+@not_on_sim
+@pytest.mark.parametrize(("name", "mode"), [("qwen3_vl", "weights"), ("smolvlm", "data")])
+def test_images(name, mode, tmp_path, monkeypatch):
+    model = make_vision_model(name, tmp_path)
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", worker_start())
+    options = {"tensor_parallel_size": 2, "mm_encoder_tp_mode": mode}
+    engine = small_engine(model.folder, enforce_eager=True, **options)
+    prompts = [model.prompt(20, picture(56, 24), 2, picture(24, 24), 1), model.prompt(4)]
+    model.assert_equal(engine.run(prompts, 8, logprobs=3))
 
 
 @not_on_sim

@@ -70,7 +70,7 @@ class FusedExperts(Experts):
         return mixed.to(hidden.dtype)
 
     def project(self, stage: int, inputs: Tensor, experts: Tensor) -> Tensor:  # see `mix_unfused`
-        """Gather the chosen weights, or if that would move more, run every expert on every token."""
+        """Gather the chosen weights if they are few, or else run every expert on every token."""
         stack, count = self.stacks[stage], len(self.downs)
         known = experts.clamp(0, count - 1)
         if experts.numel() <= count * _GATHERED_SHARE:

@@ -23,7 +23,7 @@ from hpu_specdec.models.loading.layerwise import load_by_layer
 from hpu_specdec.models.loading.weights import CheckedLoader, Tensors
 from hpu_specdec.models.quantization.scales import CacheScales
 from hpu_specdec.models.recurrent.layers import RECURRENT_LAYERS
-from hpu_specdec.models.vision.towers import tower_reader
+from hpu_specdec.models.vision.towers import Tower, tower_reader
 from hpu_specdec.models.vocabulary import is_tied, with_ties_checked
 
 _CAUSAL_MASKS = r".*\.(attn|attention)\.(masked_)?bias"  # GPT-2 and its like save theirs.
@@ -35,6 +35,13 @@ class LoadedModel(NamedTuple):
     whole: nn.Module  # Adapters name their tensors from here.
     language_model: nn.Module
     layers: nn.ModuleList
+    tower: Callable[[], Tower] | None  # if it takes images
+
+    @property
+    def mapper(self) -> Any:
+        """The `WeightsMapper` from a checkpoint's names to those of `whole`, if they differ."""
+        mapper = getattr(self.whole, "hf_to_vllm_mapper", None)
+        return mapper and mapper.get_rename_mapper()
 
 
 class _WithHead(nn.Module):
@@ -132,13 +139,13 @@ def _parts(whole: Any, config: VllmConfig) -> LoadedModel:
     model = whole.get_language_model() if hasattr(whole, "get_language_model") else whole
     if not hasattr(model, "compute_logits"):
         model = _WithHead(model, whole)
-    if takes_images(config.model_config):
-        tower_reader(whole, config.model_config)
+    has_images = takes_images(config.model_config)
+    tower = tower_reader(whole, model, config.model_config) if has_images else None
     if ".nvidia." in type(model).__module__:
         raise ValueError("hpu-specdec does not support a model that needs NVIDIA's kernels.")
     _check_layers(model, config.model_config)
     _check_windows(model, config.model_config)
-    return LoadedModel(whole, model, _decoder_layers(model))
+    return LoadedModel(whole, model, _decoder_layers(model), tower)
 
 
 def _decoder_layers(model: nn.Module) -> nn.ModuleList:

@@ -110,8 +110,7 @@ class LoRA(nn.Module):
         super().__init__()
         assert config.lora_config is not None
         self.targets, self._device = find_targets(model, config), device
-        mapper = getattr(model.whole, "hf_to_vllm_mapper", None)  # for a checkpoint's names
-        self.mapper = mapper and mapper.get_rename_mapper()
+        self.mapper = model.mapper
         self.num_slots, self._rank = config.lora_config.max_loras, config.lora_config.max_lora_rank
         self._dtype = cast(torch.dtype, config.model_config.dtype)
         num_requests = 1 + config.scheduler_config.max_num_seqs

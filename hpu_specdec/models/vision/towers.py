@@ -1,12 +1,13 @@
 """Taking the vision towers of vLLM's models apart, into the pieces that all of them have."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from vllm.config import ModelConfig
 
-from hpu_specdec.config.images import tile_tokens
+from hpu_specdec.config.images import tile_tokens, unknown_encoder
 from hpu_specdec.devices.layers import linear_of
 from hpu_specdec.models.vision.patches import Grid, Tiles
 
@@ -82,22 +83,28 @@ def _siglip(tower: Any, model: ModelConfig, pools: bool, *projection: nn.Module)
     return Tower(cutter, convolution, table, blocks, [(len(blocks) - 1, merger)])
 
 
-# A model is known by the last module of its tower, whatever its own class or its language model.
+# For each, these are the paths of the modules that it reads, with the classes that they may have.
 _TOWERS = {
-    "Qwen2_5_VisionPatchMerger": _qwen,
-    "Qwen3_VisionPatchMerger": _qwen,
-    "Gemma3MultiModalProjector": _gemma3,
-    "Idefics3Connector": _idefics3,
+    _qwen: {"visual": ("Qwen2_5_VisionTransformer", "Qwen3_VisionTransformer")},
+    _gemma3: {
+        "vision_tower": ("SiglipVisionModel",),
+        "multi_modal_projector": ("Gemma3MultiModalProjector",),
+    },
+    _idefics3: {
+        "model.vision_model": ("Idefics2VisionTransformer",),
+        "model.connector": ("Idefics3Connector",),
+    },
 }
 
 
-def tower_reader(whole: nn.Module, model: ModelConfig) -> Callable[[Any, ModelConfig], Tower]:
-    """Return what takes the model's tower apart once it is loaded, or else refuse the model."""
-    for module in whole.modules():
-        # A model that also has other towers, such as Qwen-Omni, places images in a way of its own.
-        if type(module).__name__ in _TOWERS and hasattr(model.hf_config, "vision_config"):
-            return _TOWERS[type(module).__name__]
-    raise ValueError(
-        f"hpu-specdec does not support the encoder of {model.architecture}; "
-        "set --language-model-only."
-    )
+def tower_reader(
+    whole: nn.Module, language_model: nn.Module, model: ModelConfig
+) -> Callable[[], Tower]:
+    """Return what takes the tower apart once it is loaded. No weight beside it may go unused."""
+    modules = dict(whole.named_modules())
+    for reader, parts in _TOWERS.items():
+        if all(type(modules.get(path)).__name__ in names for path, names in parts.items()):
+            used = nn.ModuleList([language_model, *(modules[path] for path in parts)])
+            if set(whole.parameters()) <= set(used.parameters()):
+                return partial(reader, whole, model)
+    raise ValueError(f"hpu-specdec does not support {unknown_encoder(model)}.")

@@ -41,13 +41,12 @@ def start_without_weights(words: list[str]) -> tuple[VllmConfig, nn.Module]:
         with _process_group(config, f"file://{folder}/store"):
             ranks = range(config.parallel_config.tensor_parallel_size)
             first, *_ = (_build_as_rank(config, rank) for rank in ranks)
-            # Adapters name their tensors from the whole of a multimodal model, which is not kept.
-            if config.lora_config is not None and config.model_config.multimodal_config is None:
+            if config.lora_config is not None:
                 _read_adapters(args.lora_modules or [], first, config)
     # vLLM has this form of its server for rendering prompts, which needs no engine.
     app = build_app(args, ("generate",), config.model_config)
     asyncio.run(init_render_app_state(config, app.state, args))
-    return config, first
+    return config, first.whole
 
 
 def _parse(words: list[str]) -> Namespace:
@@ -75,7 +74,7 @@ def _process_group(config: VllmConfig, address: str) -> Iterator[None]:
             destroy_distributed_environment()
 
 
-def _build_as_rank(config: VllmConfig, rank: int) -> nn.Module:
+def _build_as_rank(config: VllmConfig, rank: int) -> LoadedModel:
     """Ranks send nothing as they build their layers, so the group need only claim to have them."""
     group = get_tp_group()
     group.world_size, group.rank_in_group = config.parallel_config.tensor_parallel_size, rank
@@ -94,16 +93,14 @@ class _IndicesWithData(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _read_adapters(modules: list[LoRAModulePath], model: nn.Module, config: VllmConfig) -> None:
+def _read_adapters(modules: list[LoRAModulePath], model: LoadedModel, config: VllmConfig) -> None:
     # vLLM's LoRA package is slow to import.
     from vllm.lora.request import LoRARequest
 
     from hpu_specdec.models.lora.checkpoint import read_adapter
     from hpu_specdec.models.lora.targets import find_targets
 
-    # It does not matter here which layer has a target, so the model counts as one layer.
-    targets = find_targets(LoadedModel(model, model, nn.ModuleList([model])), config)
-    mapper = getattr(model, "hf_to_vllm_mapper", None)
+    targets = find_targets(model, config)
     for number, each in enumerate(modules, 1):
         request = LoRARequest(each.name, number, each.path)
-        read_adapter(request, targets, mapper and mapper.get_rename_mapper(), config)
+        read_adapter(request, targets, model.mapper, config)

@@ -57,7 +57,8 @@ class NextN(nn.Module, Drafts):
 
     def forward(self, tokens, hidden):
         model = load_target(str(self.target))
-        final = self.norm(self.run_layer(model.model.embed_tokens(tokens), hidden, (3, 1, -1)))
+        shape = (1, -1) if model.config.model_type == "qwen3_next" else (3, 1, -1)
+        final = self.norm(self.run_layer(model.model.embed_tokens(tokens), hidden, shape))
         return model.lm_head(final), final
 
     def run_layer(self, embeds, hidden, position_shape):
@@ -95,7 +96,7 @@ class NextN(nn.Module, Drafts):
 
 
 class MTP(NextN):
-    """The head of DeepSeek-V3 or of GLM-4.5, as vLLM runs it."""
+    """The head of DeepSeek-V3 or of a GLM, as vLLM runs it."""
 
     def stored_tensors(self):
         model = load_target(str(self.target))
@@ -118,7 +119,7 @@ class MTP(NextN):
         model = load_target(str(self.target))
         embeds = F.pad(model.model.embed_tokens(tokens[:, 1:]), (0, 0, 1, 0))
         final = self.norm(hidden := self.run_layer(embeds, hidden, (1, -1)))
-        return model.lm_head(final), hidden if model.config.model_type == "glm4_moe" else final
+        return model.lm_head(final), hidden if "glm4" in model.config.model_type else final
 
 
 class Smaller(Drafts):

@@ -63,6 +63,7 @@ _OWN = {
         "rope_parameters": _YARN | {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0},
     },
 }
+_OWN["glm4_moe_lite"] = _OWN["deepseek_v3"] | {"rope_parameters": {"rope_theta": 1e4}}
 _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
 
 
@@ -115,7 +116,7 @@ def save_qwen3_5(folder, sparse=False, tied=False):
 
 
 def save_routed_in_groups(folder, model_type, **options):
-    """DeepSeek-V3 or GLM-4.5: a dense layer, and then experts in groups beside a shared one."""
+    """DeepSeek-V3 or a GLM: a dense layer, and then experts in groups beside a shared one."""
     torch.manual_seed(0)
     sizes = SIZES | _IN_GROUPS | _OWN[model_type] | {"eos_token_id": EOS} | options
     config = transformers.AutoConfig.for_model(model_type, initializer_range=0.05, **sizes)
@@ -129,6 +130,12 @@ def save_routed_in_groups(folder, model_type, **options):
     model.save_pretrained(folder)
     save_words(folder)
     return folder
+
+
+def save_qwen3_next(folder):
+    options = _QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 32}
+    options["rope_parameters"] = {"rope_theta": 1e4, "partial_rotary_factor": 0.25}
+    return save_target(folder, "qwen3_next", num_nextn_predict_layers=1, **options)
 
 
 def add_nextn(folder, head):

@@ -3,12 +3,15 @@
 import json
 import re
 import shutil
+from collections import defaultdict
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 from vllm.lora.request import LoRARequest
 
 LINEAR = r"_proj\w*\.weight$"
+TABLES = "embed_tokens|lm_head"
 
 
 def save_adapter(target, folder, seed, rank=4, covered=LINEAR, size=0.15, **options):
@@ -28,7 +31,12 @@ def save_adapter(target, folder, seed, rank=4, covered=LINEAR, size=0.15, **opti
             lora_a = torch.randn(rank, weight.shape[1], generator=dice) / rank**0.5
             lora_b = torch.randn(len(weight), rank, generator=dice) * size * weight.float().std()
             stem = f"base_model.model.{name.removesuffix('.weight')}"
-            tensors |= {f"{stem}.lora_A.weight": lora_a, f"{stem}.lora_B.weight": lora_b}
+            pair = {f"{stem}.lora_A.weight": lora_a, f"{stem}.lora_B.weight": lora_b}
+            if "embed_tokens" in name:
+                pair = {f"{stem}.lora_embedding_A": lora_b.T, f"{stem}.lora_embedding_B": lora_a.T}
+            if re.search(TABLES, name):
+                pair[f"{stem}.base_layer.weight"] = weight
+            tensors |= {key: each.contiguous() for key, each in pair.items()}
             weights[name] = weight + scaling * lora_b @ lora_a
 
     (adapter := folder / "adapter").mkdir(parents=True, exist_ok=True)
@@ -37,6 +45,29 @@ def save_adapter(target, folder, seed, rank=4, covered=LINEAR, size=0.15, **opti
     shutil.copytree(target, folder / "merged", dirs_exist_ok=True)
     save_file(weights, folder / "merged" / "model.safetensors", {"format": "pt"})
     return LoRARequest(folder.name, seed, str(adapter))
+
+
+def as_parameters(request):
+    """Write its experts as PEFT 0.22 does on `transformers` 5, where each layer has two tensors."""
+    folder = Path(request.lora_path)
+    tensors, by_layer = load_file(file := folder / "adapter_model.safetensors"), defaultdict(dict)
+    for name in list(tensors):
+        if found := re.fullmatch(r"(.*)\.\w+\.experts\.(\d+)\.(\w+)\.lora_(.)\.weight", name):
+            part = {"w1": "gate", "w3": "up", "w2": "down"}.get(found[3], found[3][:-5])
+            by_layer[found[1]][int(found[2]), part, found[4]] = tensors.pop(name)
+    for layer, own in by_layer.items():
+        experts = range(len(own) // 6)
+        for wrapper, parts in {".base_layer": ("gate", "up"), "": ("down",)}.items():
+            stem = f"{layer}.mlp.experts{wrapper}"
+            lora_b = [torch.block_diag(*(own[n, part, "B"] for part in parts)) for n in experts]
+            lora_a = [own[n, part, "A"] for n in experts for part in parts]
+            tensors[f"{stem}.lora_A.weight"] = torch.cat(lora_a)
+            tensors[f"{stem}.lora_B.weight"] = torch.stack(lora_b, 2).flatten(1)
+    save_file(tensors, file)
+    config = json.loads((file := folder / "adapter_config.json").read_text())
+    config["rank_pattern"] = {r".*\.gate_up_proj": 2 * config["r"]}
+    config["alpha_pattern"] = {r".*\.gate_up_proj": 2 * config["lora_alpha"]}
+    file.write_text(json.dumps(config))
 
 
 def merged(request):

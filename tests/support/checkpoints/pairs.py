@@ -10,6 +10,7 @@ from tests.support.checkpoints.drafters import MTP, NextN, Smaller
 from tests.support.checkpoints.families import (
     add_nextn,
     save_qwen3_5,
+    save_qwen3_next,
     save_routed_in_groups,
     save_sparse,
 )
@@ -58,7 +59,9 @@ def make_pair(name, root):
     family, method = name.split("+")
     target, drafter = root / family, root / f"{family}-drafter"
     if method == "mtp":
-        if family.startswith("qwen"):
+        if family == "qwen3_next":
+            reference = NextN(save_qwen3_next(target))
+        elif family.startswith("qwen"):
             reference = NextN(save_qwen3_5(target, sparse="moe" in family))
         else:
             reference = MTP(save_routed_in_groups(target, family))
