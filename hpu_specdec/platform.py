@@ -229,12 +229,11 @@ def _choose_block_size(config: "VllmConfig", default: int) -> None:
 
 
 def _adjust_for_model(config: "VllmConfig") -> None:
-    from vllm.config.multimodal import AudioDummyOptions, VideoDummyOptions
-
     cache, parallel = config.cache_config, config.parallel_config
     config.attention_config.backend = None  # vLLM chooses Triton's for Gemma 4.
     if (media := config.model_config.multimodal_config) is not None:
-        media.limit_per_prompt.update(video=VideoDummyOptions(0), audio=AudioDummyOptions(0))
+        none: Any = {"video": 0, "audio": 0}
+        media.limit_per_prompt |= type(media)(limit_per_prompt=none).limit_per_prompt
     if config.quant_config is not None:
         from hpu_specdec.models.quantization.formats import as_ours
 

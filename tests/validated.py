@@ -35,7 +35,7 @@ from tests.support.checkpoints.architectures import LOOKUP
 from tests.support.checkpoints.fp8 import compressed
 from tests.support.checkpoints.real_sizes import on_a_card_without_data, save_with_drafter
 from tests.support.checkpoints.validated_models import SHAPES
-from tests.support.checkpoints.vision import make_processor, special_ids
+from tests.support.checkpoints.vision import make_processor, special_ids, tokenizer
 from tests.sweep import failure
 
 GAUDI_3_BYTES = 128 * 2**30
@@ -70,12 +70,14 @@ def verdict(case):
             make_processor(AutoConfig.from_pretrained(folder), most_pixels)[0].save_pretrained(
                 folder
             )
+        else:  # DeepSeek-OCR looks up its token for images as it is built.
+            tokenizer(["<image>"]).save_pretrained(folder)
         drafter = save_with_drafter(name, Path(folder)) if is_deepseek else dict(LOOKUP)
         on_a_card_without_data(monkeypatch, GAUDI_3_BYTES)
         for bucket, size in {"PROMPT_QUERY": 2048, "PROMPT_CTX": 128, "DECODE_BLOCK": 128}.items():
             monkeypatch.setenv(f"VLLM_{bucket}_BUCKET_MIN", str(size))
         monkeypatch.setenv("VLLM_DECODE_BS_BUCKET_MAX", "2")
-        text = config.get("text_config", config)
+        text = config.get("text_config") or config.get("language_config", config)
         try:
             with as_the_first_of(ranks):
                 LLM(
@@ -89,7 +91,6 @@ def verdict(case):
                     max_num_seqs=2,
                     max_num_batched_tokens=2048,
                     load_format="no_data",
-                    skip_tokenizer_init=not most_pixels,
                     language_model_only=not most_pixels,
                     use_tqdm_on_load=False,
                 )

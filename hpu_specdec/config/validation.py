@@ -231,8 +231,8 @@ def unsupported_in_model(model: "ModelConfig") -> Iterator[str]:
         yield "--enable-trace-replay"
     if model.is_deepseek_mla and not model.use_mla:
         yield "latent attention with VLLM_MLA_DISABLE; unset that variable"
-    if hasattr(model.hf_text_config, "index_topk"):
-        yield "sparse attention, in which an indexer chooses index_topk keys"
+    if any(hasattr(model.hf_text_config, key) for key in ("index_topk", "sparse_attention_config")):
+        yield "sparse attention, in which an indexer chooses the keys"
     if model.using_transformers_backend() and model.architectures[0] not in THROUGH_TRANSFORMERS:
         yield f"vLLM's Transformers back end, which {model.architectures[0]} would run on"
     if model.is_encoder_decoder:

@@ -55,7 +55,7 @@ def unsupported_in_experts(runner: Any) -> Iterator[str]:
 class ExpertSizes(NamedTuple):
     """What a layer's experts are, and which part of them this rank has."""
 
-    count: int
+    total: int
     own: range
     hidden_size: int
     inner_size: int

@@ -1,15 +1,19 @@
 """Replacing the modules of a loaded model that a captured graph could not hold."""
 
 from inspect import isfunction, unwrap
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe import MoERunner
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm
-from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
+from vllm.model_executor.layers.rotary_embedding import (
+    MRotaryEmbedding,
+    Phi3LongRoPEScaledRotaryEmbedding,
+    RotaryEmbedding,
+)
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
@@ -37,10 +41,8 @@ def make_portable(model: nn.Module, config: VllmConfig) -> None:
             norm = RMSNorm(len(module.weight), module.variance_epsilon)
             norm.weight = nn.Parameter(module.weight.data.float() + 1, requires_grad=False)
             return norm if module.weight.dtype == torch.float32 else Float32Norm(norm)
-        if _is_qwen_rotary(module):
-            # For text, M-RoPE's three positions are equal. Its table is far longer than any text.
-            table = module.cos_sin_cache[:max_model_len]
-            rotary = Rotary(F.pad(table, (0, 0, 0, spare_rotary_rows(config))))
+        if (table := _neox_table(module)) is not None:
+            rotary = Rotary(F.pad(table[:max_model_len], (0, 0, 0, spare_rotary_rows(config))))
             whole = module.rotary_dim == module.head_size
             return rotary if whole else PartialRotary(rotary, module.head_size)
         if isinstance(module, MoERunner):
@@ -55,10 +57,16 @@ def make_portable(model: nn.Module, config: VllmConfig) -> None:
     swap_modules(model, portable)
 
 
-def _is_qwen_rotary(module: Any) -> bool:
+def _neox_table(module: Any) -> Tensor | None:  # [positions, D]
+    """The table of a rotary embedding for which the devices would have no kernel as it stands."""
+    if isinstance(module, Phi3LongRoPEScaledRotaryEmbedding):  # The short table comes first.
+        start = module.original_max_position_embeddings * module.use_long_rope
+        return cast(Tensor, module.long_short_cos_sin_cache)[start:]
     partial = isinstance(module, RotaryEmbedding) and module.rotary_dim < module.head_size
     plain = partial and type(module).forward_native is RotaryEmbedding.forward_native
-    return (plain or type(module) is MRotaryEmbedding) and module.is_neox_style
+    # For text, M-RoPE's three positions are equal. Its table is far longer than any text.
+    is_ours = (plain or type(module) is MRotaryEmbedding) and module.is_neox_style
+    return module.cos_sin_cache if is_ours else None
 
 
 def _compiles_itself(module: nn.Module) -> bool:

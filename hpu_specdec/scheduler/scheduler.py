@@ -242,20 +242,20 @@ class HPUScheduler(Scheduler):
         return min([num_new_tokens, *lengths])
 
     def _try_schedule_encoder_inputs(
-        self, request: Request, start: int, num_new_tokens: int, *args: Any, **kwargs: Any
+        self, request: Request, num_computed_tokens: int, num_new_tokens: int, *args: Any, **kw: Any
     ) -> Any:
         """Keep a wrong image from the workers, and end no chunk where a token would look ahead."""
-        model = self.vllm_config.model_config
+        model, start = self.vllm_config.model_config, num_computed_tokens
         schedule = partial(super()._try_schedule_encoder_inputs, request, start)
         if request.status != RequestStatus.RUNNING:
             request.mm_features = without_overlaps(request.mm_features)
             if not fit_encoder(request.mm_features, request.num_prompt_tokens, model.hf_config):
                 self._end_with_error(request, WRONG_IMAGE_REASON, "validation_error")
-                return schedule(0, *args, **kwargs)
+                return schedule(0, *args, **kw)
         if start < request.num_prompt_tokens:
             end = chunk_end(start + num_new_tokens, bidirectional_spans(request.mm_features, model))
             num_new_tokens = max(end - start, 0)
-        return schedule(num_new_tokens, *args, **kwargs)
+        return schedule(num_new_tokens, *args, **kw)
 
     def _update_after_schedule(self, output: SchedulerOutput) -> None:
         """Choose the next step's k, before the asynchronous scheduler makes its placeholders."""

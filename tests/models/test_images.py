@@ -13,7 +13,7 @@ from tests.support.checkpoints.drafters import Distilled, NextN
 from tests.support.checkpoints.families import add_nextn
 from tests.support.checkpoints.models import make_head, save_head
 from tests.support.checkpoints.vision import TILE_TOKENS, make_vision_model, picture
-from tests.support.devices import marked, not_on_sim, wide, wide_on_sim
+from tests.support.devices import also_lazy, marked, not_on_sim, wide, wide_on_sim
 from tests.support.engine import BLOCK, Engine, assert_drafts, prompt, speculation
 from tests.support.learning import settings, take_samples
 from tests.support.trees import assert_trees, with_trees
@@ -70,6 +70,7 @@ def test_one_image(served):
     answer(served, [1, SMALL, 3])
 
 
+@also_lazy
 def test_several_of_different_sizes_beside_text(served):
     answer(served, [2, WIDE, 3, SMALL, TALL, 4], [5], [SMALL, 1, SMALL, 2])
 

@@ -360,8 +360,8 @@ def test_routed_experts_in_both_of_pefts_forms(tmp_path, name):
 @wide
 @not_on_sim
 def test_a_table_that_is_both_embedding_and_lm_head_has_an_adapter_for_each(tmp_path):
-    save_tiny("Gemma2ForCausalLM", target := tmp_path / "target", num_hidden_layers=1)
-    save_tiny("Gemma2ForCausalLM", twin := tmp_path / "twin", num_hidden_layers=1)
+    save_tiny("GemmaForCausalLM", target := tmp_path / "target", num_hidden_layers=1)
+    twin = shutil.copytree(target, tmp_path / "twin")
     weights = load_file(twin / "model.safetensors")
     weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
     save_file(weights, twin / "model.safetensors", {"format": "pt"})

@@ -19,7 +19,8 @@ class Unbind(nn.Module):
 class TraceableGemma4Model(Gemma4Model):
     unbind: Unbind
 
-    def forward(self, input_ids: Tensor, positions: Tensor, *_: Any, **__: Any) -> Any:  # [T] each
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        input_ids, positions, *_ = args  # [T] each
         hidden, inputs = self.embed_input_ids(input_ids), [None] * len(self.layers)
         if self.embed_tokens_per_layer is not None:
             inputs = self.unbind(self._per_layer_inputs(input_ids, hidden))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from hpu_specdec.compat.models.rotary import correct_yarn
@@ -29,6 +30,9 @@ def patch_module(module: Any, config: VllmConfig) -> None:
             module.unbind = resolve_name(f"{__package__}.gemma4:Unbind")()
         case "Gemma3Model":
             module.__class__ = resolve_name(f"{__package__}.gemma3:Gemma3ModelWithAux")
+        case "Ernie4_5_VLRotaryEmbedding":  # For text it is plain RoPE, in operators that we allow.
+            module.__class__ = RotaryEmbedding
+            module._forward_method = module.forward_native
         case "MixtralModel":
             module.__class__ = resolve_name(f"{__package__}.mixtral:MixtralModelWithAux")
         case "VocabParallelEmbedding" if config.parallel_config.tensor_parallel_size > 1:

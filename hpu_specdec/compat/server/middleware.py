@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from PIL.Image import DecompressionBombError
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -83,6 +84,8 @@ class StreamRefusals:
 
         try:
             await self.app(scope, receive, forward)
+        except DecompressionBombError as error:  # Pillow refuses a huge image before vLLM can.
+            validation.refusal = VLLMValidationError(str(error))
         except Exception:  # Some routes let an error escape instead of sending an event.
             if not (held and validation.refusal):
                 if timers:  # The stream would just be cut off.
@@ -92,8 +95,8 @@ class StreamRefusals:
         finally:
             for timer in timers:
                 timer.cancel()
-        if held and (error := _error(validation, held)):
-            await JSONResponse({"error": error}, 400)(scope, receive, send)
+        if not started and (refusal := _error(validation, held)):
+            await JSONResponse({"error": refusal}, 400)(scope, receive, send)
         else:
             await release()
 

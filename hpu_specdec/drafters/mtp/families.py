@@ -90,9 +90,9 @@ class NextNHead(MTPHead):
         text, size = config.model_config.hf_text_config, config.model_config.get_hidden_size()
         enorm, hnorm, norm = (qwen3_5.Qwen3_5RMSNorm(size, text.rms_norm_eps) for _ in range(3))
         eh_proj = nn.Linear(2 * size, size, bias=False)
-        layer_class, model_class = qwen3_5.Qwen3_5DecoderLayer, qwen3_5.Qwen3_5Model
-        if text.model_type == "qwen3_next":
-            layer_class, model_class = qwen3_next.Qwen3NextDecoderLayer, qwen3_next.Qwen3NextModel
+        layer_class, model_class = qwen3_next.Qwen3NextDecoderLayer, qwen3_next.Qwen3NextModel
+        if text.model_type != "qwen3_next":
+            layer_class, model_class = qwen3_5.Qwen3_5DecoderLayer, qwen3_5.Qwen3_5Model
         layer = layer_class(config, "full_attention", "mtp.layers.0")
         del layer.self_attn.attn
         head = cls(enorm, hnorm, eh_proj, layer, norm)

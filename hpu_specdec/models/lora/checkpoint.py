@@ -104,14 +104,13 @@ def _read_config(file: Path, config: VllmConfig) -> tuple[PEFTHelper, PEFTHelper
         raise ValueError(f"its {file.name} is not valid ({cause})") from None
     except ValueError as error:
         raise ValueError(f"its {file.name} is not valid ({error})") from None
-    peft = PEFTHelper.from_dict(options)
+    rank, alpha = (_pattern(options, f"{name}_pattern") for name in ("rank", "alpha"))
+    own = {}
+    if rank == 2 * options["r"] and isinstance(alpha, int | float):
+        own = {"r": rank, "lora_alpha": alpha}
+        del options["rank_pattern"], options["alpha_pattern"]
+    peft, doubled = PEFTHelper.from_dict(options), PEFTHelper.from_dict(options | own)
     peft.validate_legal(config.lora_config)
-    doubled = replace(peft)
-    if _pattern(options, "rank_pattern") == 2 * peft.r:
-        alpha = _pattern(options, "alpha_pattern")
-        if isinstance(alpha, int | float):
-            doubled = replace(peft, r=2 * peft.r, lora_alpha=alpha)  # type: ignore[arg-type]
-            del options["rank_pattern"], options["alpha_pattern"]
     refuse_unused(
         (name for name, value in options.items() if value),
         [*_Options.model_fields, *_HARMLESS_OPTIONS],

@@ -55,10 +55,11 @@ class _LoRAMethod(UnquantizedLinearMethod):
 
     def embedding(self, layer: Any, tokens: Tensor) -> Tensor:  # [T] -> [T, H]
         output, mask = self.base.embedding(layer, tokens), self.current.lora_mask
-        for stack in () if mask is None else layer.lora_embedding_stacks:
-            columns = stack.lora_a.index_select(1, tokens).transpose(0, 1)
-            output = output + torch.where(mask, columns, 0.0) @ stack.lora_b
-        return output
+        if mask is None or not layer.lora_embedding_stacks:
+            return output
+        [stack] = layer.lora_embedding_stacks
+        columns = stack.lora_a.index_select(1, tokens).transpose(0, 1)
+        return output + torch.where(mask, columns, 0.0) @ stack.lora_b
 
 
 class _LoRAExperts(nn.Module):

@@ -64,7 +64,8 @@ def find_targets(model: LoadedModel, config: VllmConfig) -> list[Target]:
         elif layer is embedding:
             targets.append(Target(name, *_table_parts(layer), layer, -1, is_embedding=True))
     if is_in_target_modules("lm_head", wanted, fused):  # Some models score with their embedding.
-        targets.append(Target("lm_head", *reversed(_table_parts(head)), head, -1))
+        tokens, hidden = _table_parts(head)
+        targets.append(Target("lm_head", hidden, tokens, head, -1))
     if not targets:
         raise ValueError(f"No layer of the model is among --lora-target-modules {wanted}.")
     return targets
@@ -87,7 +88,7 @@ def _experts_targets(layer: Any, index: int) -> Iterator[Target]:
         return
     sizes = layer.sizes if isinstance(layer, SparseMoE) else ExpertSizes.of(layer)
     hidden, inner = Part(sizes.hidden_size, range(sizes.hidden_size)), sizes.own_inner
-    count, experts = 1 if sizes.activation == UNGATED else 2, Part(sizes.count, sizes.own)
+    count, experts = 1 if sizes.activation == UNGATED else 2, Part(sizes.total, sizes.own)
     rows = [half * sizes.inner_size + row for half in range(count) for row in inner]
     if sizes.activation == "swigluoai":  # Its two halves alternate.
         rows = list(range(2 * inner.start, 2 * inner.stop))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from vllm.config import VllmConfig
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.encoder_budget import MultiModalBudget
@@ -13,7 +14,6 @@ from vllm.multimodal.encoder_budget import MultiModalBudget
 from hpu_specdec.buckets.ranges import BucketRange
 from hpu_specdec.devices import Device
 from hpu_specdec.devices.layers import linear_of
-from hpu_specdec.models.vision.patches import Patches
 from hpu_specdec.models.vision.pool import ImagePool
 from hpu_specdec.models.vision.towers import Tower
 from hpu_specdec.ops.layers import rotate
@@ -45,7 +45,7 @@ class ImageEncoder(nn.Module):
         self._block = device.graphs.wrap("encoder", self._run_block)
         self._merge = device.graphs.wrap("encoder", _merge_into_pool)
 
-    def encode(self, image: dict[str, Tensor], rows: Tensor, min_tokens: int = 0) -> None:
+    def encode(self, image: dict[str, Any], rows: Tensor, min_tokens: int = 0) -> None:
         """Queue an image as vLLM's processor has left it. `rows` has the pool's for each token."""
 
         def pad(num_tokens: int) -> int:
@@ -55,7 +55,7 @@ class ImageEncoder(nn.Module):
         for on_host, tokens in self._cutter.cut(image, pad):
             missing = pad(len(tokens)) - len(tokens)
             places = upload(F.pad(rows[tokens], (0, missing), value=self.pool.spare_row))
-            patches = Patches(*[None if each is None else upload(each) for each in on_host])
+            patches = tree_map_only(Tensor, upload, on_host)
             hidden = self._embed(patches.pixels, patches.table_rows, patches.table_weights)
             for index, block in enumerate(self.blocks):
                 mask = patches.window_mask if block.is_windowed else patches.key_mask

@@ -84,7 +84,7 @@ def _siglip(tower: Any, model: ModelConfig, pools: bool, *projection: nn.Module)
 
 
 # For each, these are the paths of the modules that it reads, with the classes that they may have.
-_TOWERS = {
+_TOWERS: dict[Callable[[Any, ModelConfig], Tower], dict[str, tuple[str, ...]]] = {
     _qwen: {"visual": ("Qwen2_5_VisionTransformer", "Qwen3_VisionTransformer")},
     _gemma3: {
         "vision_tower": ("SiglipVisionModel",),

@@ -51,7 +51,7 @@ class Images:
         return inputs._replace(
             input_ids=upload(table[:1].clone()),
             layout=inputs.layout._replace(cache_positions=upload(table[1].clone())),
-            mrope_positions=mrope and mrope.rows_for(table[2:].clone()),
+            mrope_positions=None if mrope is None else mrope.rows_for(table[2:].clone()),
         )
 
     def _fill(self, table: Tensor, chunk: ScheduledRequest) -> None:  # [5, its tokens]

@@ -178,6 +178,15 @@ def _(model: TinyModel, *heads: Tensor) -> Tensor:
 
 
 @_check(
+    "an image encoder's attention, with a mask on the keys alone",
+    lambda: [torch.randn(1, 1, 1, 256) * 3, *torch.randn(3, 1, 2, 256, 72)],
+    _BOTH,
+)
+def _(model: TinyModel, mask: Tensor, *heads: Tensor) -> Tensor:
+    return model.kernels.encoder_attention(*heads, mask, 0.125)
+
+
+@_check(
     "flat attention over 1,024 blocks",
     lambda: [torch.randn(32, 4, 2, _SIZE), *torch.randn(2, 1025, _BLOCK, _SIZE), *_pass(32, 32)],
     _BOTH,
@@ -437,8 +446,8 @@ def _(
     model: TinyModel, state: Tensor, num_committed: Tensor, *rest: Tensor
 ) -> tuple[Tensor, Tensor]:
     betas, times, queries, keys, values = rest
-    tokens = recurrence.DeltaRuleInputs(queries, keys, values, betas.sigmoid(), -F.softplus(times))
-    outputs, updates = recurrence.deferred_delta_rule(state, tokens)
+    tokens = recurrence.ScanInputs(queries, keys, values, -F.softplus(times), betas.sigmoid())
+    outputs, updates = recurrence.deferred_scan(state, tokens)
     return outputs, recurrence.apply_updates(state, updates, num_committed)
 
 

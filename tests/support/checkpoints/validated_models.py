@@ -6,6 +6,8 @@ the defaults of `transformers`.
 
 from typing import NamedTuple
 
+from transformers import AutoConfig, LlamaConfig, Qwen2VLVisionConfig
+
 from tests.support.checkpoints.fp8 import compressed
 from tests.support.checkpoints.real_sizes import MODELS
 
@@ -16,6 +18,16 @@ class Shape(NamedTuple):
     models: int = 1  # of the list that have this shape and are validated in bfloat16
     in_fp8: int = 0  # of the list that have this shape and are validated in FP8
     most_pixels: int = 0  # of an image, if we serve its encoder
+
+
+class ErnieConfig(LlamaConfig):
+    """It stands in for the class that comes with the checkpoint."""
+
+    model_type = "ernie4_5_moe_vl"
+    vision_config = Qwen2VLVisionConfig(hidden_size=1280)
+
+
+AutoConfig.register(ErnieConfig.model_type, ErnieConfig)
 
 
 def sized(architecture, model_type, sizes, **others):
@@ -38,7 +50,7 @@ def wrapped(architecture, model_type, text, **others):
 def gemma4(*sizes, **others):
     kinds = (["sliding_attention"] * 5 + ["full_attention"]) * (sizes[0] // 6)
     text = sized("", "gemma4_text", sizes, layer_types=kinds, **others)
-    return wrapped("Gemma4ForConditionalGeneration", "gemma4", text)
+    return wrapped("Gemma4ForConditionalGeneration", "gemma4", text, vision_config={})
 
 
 def qwen3_vl(name, *sizes, **others):
@@ -132,6 +144,7 @@ _QWEN2_5_VL = named("Qwen2_5_VL", 28, 3584, 18944, 28, 4, 152064, 128000) | {
     "model_type": "qwen2_5_vl_text",
     "rope_parameters": {"rope_theta": 1e6, "mrope_section": [16, 24, 24]},
 }
+_AIMV2 = {"backbone_config": {"model_type": "aimv2"}}
 _OCR = {"use_mla": False, "n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6}
 _OCR |= {"moe_intermediate_size": 896, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
 _OCR |= dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"), 0)
@@ -139,6 +152,8 @@ _OCR |= dict.fromkeys(("kv_lora_rank", "q_lora_rank"))
 _ERNIE = {"moe_num_experts": [64, 64], "moe_intermediate_size": [1536, 512], "moe_k": 6}
 _ERNIE |= {"moe_num_shared_experts": 2, "moe_layer_start_index": [1, 1], "moe_layer_interval": 1}
 _ERNIE |= {"moe_layer_end_index": [29, 28], "use_moe": True, "freq_allocation": 20}
+_ERNIE |= {"pixel_hidden_size": 1280, "spatial_conv_size": 2, "temporal_conv_size": 2}
+_ERNIE |= {"im_patch_id": 100295, "use_temporal_conv": True}
 
 SHAPES = {
     "Bielik-11B": Shape(mistral(50, 4096, 14336, 32, 8, 32128, 32768), 2),
@@ -147,13 +162,14 @@ SHAPES = {
     "CodeLlama-34B": Shape(named("Llama", 48, 8192, 22016, 64, 8, 32000, 16384)),
     "DeepSeek-V3": Shape(MODELS["DeepSeek-V3"], 8, 0),  # It is not on the list.
     "DeepSeek-OCR": Shape(
-        sized("DeepseekOCRForCausalLM", "deepseek_vl_v2", ())
+        sized("DeepseekOCRForCausalLM", "deepseek_vl_v2", (), tile_tag="2D")
+        | {"projector_config": {"projector_type": "linear", "input_dim": 2048, "n_embed": 1280}}
         | {"language_config": named("DeepseekV2", 12, 1280, 6848, 10, 10, 129280, 8192, **_OCR)}
     ),
     "ERNIE-4.5-VL-28B": Shape(
         sized(
             "Ernie4_5_VLMoeForConditionalGeneration",
-            "ernie4_5_moe_vl",
+            ErnieConfig.model_type,
             (28, 2560, 12288, 20, 4, 103424, 131072),
             **_ERNIE,
         )
@@ -216,9 +232,9 @@ SHAPES = {
         sized("NemotronHForCausalLM", "nemotron_h", (), **_NEMOTRON | _W4A16), 8
     ),
     "Ovis2-1B": Shape(
-        sized("Ovis", "ovis", ())
+        sized("Ovis", "ovis", (), hidden_size=896)
         | {"llm_config": named("Qwen2", 24, 896, 4864, 14, 2, 151936, 32768, **_TIED)}
-        | {"visual_tokenizer_config": {"model_type": "aimv2_visual_tokenizer"}}
+        | {"visual_tokenizer_config": {"model_type": "aimv2_visual_tokenizer"} | _AIMV2}
     ),
     "Phi-4": Shape(named("Phi3", 40, 5120, 17920, 40, 10, 100352, 16384)),
     "Phi-4-mini": Shape(

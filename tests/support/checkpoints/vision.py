@@ -61,7 +61,7 @@ def picture(width, height, seed=0):
     return Image.fromarray(pixels.astype("uint8")).resize((width, height))
 
 
-def _tokenizer(specials, **roles):
+def tokenizer(specials, **roles):
     names = [*(f"w{n}" for n in range(WORDS)), *specials, "\n", "\n\n", "\n\n\n", "\n\n\n\n"]
     names += [f"w{n}" for n in range(len(names), VOCAB)]
     words = Tokenizer(models.WordLevel({name: n for n, name in enumerate(names)}, unk_token="w0"))
@@ -77,17 +77,17 @@ def make_processor(config, most_pixels=64 * 96):
     if config.model_type == "gemma3":
         roles = dict(zip(("boi_token", "image_token", "eoi_token"), _GEMMA, strict=True))
         size = dict.fromkeys(("height", "width"), vision.image_size)
-        parts = transformers.Gemma3ImageProcessor(size=size), _tokenizer(_GEMMA, **roles)
+        parts = transformers.Gemma3ImageProcessor(size=size), tokenizer(_GEMMA, **roles)
         return transformers.Gemma3Processor(*parts, None, config.mm_tokens_per_image), _GEMMA[0]
     if config.model_type == "idefics3":
         sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
-        parts = transformers.Idefics3ImageProcessor(**sizes), _tokenizer(_IDEFICS)
+        parts = transformers.Idefics3ImageProcessor(**sizes), tokenizer(_IDEFICS)
         return transformers.Idefics3Processor(*parts, image_seq_len=4), _IDEFICS[1]
     sizes = {"shortest_edge": 4 * vision.patch_size**2, "longest_edge": most_pixels}
     sizes = {"size": sizes, "patch_size": vision.patch_size}
     name = "Qwen2_5_VL" if config.model_type == "qwen2_5_vl" else "Qwen3VL"
     videos = getattr(transformers, f"{name.replace('_5_', '')}VideoProcessor")(**sizes)
-    parts = transformers.Qwen2VLImageProcessor(**sizes), _tokenizer(_QWEN), videos
+    parts = transformers.Qwen2VLImageProcessor(**sizes), tokenizer(_QWEN), videos
     return getattr(transformers, f"{name}Processor")(*parts), "".join(_QWEN[:3])
 
 

@@ -26,7 +26,7 @@ class NoKernel(Exception):
     """We have none for this operator, or not for these arguments."""
 
 
-_ZERO, _HALF, _ONE, _TWO = map(np.float32, (0, 0.5, 1, 2))
+_ZERO, _ONE = np.float32(0), np.float32(1)
 _GELU = np.float32(2 * (2 / np.pi) ** 0.5), np.float32(0.044715)
 
 
