@@ -53,10 +53,12 @@ def compare(title: str, *sides: Callable[[], object], rounds: int = 15) -> None:
 
 
 class Engine:
-    def __init__(self, drafts: int, blocks: int = BLOCKS, **options) -> None:
+    def __init__(
+        self, drafts: int, blocks: int = BLOCKS, target: str = DEMO_TARGET, **options
+    ) -> None:
         head = {"method": "eagle3", "model": DEMO_HEAD, "num_speculative_tokens": drafts}
         self.llm = LLM(
-            DEMO_TARGET,
+            target,
             max_model_len=4096,
             max_num_seqs=128,
             num_gpu_blocks_override=blocks,
@@ -69,9 +71,8 @@ class Engine:
         self.llm.llm_engine.engine_core._finalizer.detach()
         self.runner = self.llm.collective_rpc(lambda worker: worker.runner)[0]
         self.num_blocks = blocks
-        for (
-            cache
-        ) in self.runner.written_tensors():  # Untouched pages would all be one page of zeros.
+        # Untouched pages would all be one page of zeros.
+        for cache in self.runner.written_tensors():
             cache.zero_()
 
     def serve(self, *adapters: LoRARequest | None) -> float:

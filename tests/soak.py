@@ -3,6 +3,7 @@
 Every greedy or seeded answer must equal its solo run. Afterwards nothing may be left over. With
 adapters, each request takes one or the base model, and some load a copy of theirs while others run.
 With a poison, a request that reads that token must end with an error, alone and among others.
+With images, half of the requests are chats that show some of a few pictures.
 """
 
 import argparse
@@ -27,6 +28,7 @@ from tqdm import tqdm
 
 from hpu_specdec import DEMO_HEAD, DEMO_TARGET
 from hpu_specdec.tools.server import launch
+from tests.support.checkpoints.vision import as_url, chat_about, data_url, picture
 from tests.support.workloads import SCHEMA
 
 CLIENTS, MAX_GROWTH = 12, 1.03
@@ -73,6 +75,7 @@ INVALID = [
     {"stop_token_ids": [2**70]},
     {"allowed_token_ids": [10**9]},
     {"structured_outputs": {"regex": "("}},
+    {"messages": chat_about("yes", data_url(b"no image"))},
 ]
 
 
@@ -90,7 +93,7 @@ def save_poisoned(target, token, folder):
     return str(folder)
 
 
-def valid_request(dice, poison):
+def valid_request(dice, poison, pictures=()):
     stem = random.Random(dice.randrange(4)).choices(range(5, 95), k=80)
     body = {
         "prompt": stem[: dice.randint(1, 80)],
@@ -102,6 +105,10 @@ def valid_request(dice, poison):
         body["prompt"][dice.randrange(len(body["prompt"]))] = poison
     for option in dice.sample(OPTIONS, dice.randrange(4)):
         body |= option
+    if pictures and dice.random() < 0.5:
+        words = "".join(chr(ord("a") + n % 26) for n in body.pop("prompt")[:20])
+        body["messages"] = chat_about(words, *dice.choices(pictures, k=dice.randint(1, 2)))
+        body |= {"logprobs": True, "top_logprobs": 3} if "logprobs" in body else {}
     extra = [{"structured_outputs": dice.choice(GRAMMARS)}, {"allowed_token_ids": stem[:9]}, {}, {}]
     return body | dice.choice(extra)
 
@@ -114,7 +121,8 @@ class Client:
     def ask(self, body, stream=False, drop=False):
         """The status, and for each choice its tokens, its number of logprobs and its end."""
         body = body | {"stream": stream, "return_token_ids": True}
-        with self.http.stream("POST", "/v1/completions", json=body) as reply:
+        route = "chat/completions" if "messages" in body else "completions"
+        with self.http.stream("POST", f"/v1/{route}", json=body) as reply:
             if reply.status_code != 200:
                 return reply.status_code, None
             choices = {}
@@ -127,8 +135,9 @@ class Client:
                         return event["error"]["code"], None
                     for choice in event["choices"]:
                         tokens, scores, _ = choices.get(choice["index"], ([], 0, None))
-                        scores += len((choice["logprobs"] or {}).get("tokens", ()))
-                        tokens = tokens + choice["token_ids"]
+                        logprobs = choice["logprobs"] or {}
+                        scores += len(logprobs.get("tokens") or logprobs.get("content") or ())
+                        tokens = tokens + (choice.get("token_ids") or [])
                         choices[choice["index"]] = tokens, scores, choice["finish_reason"]
         return 200, choices
 
@@ -154,19 +163,22 @@ class Client:
         return reply.json()["results"][0]
 
 
-def soak(server, count, seed=0, adapters=(), poison=None):
+def soak(server, count, seed=0, adapters=(), poison=None, images=False):
     """The figures, and what went wrong. Each adapter is named after its folder."""
     dice, client = random.Random(seed), Client(server)
     for path in adapters:
         client.load(path, path).raise_for_status()
     models = cycle([{}, *({"model": path} for path in adapters)])
-    pool = [valid_request(dice, poison) | next(models) for _ in range(max(20, count // 5))]
+    pictures = [as_url(picture(9 + 5 * n, 48 - 4 * n, n)) for n in range(9 * images)]
+    pool = [
+        valid_request(dice, poison, pictures) | next(models) for _ in range(max(20, count // 5))
+    ]
     solo = [client.ask(body) for body in tqdm(pool, "Alone", disable=None)]
     may_end = [(200,)] + [(500,)] * (poison is not None)  # An answer may hold the poison too.
     faults = [
         f"alone, {body} gave {status}"
         for body, (status, _) in zip(pool, solo, strict=True)
-        if (status,) not in ([(500,)] if poison in body["prompt"] else may_end)
+        if (status,) not in ([(500,)] if poison in body.get("prompt", ()) else may_end)
     ]
 
     def send(number):
@@ -221,7 +233,8 @@ def soak(server, count, seed=0, adapters=(), poison=None):
 
 def server_arguments(head, method="eagle3", adapters=()):
     """There is room for all the adapters but one."""
-    speculation = {"method": method, "model": str(head), "num_speculative_tokens": 3}
+    speculation = {"method": method, "num_speculative_tokens": 3}
+    speculation |= {} if method == "ngram_gpu" else {"model": str(head)}
     lora = ["--enable-lora", f"--max-loras={max(len(adapters) - 1, 1)}"] if adapters else []
     return [*SIZES.split(), *lora, "--speculative-config", json.dumps(speculation)]
 
@@ -235,6 +248,7 @@ def main():
     parser.add_argument("--method", default="eagle3")
     parser.add_argument("--adapters", nargs="+", default=(), metavar="FOLDER")
     parser.add_argument("--poison", type=int, metavar="TOKEN", help="whose embedding is NaN")
+    parser.add_argument("--images", action="store_true")
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
     options, rest = parser.parse_known_args()
@@ -246,7 +260,9 @@ def main():
         target = target if poison is None else save_poisoned(target, poison, folder)
         with launch(target, arguments, **SETTINGS) as server:
             server.wait_until(server.healthy)
-            figures, faults = soak(server, options.requests, options.seed, options.adapters, poison)
+            figures, faults = soak(
+                server, options.requests, options.seed, options.adapters, poison, options.images
+            )
     print(json.dumps(figures, indent=2), *faults, f"{len(faults)} faults", sep="\n")
     return bool(faults)
 

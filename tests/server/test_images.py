@@ -1,7 +1,6 @@
 """SmolVLM with its real weights, through `vllm serve` and the `openai` client."""
 
 import base64
-import io
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +12,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from hpu_specdec.tools.server import launch
 from tests.soak import Client
+from tests.support.checkpoints.vision import as_url, chat_about, data_url
 from tests.support.devices import FORKING, wide
 
 pytestmark = [wide, pytest.mark.order(3)]
@@ -27,24 +27,15 @@ def drawing(shape, colour, size):
     return image
 
 
-def as_url(image):
-    image.save(file := io.BytesIO(), "PNG")
-    return data_url(file.getvalue())
-
-
-def data_url(data):
-    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
-
-
 def ask(client, question, *urls, **options):
-    content = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
-    messages = [{"role": "user", "content": [*content, {"type": "text", "text": question}]}]
     options = {
         "temperature": 0,
         "max_tokens": 24,
         "extra_body": {"return_token_ids": True},
     } | options
-    return client.chat.completions.create(model=SMOLVLM, messages=messages, **options)
+    return client.chat.completions.create(
+        model=SMOLVLM, messages=chat_about(question, *urls), **options
+    )
 
 
 @pytest.fixture(scope="module")

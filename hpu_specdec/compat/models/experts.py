@@ -43,6 +43,5 @@ def _route_with_scales(
 ) -> tuple[Tensor, Tensor]:  # [T, H], [T, E] -> the weights and the experts, [T, k] each
     """vLLM's function for Gemma 4 needs operators that a Gaudi lacks."""
     chosen, weights = route(logits, Routing(top_k))
-    return weights * router.per_expert_scale.index_select(0, chosen.flatten()).view_as(
-        chosen
-    ), chosen
+    scales = router.per_expert_scale.index_select(0, chosen.flatten())
+    return weights * scales.view_as(chosen), chosen

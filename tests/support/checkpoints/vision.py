@@ -1,5 +1,7 @@
 """Tiny seeded models that take images, with their processors, and images for them."""
 
+import base64
+import io
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import cache
@@ -59,6 +61,20 @@ FAMILIES = {
 def picture(width, height, seed=0):
     pixels = np.random.default_rng(seed).integers(256, size=(height // 3, width // 3, 3))
     return Image.fromarray(pixels.astype("uint8")).resize((width, height))
+
+
+def as_url(image):
+    image.save(file := io.BytesIO(), "PNG")
+    return data_url(file.getvalue())
+
+
+def data_url(data):
+    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
+
+
+def chat_about(question, *urls):
+    content = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return [{"role": "user", "content": [*content, {"type": "text", "text": question}]}]
 
 
 def tokenizer(specials, **roles):
