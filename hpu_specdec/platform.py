@@ -232,8 +232,9 @@ def _adjust_for_model(config: "VllmConfig") -> None:
     cache, parallel = config.cache_config, config.parallel_config
     config.attention_config.backend = None  # vLLM chooses Triton's for Gemma 4.
     if (media := config.model_config.multimodal_config) is not None:
-        none: Any = {"video": 0, "audio": 0}
-        media.limit_per_prompt |= type(media)(limit_per_prompt=none).limit_per_prompt
+        # With these limits vLLM refuses both. Its config turns each count into an object.
+        counts: Any = {"video": 0, "audio": 0}
+        media.limit_per_prompt |= type(media)(limit_per_prompt=counts).limit_per_prompt
     if config.quant_config is not None:
         from hpu_specdec.models.quantization.formats import as_ours
 

@@ -82,7 +82,9 @@ def check_tiles_fit(config: "VllmConfig", longest_pass: int) -> None:
     """A span that no chunk could hold would wait for ever."""
     model, scheduling = config.model_config, config.scheduler_config
     if takes_images(model) and model.is_mm_prefix_lm:
-        limits = scheduling.max_num_scheduled_tokens, scheduling.long_prefill_token_threshold
+        for_drafts = getattr(config.speculative_config, "max_num_new_slots_for_drafting", 0)
+        limits = [scheduling.max_num_scheduled_tokens, scheduling.long_prefill_token_threshold]
+        limits.append(scheduling.max_num_batched_tokens - for_drafts)
         longest, size = min(filter(None, [longest_pass, *limits])), tile_tokens(model.hf_config)
         if longest < min(size or 0, model.max_model_len):
             raise ValueError(

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 
 from hpu_specdec.config.validation import unsupported_in_model
 from hpu_specdec.devices import Device
@@ -39,9 +39,7 @@ class ModelDrafter(Drafter):
         super().__init__(config, target, device)
         assert config.speculative_config is not None
         own = draft_config(config)
-        own.model_config = copy(config.speculative_config.draft_model_config)
-        if (media := own.model_config.multimodal_config) is not None:  # It is shown no image.
-            own.model_config.multimodal_config = replace(media, language_model_only=True)
+        own.model_config = _text_only(config.speculative_config.draft_model_config)
         # vLLM's layers take a window from here, if all of them have it.
         is_mixed = len(set(getattr(own.model_config.hf_text_config, "layer_types", ()) or ())) > 1
         own.cache_config.sliding_window = (
@@ -63,7 +61,7 @@ class ModelDrafter(Drafter):
     def unsupported(cls, config: VllmConfig) -> Iterator[str]:
         speculation = config.speculative_config
         assert speculation is not None
-        draft = speculation.draft_model_config
+        draft = _text_only(speculation.draft_model_config)
         if draft.is_hybrid or draft.is_moe:
             yield "a draft model with recurrent layers or experts"
         yield from (f"a draft model with {fault}" for fault in unsupported_in_model(draft))
@@ -161,3 +159,11 @@ def _gather_ingest_inputs(
 def _shifted(layout: TokenLayout) -> TokenLayout:
     positions = (layout.positions - 1).clamp_min(0)
     return TokenLayout(layout.req_indices, positions, layout.cache_positions, layout.slot_mapping)
+
+
+def _text_only(draft: ModelConfig) -> ModelConfig:
+    """A draft model is shown no image."""
+    draft = copy(draft)
+    if draft.multimodal_config is not None:
+        draft.multimodal_config = replace(draft.multimodal_config, language_model_only=True)
+    return draft

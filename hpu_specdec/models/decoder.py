@@ -62,6 +62,13 @@ class _Reading(NamedTuple):
     is_sliced: bool
 
 
+class _Adapters(NamedTuple):
+    """`CurrentPass` explains the fields."""
+
+    lora_mask: Tensor | None = None
+    adapts_experts: bool = False
+
+
 class Decoder:
     """vLLM builds the model and its `forward` runs it. We replace only modules at the leaves."""
 
@@ -106,8 +113,7 @@ class Decoder:
             from hpu_specdec.models.lora import layers  # vLLM's LoRA package is slow to import too.
 
             self.lora = layers.LoRA(loaded, config, device, self._current)
-            hidden_size = config.model_config.get_hidden_size()
-            self.lm_head = layers.LoRAHead(self.lm_head, hidden_size, self._current)
+            self.lm_head = layers.LoRAHead(self.lm_head, self.lora.mask_width, self._current)
 
         self.places: BlockPlaces | None = None
         caches = list(self.attention.values())
@@ -154,14 +160,13 @@ class Decoder:
             is_ordered,
             blocks is not None and num_reqs == 1 and self._is_long_chunk(layout, num_blocks or 0),
         )
-        lora_mask = (
-            self.lora.mask(input_batch, layout.req_indices, pruning)
-            if self.lora and input_batch
-            else None
-        )
+        adapters = _Adapters()
+        if self.lora and input_batch:
+            mask = self.lora.mask(input_batch, layout.req_indices, pruning)
+            adapters = _Adapters(mask, self.lora.adapts_experts)
         recurrent = input_batch if self.recurrence else None
         outputs, with_mask = self._all_regions(
-            input_ids, positions, layout, blocks, reading, recurrent, pruning, lora_mask
+            input_ids, positions, layout, blocks, reading, recurrent, pruning, adapters
         )
         return ModelOutput(outputs[0], outputs[-1], outputs[0] if with_mask is None else with_mask)
 
@@ -249,7 +254,7 @@ class Decoder:
         reading: _Reading,
         input_batch: InputBatch | None,
         pruning: Pruning | None,
-        lora_mask: Tensor | None,
+        adapters: _Adapters,
     ) -> tuple[tuple[Tensor, ...], Tensor | None]:  # as in `forward` and `_run_last_region`
         given = input_ids, layout.positions if positions is None else positions
         kept = given if pruning is None else self._gather_kept(*given, pruning)
@@ -262,7 +267,7 @@ class Decoder:
                 else ()
             )
             inputs = tuple(values[name] for name in input_names)
-            call = function, modules, inputs, input_batch, states, pruning, lora_mask
+            call = function, modules, inputs, input_batch, states, pruning, adapters
             if attn_metadata is None:
                 outputs, attn_metadata = self._first_region(
                     input_ids, layout, blocks, reading, *call
@@ -271,7 +276,7 @@ class Decoder:
                 outputs = self._inner_region(attn_metadata, *call)
             values.update(zip(output_names, outputs, strict=True))
         inputs = tuple(values[name] for name in last.inputs)
-        return self._last_region(last.function, last.modules, pruning, lora_mask, *inputs)
+        return self._last_region(last.function, last.modules, pruning, adapters.lora_mask, *inputs)
 
     # What follows runs inside graphs.
 
@@ -315,14 +320,16 @@ class Decoder:
         input_batch: InputBatch | None,
         states: tuple[tuple[Tensor, ...], ...],
         pruning: Pruning | None,
-        lora_mask: Tensor | None,  # [T, L * R]
+        adapters: _Adapters,
     ) -> tuple[Tensor, ...]:
         current = self._current
         current.attn_metadata, current.pruning = attn_metadata, pruning
-        current.input_batch, current.states, current.lora_mask = input_batch, states, lora_mask
+        current.input_batch, current.states = input_batch, states
+        current.lora_mask, current.adapts_experts = adapters
         outputs = function(modules, *inputs)
         current.attn_metadata, current.pruning = (), None
-        current.input_batch, current.states, current.lora_mask = None, (), None
+        current.input_batch, current.states = None, ()
+        current.lora_mask, current.adapts_experts = None, False
         return outputs
 
 

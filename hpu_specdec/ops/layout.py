@@ -16,6 +16,7 @@ class TokenLayout(NamedTuple):
 
     The two kinds of position are equal in a chain of tokens. They are kept apart because drafts
     that are alternatives to each other have one position, and each needs a place in the cache.
+    The tokens of a tile of Gemma's all have the last one's `cache_positions`, and so see the whole.
     """
 
     req_indices: Tensor  # [T] the request that it belongs to

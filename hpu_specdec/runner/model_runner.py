@@ -7,6 +7,7 @@ from torch import Tensor
 from vllm.config import VllmConfig
 
 from hpu_specdec.buckets.choice import buckets_for, prefill_batch_sizes
+from hpu_specdec.config.images import check_tiles_fit
 from hpu_specdec.config.snapshots import NULL_SNAPSHOT, num_snapshots
 from hpu_specdec.config.widths import DraftPlan, prunes_drafts, verify_widths
 from hpu_specdec.devices import Device
@@ -85,9 +86,9 @@ class HPUModelRunner:
         """Take in a plan. `step` runs it once the scheduler has sent the grammars' masks too."""
         for observer in self.observers:
             observer.on_plan(plan)
-        self.images.free(plan.free_encoder_mm_hashes)
         for state in self.requests.update_states(plan):
             self.add_request(state)
+        self.images.update_states(plan, self.requests)
         counts = plan.num_scheduled_tokens.items()
         self.scheduled = [self._scheduled(self.requests[req_id], n) for req_id, n in counts]
         self.plan, self.has_run = plan, not self.scheduled
@@ -216,6 +217,7 @@ class HPUModelRunner:
         config, limits = self.config, self.device.limits
         sizes = *buckets_for(config, limits), prefill_batch_sizes(config, limits), self.block_size
         self.batcher = Batcher(*sizes, self.device, prunes_drafts(config))
+        check_tiles_fit(config, self.batcher.prefill_buckets.largest.query_len)
 
     @property
     def bytes_per_block(self) -> int:

@@ -62,7 +62,12 @@ def measure_working_memory(runner: HPUModelRunner) -> int:
 
 
 def warm_up_passes(runner: HPUModelRunner) -> list[Callable[[], None]]:
-    return [*_images(runner), *_prefills(runner), *_decodes(runner)]
+    passes, lora = [*_prefills(runner), *_decodes(runner)], runner.target.lora
+    if lora is not None and lora.has_experts:
+        # Each pass has graphs with adapters in its experts, and graphs without.
+        adapting = partial(setattr, lora, "adapts_experts")
+        passes = [partial(adapting, True), *passes, partial(adapting, False), *passes]
+    return [*_images(runner), *passes]
 
 
 def capture_graphs(runner: HPUModelRunner) -> None:

@@ -281,7 +281,8 @@ class HPUScheduler(Scheduler):
 
     def _update_request_as_session(self, session: Request, update: StreamingUpdate) -> None:
         """Add a piece of input to a stream."""
-        # It starts anew from a hit, so it rewrites no shared block, and gets any image again.
+        # It starts anew from a hit, so it rewrites no shared block. Else vLLM would also strip the
+        # data from its images, although one may have to be encoded again.
         if self.snapshots.is_enabled or session.mm_features:
             self._release_blocks(session)
         # A sample holds the whole of a stream's text, so one piece opts out for all that follow.

@@ -18,6 +18,7 @@ from tests.support.checkpoints.architectures import (
 from tests.support.checkpoints.models import make_head, save_head, save_target
 from tests.support.checkpoints.reference import assert_greedy, greedy_choices
 from tests.support.devices import marked, not_on_sim, wide, wide_on_sim
+from tests.support.dynamo import dynamo_once
 from tests.support.engine import BLOCK, assert_drafts, prompt, speculation
 from tests.support.operators import gathered_blocks
 
@@ -57,7 +58,8 @@ def test_tokens_and_logprobs_equal_transformers(architecture, tmp_path):
 def test_shared_caches_recurrent_layers_and_cohere_equal_transformers(name, options, tmp_path):
     """The second round starts from cached blocks, and in a recurrent model from snapshots."""
     model = save_tiny(f"{name}ForCausalLM", tmp_path, **options)
-    engine = small_engine(tmp_path, enable_prefix_caching=True)
+    with dynamo_once(only={"_run_region"} if name == "NemotronH" else ()):
+        engine = small_engine(tmp_path, enable_prefix_caching=True)
     answers = answer_prompts(engine)
     [again] = engine.run([answers[0].prompt + answers[0].tokens], 4, logprobs=3)
     assert_equal_to(model, [*answers, again])

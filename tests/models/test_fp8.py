@@ -8,6 +8,7 @@ from tests.support.checkpoints.architectures import (
     answer_prompts,
     assert_equal_to,
     change_config,
+    save_tiny,
     small_engine,
 )
 from tests.support.checkpoints.families import EXPERTS
@@ -107,11 +108,22 @@ def test_every_code_has_its_value():
 @pytest.mark.parametrize("flag", ["fp8_per_channel", *marked(wide, "fp8")])
 def test_quantising_at_load(source, flag):
     engine = Engine(source, quantization=flag, dtype="bfloat16", enforce_eager=True)
+    assert_quantised_at_load(engine, source)
+    assert errors(source, engine.run([prompt(40)], 1, prompt_logprobs=0)).mean() < 0.1
+
+
+def assert_quantised_at_load(engine, source):
     layer = fp8_layers(engine.runner.target.model)[f"{LAYER}.mlp.down_proj.fp8"]
     weight = load_file(source / "model.safetensors")[f"{LAYER}.mlp.down_proj.weight"]
     codes, scales, _ = rounded(weight.bfloat16().float(), "channel")
     assert torch.equal(layer(torch.eye(weight.shape[1])).T, codes.float() * scales)
-    assert errors(source, engine.run([prompt(40)], 1, prompt_logprobs=0)).mean() < 0.1
+
+
+@on_the_cpu
+def test_layers_that_a_model_holds_twice_are_quantised_once(tmp_path):
+    save_tiny("Gemma4ForCausalLM", tmp_path)
+    engine = Engine(tmp_path, quantization="fp8_per_channel", dtype="bfloat16", enforce_eager=True)
+    assert_quantised_at_load(engine, tmp_path)
 
 
 @on_the_cpu

@@ -14,6 +14,7 @@ from tests.support.checkpoints.families import add_nextn
 from tests.support.checkpoints.models import make_head, save_head
 from tests.support.checkpoints.vision import TILE_TOKENS, make_vision_model, picture
 from tests.support.devices import also_lazy, marked, not_on_sim, wide, wide_on_sim
+from tests.support.dynamo import dynamo_once, without_dynamo
 from tests.support.engine import BLOCK, Engine, assert_drafts, prompt, speculation
 from tests.support.learning import settings, take_samples
 from tests.support.trees import assert_trees, with_trees
@@ -39,7 +40,9 @@ def models(tmp_path_factory):
 )
 def warmed(request, models):
     model = models(request.param)
-    with pytest.MonkeyPatch.context() as patch:
+    compiled = {"_embed_patches", "_run_block", "_merge_into_pool", "_read_angles", "_write_angles"}
+    is_traced = request.config.getoption("wide") and request.param == "qwen3_vl"
+    with pytest.MonkeyPatch.context() as patch, dynamo_once(compiled if is_traced else ()):
         for name in ("PROMPT_QUERY", "DECODE_BS", "DECODE_BLOCK"):
             patch.setenv(f"VLLM_{name}_BUCKET_MIN", "1024")
         options = {"max_num_batched_tokens": CHUNK, "num_gpu_blocks_override": 10}
@@ -119,8 +122,24 @@ def test_a_batcher_too_cuts_no_tile(models, monkeypatch):
     monkeypatch.setenv("VLLM_PROMPT_QUERY_BUCKET_MAX", str(TILE_TOKENS))
     model = models("gemma3")
     answer((model, Engine(model.folder, enforce_eager=True)), [5, WIDE, 2, TALL, 1])
-    with pytest.raises(ValueError, match="16 tokens of an image attend to one another"):
-        Engine(model.folder, long_prefill_token_threshold=TILE_TOKENS - 1)
+    drafter = speculation(model.text, method="draft_model")  # It takes a token of the budget.
+    for options in [
+        {"long_prefill_token_threshold": TILE_TOKENS - 1},
+        {"long_prefill_token_threshold": TILE_TOKENS - 1, "max_model_len": -1},
+        {"speculative_config": drafter, "max_num_batched_tokens": TILE_TOKENS, "max_num_seqs": 2},
+    ]:
+        with pytest.raises(ValueError, match="16 tokens of an image attend to one another"):
+            Engine(model.folder, **options)
+
+
+@not_on_sim
+def test_an_identifier_that_another_image_takes_as_the_first_is_evicted(models):
+    model, named = models("qwen3_vl"), {"multi_modal_uuids": {"image": ["camera"]}}
+    options = {"max_num_batched_tokens": 128, "mm_processor_cache_gb": 0}
+    engine = Engine(model.folder, enforce_eager=True, enable_prefix_caching=True, **options)
+    engine.run([model.prompt(2, picture(64, 80), 2) | named], 2)
+    prompts = [model.prompt(2, picture(64, 80, seed=1), 2), model.prompt(3, SMALL, 2) | named]
+    model.assert_equal(engine.run(prompts, 2, logprobs=3))
 
 
 def drafter_for(model, method, folder):
@@ -157,7 +176,8 @@ def test_drafts_after_an_image_are_the_references(models, tmp_path, name, method
     model = models(name)
     head, config = drafter_for(model, method, tmp_path)
     options = {"max_num_batched_tokens": CHUNK, "max_num_seqs": 2, "enforce_eager": True}
-    engine = Engine(model.folder, config, **options | (with_trees(nodes) if nodes else {}))
+    with without_dynamo():
+        engine = Engine(model.folder, config, **options | (with_trees(nodes) if nodes else {}))
     answers = answer((model, engine), [12, WIDE, 3], [2, SMALL, TALL, 1], max_tokens=20)
     for each in answers:
         with model.seeing(each):

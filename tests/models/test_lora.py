@@ -24,7 +24,8 @@ from tests.support.checkpoints.fp8 import save_fp8
 from tests.support.checkpoints.lora import LINEAR, TABLES, as_parameters, merged, save_adapter
 from tests.support.checkpoints.models import save_target
 from tests.support.checkpoints.reference import assert_greedy, load_target
-from tests.support.devices import also_lazy, marked, not_on_sim, wide
+from tests.support.devices import also_lazy, marked, not_on_sim, wide, wide_on_sim
+from tests.support.dynamo import without_dynamo
 from tests.support.engine import BLOCK, MAX_LEN, Engine, force_plans, prompt, speculation
 from tests.support.streams import Client
 
@@ -351,10 +352,34 @@ def test_routed_experts_in_both_of_pefts_forms(tmp_path, name):
     covered = rf"{LINEAR}|\.w[123]\.weight"
     loras = [save_adapter(target, tmp_path / str(n), n, 8, covered, size=0.2) for n in (1, 2)]
     if name != "NemotronH":
-        as_parameters(loras[1])
+        as_parameters(loras[1], (".base_layer", "")[:: -1 if name == "Qwen3Moe" else 1])
     engine = small_engine(target, None, **LORA)
     assert_merged(target, [*loras, None], answer_each(engine, [*loras, None], prompt(20), 4))
     assert_merged(target, loras[1:], answer_each(engine, loras[1:], prompt(3), 4))
+
+
+@wide_on_sim
+def test_experts_do_without_their_fused_kernel_only_while_an_adapter_changes_them(
+    tmp_path, monkeypatch
+):
+    """The two adapters take turns in one slot, so the second must clear what the first left."""
+    for name in ("PROMPT_QUERY", "DECODE_BS", "DECODE_BLOCK"):
+        monkeypatch.setenv(f"VLLM_{name}_BUCKET_MIN", "1024")
+    save_tiny("Qwen3MoeForCausalLM", target := tmp_path / "target", num_hidden_layers=1)
+    in_experts = save_adapter(target, tmp_path / "experts", 1, size=0.3)
+    in_attention = save_adapter(target, tmp_path / "attention", 2, covered="q_proj", size=0.3)
+    with without_dynamo():
+        engine = Engine(target, warm=True, enable_lora=True, max_loras=1, max_num_seqs=2)
+        for lora in (None, in_experts, in_attention, in_experts, None):
+            assert_merged(target, [lora], answer_each(engine, [lora], prompt(20), 3))
+            assert engine.runner.target.lora.adapts_experts == (lora is in_experts)
+    assert engine.stats["captures_after_warmup"] == 0
+
+
+@not_on_sim
+def test_an_lm_head_that_is_narrower_than_the_layers(tmp_path):
+    model = save_tiny("OPTForCausalLM", tmp_path, word_embed_proj_dim=32, num_hidden_layers=1)
+    assert_equal_to(model, answer_each(small_engine(tmp_path, None, **LORA), [None], [5], 3))
 
 
 @wide

@@ -17,7 +17,7 @@ from hpu_specdec.ops.experts import Routing, route
 
 @contextmanager
 def admitting_experts_without_gate() -> Iterator[None]:
-    """vLLM builds them only where its own kernels run, so our platform tells that check it does."""
+    """vLLM builds them only on platforms that it knows. To that check alone, ours is an XPU."""
     with patch.object(current_platform, "is_xpu", lambda: bool(nearest_caller(FusedMoEConfig))):
         yield
 

@@ -19,6 +19,7 @@ class CurrentPass:
     attn_metadata: tuple[AttentionMetadata, ...] = ()  # one for each of the model's windows
     pruning: Pruning | None = None
     lora_mask: Tensor | None = None  # as `LoRA.mask` makes it
+    adapts_experts = False  # whether any of the pass's adapters may change routed experts
     # Only recurrent layers read these two. Each takes the first of the states that are left.
     input_batch: InputBatch | None = None
     states: tuple[tuple[Tensor, ...], ...] = ()

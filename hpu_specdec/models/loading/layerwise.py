@@ -51,7 +51,7 @@ def load_by_layer(
                 with _left_out(waiting.pop(number), shared):
                     process(layer)
                     to_device(layer)
-    with _left_out(layers, {*layers} - {*waiting.values()}):
+    with _left_out(model, {*layers} - {*waiting.values()}):
         # vLLM's own check leaves out every linear layer, and all of a quantised model.
         if load.is_strict and (missing := missing | load.incomplete(model)):
             raise ValueError(

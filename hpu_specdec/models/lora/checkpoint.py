@@ -93,7 +93,10 @@ def read_adapter(
 
 
 def _read_config(file: Path, config: VllmConfig) -> tuple[PEFTHelper, PEFTHelper]:
-    """The second is for experts whose gate and up projection are one parameter."""
+    """The second is for experts whose gate and up projection are one parameter.
+
+    Asked for both with r = 8 and alpha = 16, PEFT adapts that parameter with 16 and 32.
+    """
     assert config.lora_config is not None
     try:
         options = json.loads(file.read_bytes())

@@ -31,8 +31,12 @@ def stack_experts(pairs: dict[str, Pair], targets: dict[str, Target], rank: int)
         if gate_up is None or down is None or pairs[name].keys() != {"A", "B"}:
             continue  # It is refused as a module that we do not know.
         if number is None:
-            is_down = pairs[name]["A"].shape[-1] == down.inputs.size and not found[4]
-            target = down if is_down else gate_up
+            # The wrappers come in either order, so only their shapes tell them apart.
+            sizes = *pairs[name]["A"].shape[-1:], *pairs[name]["B"].shape[:1]
+            target = down if sizes == (down.inputs.size, down.outputs.size) else gate_up
+            is_alike = (gate_up.inputs.size, gate_up.outputs.size) == sizes and target is down
+            if is_alike or target.name in pairs:
+                raise ValueError(f"its {name} could be for either projection")
             pairs[target.name] = _unflattened(name, pairs.pop(name), target)
         elif int(number) < down.experts.size and part in _PROJECTIONS.values():
             target = down if part == "down_proj" else gate_up

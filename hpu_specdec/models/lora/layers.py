@@ -5,7 +5,7 @@ first product. So no shape depends on which adapters a pass has.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, cast
 
 import torch
@@ -72,6 +72,8 @@ class _LoRAExperts(nn.Module):
         self.current, self.device = current, device
 
     def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:  # as in `Experts`
+        if not self.current.adapts_experts:
+            return self.base(hidden, chosen, weights)
         experts = self.sizes.own, self.sizes.activation
         return mix_unfused(self._project, *experts, hidden, chosen, weights).to(hidden.dtype)
 
@@ -89,15 +91,19 @@ class _LoRAExperts(nn.Module):
 
 
 class LoRAHead(nn.Module):
-    """The target's `LMHead`, for hidden states that have their token's mask in further columns."""
+    """The target's `LMHead`, for hidden states that have their token's mask in further columns.
 
-    def __init__(self, base: nn.Module, hidden_size: int, current: CurrentPass) -> None:
+    The sampler gathers and slices those rows, and so carries the mask along without knowing of it.
+    """
+
+    def __init__(self, base: nn.Module, mask_width: int, current: CurrentPass) -> None:
         super().__init__()
-        self.base, self.hidden_size, self.current = base, hidden_size, current
+        self.base, self.mask_width, self.current = base, mask_width, current
 
     def forward(self, with_mask: Tensor) -> Tensor:  # [T, H + L * R] -> [T, V]
-        self.current.lora_mask = with_mask[:, self.hidden_size :] > 0
-        logits = self.base(with_mask[:, : self.hidden_size].contiguous())
+        hidden_size = with_mask.shape[1] - self.mask_width
+        self.current.lora_mask = with_mask[:, hidden_size:] > 0
+        logits = self.base(with_mask[:, :hidden_size].contiguous())
         self.current.lora_mask = None
         return logits
 
@@ -113,19 +119,25 @@ class LoRA(nn.Module):
         self.targets, self._device = find_targets(model, config), device
         self.mapper = model.mapper
         self.num_slots, self._rank = config.lora_config.max_loras, config.lora_config.max_lora_rank
+        self.mask_width = self.num_slots * self._rank
         self._dtype = cast(torch.dtype, config.model_config.dtype)
         num_requests = 1 + config.scheduler_config.max_num_seqs
         self.register_buffer("lora_slots", device.zeros((num_requests,), torch.int32))
 
         # One graph writes the stacks of a decoder layer, so that it serves all that are alike.
-        self._groups: dict[int, tuple[list[Target], nn.ModuleList]] = {}
+        # Its experts' are a group of their own, since they are large and most adapters have none.
+        self._groups: dict[tuple[int, bool], tuple[list[Target], nn.ModuleList]] = {}
+        self._filled: set[tuple[int, tuple[int, bool]]] = set()  # the slots and groups not all zero
+        # Adapters keep experts from a device's fused kernel, so there are graphs for both cases.
+        self.adapts_experts = self.has_experts = any(each.experts.size for each in self.targets)
         for target in self.targets:
             self._stacks_of(target, current).append(stack := _Stack())
             for name, part in {"lora_a": target.inputs, "lora_b": target.outputs}.items():
                 shape = self.num_slots * math.prod(self._rows(target)), len(part.own)
                 # The stack is written now, since the CPU would count untouched pages as free.
                 stack.register_buffer(name, device.zeros(shape, self._dtype).zero_())
-            members, stacks = self._groups.setdefault(target.layer_index, ([], nn.ModuleList()))
+            group = target.layer_index, bool(target.experts.size)
+            members, stacks = self._groups.setdefault(group, ([], nn.ModuleList()))
             members.append(target)
             stacks.append(stack)
         device.launch()
@@ -138,16 +150,28 @@ class LoRA(nn.Module):
         slots = torch.tensor([request_slot, lora_slot], dtype=torch.int32)
         self._assign(self._device.upload(slots))
 
+    def choose_graphs(self, slots_in_use: Container[int]) -> None:
+        filled = (slot for slot, (_, is_experts) in self._filled if is_experts)
+        self.adapts_experts = any(slot in slots_in_use for slot in filled)
+
     def load(self, lora_slot: int, matrices: dict[str, Matrices]) -> None:
         """Queue a copy of an adapter into a slot, leaving nothing of the one before."""
         index = self._device.upload(torch.tensor([lora_slot - 1], dtype=torch.int32))
-        for targets, stacks in self._groups.values():
-            padded = (each for target in targets for each in self._padded(target, matrices))
-            self._write(stacks, index, tuple(map(self._device.upload, padded)))
+        needed = {
+            (lora_slot, group)
+            for group, (targets, _) in self._groups.items()
+            if any(target.key in matrices for target in targets)
+        }
+        for group, (targets, stacks) in self._groups.items():
+            if (lora_slot, group) in needed | self._filled:
+                padded = (each for target in targets for each in self._padded(target, matrices))
+                self._write(stacks, index, tuple(map(self._device.upload, padded)))
+        self._filled = {each for each in self._filled if each[0] != lora_slot} | needed
 
     def capture_loading(self) -> None:
         """No dummy request has an adapter, so warm-up does not reach that graph."""
         for _ in range(self._device.graphs.warm_up_runs):
+            self._filled = {(1, group) for group in self._groups}
             self.load(1, {})
 
     def _stacks_of(self, target: Target, current: CurrentPass) -> nn.ModuleList:
@@ -181,9 +205,7 @@ class LoRA(nn.Module):
         """Return which of the stacks' rows belong to each token's adapter: [T, L * R] bool."""
         by_row = self.lora_slots.index_select(0, input_batch.slots)
         by_token = by_row.index_select(0, gather_kept(req_indices, pruning))
-        by_column = (
-            torch.floor_divide(arange(self.num_slots * self._rank, req_indices), self._rank) + 1
-        )
+        by_column = torch.floor_divide(arange(self.mask_width, req_indices), self._rank) + 1
         return by_token.unsqueeze(1) == by_column
 
     def _assign_slot(self, slots: Tensor) -> None:  # [2] the request's, and its adapter's

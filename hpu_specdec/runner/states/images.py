@@ -11,13 +11,15 @@ from hpu_specdec.config.images import bidirectional_spans
 from hpu_specdec.devices import Device
 from hpu_specdec.models.decoder import Decoder
 from hpu_specdec.runner.batch import Batch, ModelInput, ScheduledRequest
-from hpu_specdec.runner.states.requests import RequestState
+from hpu_specdec.runner.states.requests import RequestState, RequestStates
+from hpu_specdec.scheduler.messages import StepPlan
 
 
 class Images:
     """An image is encoded when a chunk first needs it. By then the scheduler has made room for it.
 
-    Without an encoder no request has an image, and none of this does anything.
+    So the scheduler's lists only say which rows are stale. Without an encoder no request has an
+    image, and none of this does anything.
     """
 
     def __init__(self, target: Decoder, config: VllmConfig, device: Device) -> None:
@@ -34,6 +36,12 @@ class Images:
             state.mrope_positions, delta = find_positions(state.prefill_token_ids, state.images)
             state.mrope_delta = int(delta)
 
+    def update_states(self, plan: StepPlan, requests: RequestStates) -> None:
+        """vLLM does not list an image as freed if another takes its identifier in the same step."""
+        anew = plan.scheduled_encoder_inputs.items()
+        self.free(requests[req_id].images[n].identifier for req_id, own in anew for n in own)
+        self.free(plan.free_encoder_mm_hashes)
+
     def free(self, identifiers: Iterable[str] | None = None) -> None:
         """Drop these images, or else all."""
         for key in list(self._rows) if identifiers is None else identifiers:
@@ -44,24 +52,31 @@ class Images:
         """Change a prefill's inputs for the target alone. Drafters read the placeholders."""
         if not any(chunk.state.images for chunk in batch.requests):
             return inputs
-        table = torch.zeros(5, batch.shape.query_len, dtype=torch.int32)
+        input_ids, last_seen, positions = tables = [
+            torch.zeros(rows, batch.shape.query_len, dtype=torch.int32) for rows in (1, 1, 3)
+        ]
         for start, chunk in zip(batch.query_start_loc, batch.requests, strict=False):
-            self._fill(table[:, start : start + chunk.num_tokens], chunk)
+            own = (each[:, start : start + chunk.num_tokens].squeeze(0) for each in tables)
+            self._fill(chunk, *own)
         upload, mrope = self._device.upload, self._target.mrope
         return inputs._replace(
-            input_ids=upload(table[:1].clone()),
-            layout=inputs.layout._replace(cache_positions=upload(table[1].clone())),
-            mrope_positions=None if mrope is None else mrope.rows_for(table[2:].clone()),
+            input_ids=upload(input_ids),
+            layout=inputs.layout._replace(cache_positions=upload(last_seen[0])),
+            mrope_positions=None if mrope is None else mrope.rows_for(positions),
         )
 
-    def _fill(self, table: Tensor, chunk: ScheduledRequest) -> None:  # [5, its tokens]
-        """Write each token's id, the last place that it attends to, and its three positions."""
+    def _fill(
+        self,
+        chunk: ScheduledRequest,
+        input_ids: Tensor,  # [its tokens]
+        last_seen: Tensor,  # [its tokens] the last place in the cache that each attends to
+        positions: Tensor,  # [3, its tokens] for M-RoPE
+    ) -> None:
         state, start, end = chunk.state, chunk.start, chunk.end
-        input_ids, last_seen = table[:2]
         input_ids[:] = torch.tensor(state.prefill_token_ids[start:end])
-        table[1:] = torch.arange(start, end)
+        last_seen[:] = positions[:] = torch.arange(start, end)
         if state.mrope_positions is not None:
-            table[2:] = state.mrope_positions[:, start:end]
+            positions[:] = state.mrope_positions[:, start:end]
         for span in state.spans:
             last_seen[max(span.start - start, 0) : max(span.stop - start, 0)] = span[-1]
         for image in state.images:
@@ -73,10 +88,8 @@ class Images:
 
     def _rows_of(self, image: MultiModalFeatureSpec) -> Tensor:  # [its embeddings]
         key, count = image.identifier, image.mm_position.get_num_embeds()
-        # A client may give another image the identifier of one that has been dropped in this step.
-        if len(self._rows.get(key, ())) != count:
+        if key not in self._rows:
             assert self._target.encoder is not None and image.data is not None
-            self.free([key])
             self._rows[key], self._free_rows = self._free_rows[:count], self._free_rows[count:]
             self._target.encoder.encode(image.data.get_data(), self._rows[key])
         return self._rows[key]

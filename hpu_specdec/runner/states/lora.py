@@ -35,12 +35,19 @@ class LoRAManager:
     def add_request(self, request: RequestState) -> None:
         version = request.lora_version
         self._lora.assign(request.slot, NO_ADAPTER if version is None else self._slot_of(version))
+        if self._lora.has_experts:
+            running = self._running_versions() & self._slots.keys()
+            self._lora.choose_graphs({self._slots[version] for version in running})
+
+    def _running_versions(self) -> set[int]:
+        running = (each for each in self._requests.values() if each.slot != NULL_SLOT)
+        return {each.lora_version for each in running if each.lora_version is not None}
 
     def _slot_of(self, version: int) -> int:
         if version not in self._slots:
             slot = 1 + len(self._slots)
             if slot > self._lora.num_slots:  # The scheduler runs no more adapters than fit.
-                running = {r.lora_version for r in self._requests.values() if r.slot != NULL_SLOT}
+                running = self._running_versions()
                 slot = self._slots.pop(next(each for each in self._slots if each not in running))
             self._lora.load(slot, self._held[version].matrices)
             self._slots[version] = slot

@@ -31,7 +31,7 @@ class RequestState:
     # The prompt, and after a preemption the output so far as well.
     prefill_token_ids: list[int] = field(default_factory=list)
     images: Sequence[MultiModalFeatureSpec] = ()
-    # `Images` makes these three of them.
+    # `Images.add_request` works out the next three from those.
     spans: Sequence[range] = ()  # as `bidirectional_spans` gives them
     mrope_positions: Tensor | None = None  # [3, prefill tokens]
     mrope_delta: int = 0

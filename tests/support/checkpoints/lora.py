@@ -47,7 +47,7 @@ def save_adapter(target, folder, seed, rank=4, covered=LINEAR, size=0.15, **opti
     return LoRARequest(folder.name, seed, str(adapter))
 
 
-def as_parameters(request):
+def as_parameters(request, wrappers=(".base_layer", "")):
     """Write its experts as PEFT 0.22 does on `transformers` 5, where each layer has two tensors."""
     folder = Path(request.lora_path)
     tensors, by_layer = load_file(file := folder / "adapter_model.safetensors"), defaultdict(dict)
@@ -57,7 +57,7 @@ def as_parameters(request):
             by_layer[found[1]][int(found[2]), part, found[4]] = tensors.pop(name)
     for layer, own in by_layer.items():
         experts = range(len(own) // 6)
-        for wrapper, parts in {".base_layer": ("gate", "up"), "": ("down",)}.items():
+        for wrapper, parts in zip(wrappers, [("gate", "up"), ("down",)], strict=True):
             stem = f"{layer}.mlp.experts{wrapper}"
             lora_b = [torch.block_diag(*(own[n, part, "B"] for part in parts)) for n in experts]
             lora_a = [own[n, part, "A"] for n in experts for part in parts]
