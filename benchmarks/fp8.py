@@ -89,7 +89,7 @@ def measure(model: str, cache: str, texts: list, chats: list) -> tuple[float, fl
     if chats:
         llm.chat(chats, SamplingParams(temperature=0, max_tokens=128), use_tqdm=False)
     counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
-    llm.collective_rpc("shutdown")
+    llm.llm_engine.engine_core.shutdown()
     accepted, steps = (counts[f"vllm:spec_decode_num_{n}"] for n in ("accepted_tokens", "drafts"))
     return math.exp(-mean(logprobs)), 1 + accepted / max(steps, 1)
 

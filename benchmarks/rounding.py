@@ -35,7 +35,7 @@ def answers(batch_size: int, speculation: dict | None) -> list[list[int]]:
     )
     chats = read_prompts(Path(sys.argv[1]))[::4]
     outputs = llm.chat(chats, SamplingParams(temperature=0, max_tokens=128), use_tqdm=False)
-    llm.collective_rpc("shutdown")
+    llm.llm_engine.engine_core.shutdown()
     return [output.outputs[0].token_ids for output in outputs]
 
 

@@ -66,7 +66,7 @@ def main(sizes: list[int]) -> None:
             pairs = (pair for steps in found for pair in pairwise(steps[:-1]))
             cells.append(f"{mean(len(after) - len(before) for before, after in pairs):.2f}")
         print(f"| {nodes or 'A chain'} | {' | '.join(cells)} |", flush=True)
-        llm.collective_rpc("shutdown")
+        llm.llm_engine.engine_core.shutdown()
 
 
 if __name__ == "__main__":
