@@ -93,6 +93,10 @@ class Device(ABC):
     @abstractmethod
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
 
+    def reserve(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Zeros that take their memory at once. The CPU would count untouched pages as free."""
+        return self.zeros(shape, dtype).zero_()
+
     @abstractmethod
     def upload(self, tensor: Tensor) -> Tensor:
         """Copy a host tensor of any shape here. The caller must not change it afterwards."""

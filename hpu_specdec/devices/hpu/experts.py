@@ -155,9 +155,8 @@ class _Stack(nn.Module):
             codes, scales = self.first.encode(inputs.flatten(0, 1))
             operands = codes.view(inputs.shape), False, weights, True
             products = torch.ops.hpu.fp8_gemm_v2(*operands, None, torch.float32)
-            return (
-                products * scales.view(*inputs.shape[:2], 1) * own(self.weight_scale).unsqueeze(1)
-            )
+            by_output = own(self.weight_scale).unsqueeze(1)
+            return products * scales.view(*inputs.shape[:2], 1) * by_output
         if isinstance(self.first, BlockFP8Linear):
             scales = own(self.weight_scale)
             weights = torch.ops.hpu.cast_from_fp8(weights, scales, scales.dtype)

@@ -126,12 +126,8 @@ def _read_config(file: Path, config: VllmConfig) -> tuple[PEFTHelper, PEFTHelper
 
 def _pattern(options: dict[str, Any], name: str) -> object:
     """PEFT writes this one pattern itself, when it is asked for gate_proj and up_proj."""
-    pattern = options.get(name)
-    return (
-        pattern.get(r".*\.gate_up_proj")
-        if isinstance(pattern, dict) and len(pattern) == 1
-        else None
-    )
+    is_single = isinstance(pattern := options.get(name), dict) and len(pattern) == 1
+    return options[name].get(r".*\.gate_up_proj") if is_single else None
 
 
 def _drop_copies_of_tables(tensors: dict[str, Tensor], config: VllmConfig) -> None:

@@ -134,8 +134,7 @@ class LoRA(nn.Module):
             self._stacks_of(target, current).append(stack := _Stack())
             for name, part in {"lora_a": target.inputs, "lora_b": target.outputs}.items():
                 shape = self.num_slots * math.prod(self._rows(target)), len(part.own)
-                # The stack is written now, since the CPU would count untouched pages as free.
-                stack.register_buffer(name, device.zeros(shape, self._dtype).zero_())
+                stack.register_buffer(name, device.reserve(shape, self._dtype))
             group = target.layer_index, bool(target.experts.size)
             members, stacks = self._groups.setdefault(group, ([], nn.ModuleList()))
             members.append(target)

@@ -34,9 +34,8 @@ class Target(NamedTuple):
     layer: nn.Module
     layer_index: int  # of the decoder layer, or -1 outside them
     experts: Part = Part(0, ())
-    num_projections: int = (
-        1  # The experts' gate and up projection are one target of twice the rank.
-    )
+    # The experts' gate and up projection are one target, of twice the rank.
+    num_projections: int = 1
     is_embedding: bool = False
 
     @property

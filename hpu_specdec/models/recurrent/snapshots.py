@@ -29,8 +29,7 @@ class Snapshots(nn.Module):
             )
         for tables in self._tables:
             for name, shape in shapes.items():
-                # The table is written now, since the CPU would count untouched pages as free.
-                tables.register_buffer(name, device.zeros((count, *shape), torch.float32).zero_())
+                tables.register_buffer(name, device.reserve((count, *shape), torch.float32))
         device.launch()
         self._save = device.graphs.wrap("slots", self._copy_out, self)
         self._restore = device.graphs.wrap("slots", self._copy_in, self)

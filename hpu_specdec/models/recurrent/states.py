@@ -124,8 +124,7 @@ class Recurrence(nn.Module):
             )
         for layer in self.layers:
             for name, shape in shapes.items():
-                # The table is written now, since the CPU would count untouched pages as free.
-                layer.register_buffer(name, device.zeros((slots, *shape), torch.float32).zero_())
+                layer.register_buffer(name, device.reserve((slots, *shape), torch.float32))
         device.launch()
 
     def gather_states(

@@ -58,11 +58,8 @@ class Grid:
     """For Qwen's encoders, which take a whole image in its own shape."""
 
     def __init__(self, tower: Any, dtype: torch.dtype) -> None:
-        self._merge, self._dtype, self._normalise = (
-            tower.spatial_merge_size,
-            dtype,
-            tower.input_norm,
-        )
+        self._merge, self._dtype = tower.spatial_merge_size, dtype
+        self._normalise = tower.input_norm
         self._cos_sin = tower.rotary_pos_emb.cos_sin_cache.to(dtype)
         self._width = tower.patch_embed.proj.input_size
         self._table_side = getattr(tower, "num_grid_per_side", 0)

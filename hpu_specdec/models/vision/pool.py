@@ -29,8 +29,7 @@ class ImagePool(nn.Module):
         self.levels: Any = nn.ModuleList(_Level() for _ in range(num_levels))
         shape = capacity + 2, config.model_config.get_hidden_size()
         for level in self.levels:
-            # The table is written now, since the CPU would count untouched pages as free.
-            rows = device.zeros(shape, cast(torch.dtype, config.model_config.dtype)).zero_()
+            rows = device.reserve(shape, cast(torch.dtype, config.model_config.dtype))
             level.register_buffer("rows", rows)
         device.launch()
 
