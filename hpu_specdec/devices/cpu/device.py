@@ -53,11 +53,8 @@ class CPUDevice(Device):
 
         self.graphs = NativeGraphs(self)
         kernels = self.kernels
-        kernels.fp8, kernels.cutoff, kernels.paged = (
-            CASTS,
-            cutoff,
-            {torch.float32: attention.KERNELS},
-        )
+        kernels.fp8, kernels.cutoff = CASTS, cutoff
+        kernels.paged = {torch.float32: attention.KERNELS}
         # A row stays in the processor's cache, where the whole search is quicker than candidates.
         kernels.cutoff_for_draw = lambda gaps, masses, needed, _: cutoff(gaps, masses, needed)
         kernels.dense_attention = attention.dense_attention

@@ -275,7 +275,7 @@ SHAPES = {
         qwen3_vl(
             "Qwen3VLMoe",
             *(94, 4096, 12288, 64, 4, 151936, 262144),
-            **_QWEN3_EXPERTS | {"moe_intermediate_size": 1536},
+            **_QWEN3_EXPERTS | {"moe_intermediate_size": 1536, "norm_topk_prob": True},
         ),
         *(8, 2, 2, 2**24),
     ),
