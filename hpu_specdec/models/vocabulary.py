@@ -12,19 +12,18 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-# As Hugging Face names them, and as Mistral, GPT-2 and Falcon do.
+# As Hugging Face names them, and as Mistral, GPT-2, Falcon, GPT-NeoX and Nemotron-H do.
 _TABLES = {
-    **dict.fromkeys(("embed_tokens", "tok_embeddings", "wte", "word_embeddings"), "embedding"),
-    **dict.fromkeys(("lm_head", "output"), "head"),
+    "embedding": "embed_tokens|tok_embeddings|wte|word_embeddings|embed_in|embeddings?",
+    "head": "lm_head|output|embed_out",
 }
+_WRAPPERS = r"((model|language_model|text_model|transformer|decoder|gpt_neox|backbone)\.)*"
 
 
 def table_of(name: str) -> str | None:
     """Tell whether a checkpoint's tensor belongs to its "embedding" or to its "head"."""
-    module = name.rpartition(".")[0]
-    return _TABLES.get(
-        re.sub(r"^((model|language_model|text_model|transformer|decoder)\.)*", "", module)
-    )
+    found = (key for key, own in _TABLES.items() if re.fullmatch(rf"{_WRAPPERS}({own})\.\w+", name))
+    return next(found, None)
 
 
 def is_tied(config: ModelConfig) -> bool:

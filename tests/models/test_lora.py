@@ -349,7 +349,7 @@ def test_routed_experts_in_both_of_pefts_forms(tmp_path, name):
     """The long prompt has a Gaudi run every expert, and a decode has it gather the chosen ones."""
     options = {"num_hidden_layers": 2} if name != "NemotronH" else {}
     save_tiny(f"{name}ForCausalLM", target := tmp_path / "target", **options)
-    covered = rf"{LINEAR}|\.w[123]\.weight"
+    covered = rf"{LINEAR}|\.w[123]\.weight" + f"|{TABLES}" * (name == "NemotronH")
     loras = [save_adapter(target, tmp_path / str(n), n, 8, covered, size=0.2) for n in (1, 2)]
     if name != "NemotronH":
         as_parameters(loras[1], (".base_layer", "")[:: -1 if name == "Qwen3Moe" else 1])

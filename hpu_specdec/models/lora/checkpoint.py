@@ -138,11 +138,12 @@ def _drop_copies_of_tables(tensors: dict[str, Tensor], config: VllmConfig) -> No
     quiet = replace(config.load_config, use_tqdm_on_load=False, safetensors_load_strategy="lazy")
     weights = DefaultModelLoader(quiet).get_all_weights(config.model_config, nn.Module())
     tables = {table_of(name): each for name, each in weights if name.endswith(".weight")}
-    tables.setdefault("head", tables["embedding"])
     for name in names:
         kind = table_of(name.removeprefix("base_model.").replace(".base_layer", ""))
-        copy, table = tensors.pop(name), tables[kind]
-        if kind is None or not (is_copy(table, copy) or is_copy(copy, table)):
+        copy, table = tensors.pop(name), tables.get(kind, tables.get("embedding"))
+        if kind is None or table is None:
+            raise ValueError(f"its {name} is no table of the vocabulary that the model has")
+        if not (is_copy(table, copy) or is_copy(copy, table)):
             raise ValueError(f"its {name} differs from the model's")
 
 

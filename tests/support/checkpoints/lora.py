@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from vllm.lora.request import LoRARequest
 
 LINEAR = r"_proj\w*\.weight$"
-TABLES = "embed_tokens|lm_head"
+TABLES = "embed_tokens|embeddings|lm_head"
 
 
 def save_adapter(target, folder, seed, rank=4, covered=LINEAR, size=0.15, **options):
@@ -32,7 +32,7 @@ def save_adapter(target, folder, seed, rank=4, covered=LINEAR, size=0.15, **opti
             lora_b = torch.randn(len(weight), rank, generator=dice) * size * weight.float().std()
             stem = f"base_model.model.{name.removesuffix('.weight')}"
             pair = {f"{stem}.lora_A.weight": lora_a, f"{stem}.lora_B.weight": lora_b}
-            if "embed_tokens" in name:
+            if "embed" in name:
                 pair = {f"{stem}.lora_embedding_A": lora_b.T, f"{stem}.lora_embedding_B": lora_a.T}
             if re.search(TABLES, name):
                 pair[f"{stem}.base_layer.weight"] = weight
