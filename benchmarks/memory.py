@@ -35,7 +35,7 @@ def main(folder: Path) -> None:
     before = resident_megabytes()
     sizes = {"max_num_seqs": REQUESTS, "max_model_len": 32, "num_gpu_blocks_override": None}
     engine = Engine(large, speculation(head, DRAFTS), warm=True, **sizes)
-    rows, width, _ = engine.runner.batcher.decode_buckets.largest
+    rows, width, *_ = engine.runner.batcher.decode_buckets.largest
     working, logits = engine.stats["working_memory_bytes"], rows * width * VOCAB_SIZE * 4
     print(f"The widest pass takes {working / 1e9:.2f} GB, {working / logits:.1f} times its logits.")
     print(f"Once it is ready, that engine holds {resident_megabytes() - before:.0f} MB.")

@@ -119,7 +119,7 @@ def test_refusals(pairs):
     qwen, sparse, dense = map(pairs, ["qwen3_5+mtp", "qwen3_moe+eagle3", "llama+draft_model"])
     two = {"tensor_parallel_size": 2}
     for target, options, message in [
-        (qwen, {"language_model_only": False}, "images, video or audio; set --language-model-only"),
+        (qwen, {"language_model_only": False, "limit_mm_per_prompt": {"video": 1}}, "video, only"),
         (qwen, {"enable_mm_embeds": True}, "embeddings of images"),
         (
             qwen,

@@ -8,6 +8,7 @@ from tests.support.checkpoints.block_heads import make_block_head
 from tests.support.checkpoints.lora import save_adapter
 from tests.support.checkpoints.reference import assert_greedy
 from tests.support.devices import also_lazy, not_on_sim, wide, wide_on_sim
+from tests.support.dynamo import without_dynamo
 from tests.support.edges import EDGES, TIGHT
 from tests.support.engine import Engine, prompt, speculation
 from tests.support.learning import settings
@@ -189,7 +190,8 @@ def test_at_every_edge(target, is_async):
 @wide
 def test_with_a_recurrent_target(pairs):
     pair = pairs("qwen3_5+mtp")
-    engine = Engine(pair.target, ngram(20), language_model_only=True, **settings(history="all"))
+    with without_dynamo():
+        engine = Engine(pair.target, ngram(20), language_model_only=True, **settings(history="all"))
     answers = [engine.run([prompt(9)], 44)[0] for _ in range(2)]
     assert_greedy(pair.target, answers)
     assert max(answers[1].bursts) == 21

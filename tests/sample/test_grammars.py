@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from functools import partial
 from importlib import import_module
 from itertools import accumulate
@@ -106,6 +107,10 @@ def test_as_many_drafts_are_accepted_as_the_reference_gets_right(engine, head, s
     other = engine.add(prompt(3), 120)
     engine.step(2)
     answer, missed = engine.add(prompt(8), 40, structured_outputs=grammar), 0
+    # Were the other to run on while a thread compiles the grammar, the two would outgrow the cache.
+    [waiting] = (each for each in engine.scheduler.requests.values() if each.use_structured_output)
+    while not waiting.structured_output_request.is_grammar_ready:
+        time.sleep(0.01)
     while answer.finish_reason is None:
         # With this budget, only the request that came first is scheduled.
         short = sits_out and len(answer.bursts) > missed and other.finish_reason is None
