@@ -60,6 +60,13 @@ def load_by_layer(
         process(model)
 
 
+def mapped_tensors(model: nn.Module, config: VllmConfig) -> Tensors:
+    """The checkpoint. Safetensors files are mapped, so only a tensor that is used is read."""
+    quiet = replace(config.load_config, use_tqdm_on_load=False, model_loader_extra_config={})
+    quiet.safetensors_load_strategy = "lazy"
+    return DefaultModelLoader(quiet).get_all_weights(config.model_config, model)
+
+
 def _tensors_by_layer(
     model: nn.Module, read: Callable[[], Tensors], config: VllmConfig
 ) -> Iterator[tuple[int | None, list[tuple[str, Tensor]]]]:
@@ -68,11 +75,7 @@ def _tensors_by_layer(
     def number_of(name: str) -> int | None:
         return int(found[1]) if (found := _LAYER_NUMBER.search(name)) else None
 
-    # This first pass maps safetensors files, and reads only their headers.
-    quiet = replace(config.load_config, use_tqdm_on_load=False, model_loader_extra_config={})
-    quiet.safetensors_load_strategy = "lazy"
-    listed = DefaultModelLoader(quiet).get_all_weights(config.model_config, model)
-    sizes = Counter(number_of(name) for name, _ in listed)
+    sizes = Counter(number_of(name) for name, _ in mapped_tensors(model, config))
 
     groups = defaultdict(list)
     for name, tensor in read():

@@ -5,7 +5,6 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, cast
 
@@ -18,8 +17,8 @@ from vllm.exceptions import LoRAAdapterNotFoundError
 from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.request import LoRARequest
 from vllm.lora.utils import get_adapter_absolute_path, parse_fine_tuned_lora_name
-from vllm.model_executor.model_loader import DefaultModelLoader
 
+from hpu_specdec.models.loading.layerwise import mapped_tensors
 from hpu_specdec.models.loading.unused import refuse_unused
 from hpu_specdec.models.lora.experts import check_shape, stack_experts
 from hpu_specdec.models.lora.layers import Matrices
@@ -135,8 +134,7 @@ def _drop_copies_of_tables(tensors: dict[str, Tensor], config: VllmConfig) -> No
     names = [name for name in tensors if name.endswith(".base_layer.weight")]
     if not names:
         return
-    quiet = replace(config.load_config, use_tqdm_on_load=False, safetensors_load_strategy="lazy")
-    weights = DefaultModelLoader(quiet).get_all_weights(config.model_config, nn.Module())
+    weights = mapped_tensors(nn.Module(), config)
     tables = {table_of(name): each for name, each in weights if name.endswith(".weight")}
     for name in names:
         kind = table_of(name.removeprefix("base_model.").replace(".base_layer", ""))

@@ -156,16 +156,15 @@ class LoRA(nn.Module):
     def load(self, lora_slot: int, matrices: dict[str, Matrices]) -> None:
         """Queue a copy of an adapter into a slot, leaving nothing of the one before."""
         index = self._device.upload(torch.tensor([lora_slot - 1], dtype=torch.int32))
-        needed = {
-            (lora_slot, group)
-            for group, (targets, _) in self._groups.items()
-            if any(target.key in matrices for target in targets)
-        }
         for group, (targets, stacks) in self._groups.items():
-            if (lora_slot, group) in needed | self._filled:
+            is_needed = any(target.key in matrices for target in targets)
+            if is_needed or (lora_slot, group) in self._filled:
                 padded = (each for target in targets for each in self._padded(target, matrices))
                 self._write(stacks, index, tuple(map(self._device.upload, padded)))
-        self._filled = {each for each in self._filled if each[0] != lora_slot} | needed
+            if is_needed:
+                self._filled.add((lora_slot, group))
+            else:
+                self._filled.discard((lora_slot, group))
 
     def capture_loading(self) -> None:
         """No dummy request has an adapter, so warm-up does not reach that graph."""

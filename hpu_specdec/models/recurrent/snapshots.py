@@ -3,11 +3,10 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpu_specdec.devices import Device
-from hpu_specdec.models.recurrent.states import Recurrence
+from hpu_specdec.models.recurrent.states import Recurrence, padded, reserve_tables
 
 
 class Snapshots(nn.Module):
@@ -27,10 +26,7 @@ class Snapshots(nn.Module):
                 f"Snapshots of the recurrent state would take {size >> 20} MiB, and only "
                 f"{free >> 20} are free; lower the setting snapshot_mb."
             )
-        for tables in self._tables:
-            for name, shape in shapes.items():
-                tables.register_buffer(name, device.reserve((count, *shape), torch.float32))
-        device.launch()
+        reserve_tables(self._tables, count, shapes, device)
         self._save = device.graphs.wrap("slots", self._copy_out, self)
         self._restore = device.graphs.wrap("slots", self._copy_in, self)
 
@@ -56,6 +52,5 @@ class Snapshots(nn.Module):
         self._recurrence.num_committed.index_copy_(0, slot.long(), slot * 0)
         for layer, tables in zip(self._layers, self._tables, strict=True):
             history = tables.histories.index_select(0, snapshot)
-            missing = layer.inputs.shape[1] - history.shape[1]
-            layer.inputs.index_copy_(0, slot.long(), F.pad(history, (0, 0, 0, missing)))
+            layer.inputs.index_copy_(0, slot.long(), padded(history, layer.inputs))
             layer.states.index_copy_(0, slot.long(), tables.states.index_select(0, snapshot))

@@ -6,7 +6,7 @@ reads and writes each state once, as plain decoding does, and more drafts need n
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -68,12 +68,12 @@ class LayerState(nn.Module):
 
         if inputs.shape[1] <= self.updates.shape[2]:
             outputs, updates = ops.deferred_scan(state, tokens)
-            self.updates.index_copy_(0, slots.long(), _padded(torch.cat(updates, 3), self.updates))
+            self.updates.index_copy_(0, slots.long(), padded(torch.cat(updates, 3), self.updates))
         else:  # A prefill accepts all its tokens, so `commit_state` leaves none pending.
             outputs, state = ops.chunked_scan(state, tokens)
             joined = ops.slice_rows(joined, num_tokens, history.shape[1])
         self.states.index_copy_(0, slots.long(), state)
-        self.inputs.index_copy_(0, slots.long(), _padded(joined, self.inputs))
+        self.inputs.index_copy_(0, slots.long(), padded(joined, self.inputs))
         return outputs.transpose(1, 2), mixed
 
     def gather_state(
@@ -92,8 +92,18 @@ class LayerState(nn.Module):
         return torch.where(is_fresh.unsqueeze(3), 0.0, state), torch.where(is_fresh, 0.0, history)
 
 
-def _padded(values: Tensor, table: Tensor) -> Tensor:  # [B, ..., w, n], [slots, ..., widest, n]
+def padded(values: Tensor, table: Tensor) -> Tensor:  # [B, ..., w, n], [slots, ..., widest, n]
     return F.pad(values, (0, 0, 0, table.shape[-2] - values.shape[-2]))
+
+
+def reserve_tables(
+    holders: Iterable[nn.Module], rows: int, shapes: Mapping[str, Sequence[int]], device: Device
+) -> None:
+    """Give each module a table in float32 for each name, whose rows have that shape."""
+    for holder in holders:
+        for name, shape in shapes.items():
+            holder.register_buffer(name, device.reserve((rows, *shape), torch.float32))
+    device.launch()
 
 
 def _states_in(model: nn.Module) -> list[LayerState]:
@@ -122,10 +132,7 @@ class Recurrence(nn.Module):
                 f"The recurrent layers take {size / 2**20:.3g} MiB for each request, so "
                 f"{slots - 1} do not fit beside a KV cache; set --max-num-seqs {max(most - 1, 1)}."
             )
-        for layer in self.layers:
-            for name, shape in shapes.items():
-                layer.register_buffer(name, device.reserve((slots, *shape), torch.float32))
-        device.launch()
+        reserve_tables(self.layers, slots, shapes, device)
 
     def gather_states(
         self, region: nn.Module, input_batch: InputBatch | None, layout: TokenLayout
